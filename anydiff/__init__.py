@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Everything in the subpackages is internal.
 """
 
-from anydiff import init, ops, ops_bp  # noqa: F401  (importing them registers the ops)
+from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
 from anydiff._checking import check_gradients
 from anydiff._graph import Graph
 from anydiff._op_checking import check_op
@@ -62,4 +62,5 @@ __all__ = [
     "kernel_op",
     "op",
     "registered_ops",
+    "schedules",
 ]

@@ -41,7 +41,7 @@ from anydiff.ir.source import user_line
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind
 from anydiff.training.step import TrainStep
-from anydiff.training.updaters import Updater
+from anydiff.training.updater import Updater
 
 _MOST_CACHED_RUNNERS = 32
 

@@ -18,8 +18,9 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, DType, DTypeError, Variable, dtypes, shapes
 from anydiff.ir.node import upstream
 from anydiff.ops.conversion import with_shape
+from anydiff.schedules import Schedule
 from anydiff.training.state_updates import add_updates
-from anydiff.training.updaters import Moments, Updater
+from anydiff.training.updater import Moments, Updater
 
 if TYPE_CHECKING:
     from anydiff._graph import Graph
@@ -82,11 +83,12 @@ class TrainStep:
             sd._all(() if outputs is None else outputs),
             {
                 w: {m: state(f"{w.name}/{m}", 0, w.shape, dtypes.widened(w.dtype)) for m in updater._moments}
+                | {m: state(f"{w.name}/{m}", 0, (), dtypes.float64) for m in updater._scalars}
                 for w in weights
             },
             dict(_checked_update(sd, target, new) for target, new in updates.items()),
             state("count", 0, (), dtypes.int64),
-            state("learning_rate", updater.learning_rate, (), dtypes.float64),
+            state("learning_rate", getattr(updater.learning_rate, "_base", updater.learning_rate), (), dtypes.float64),
         )
         step._runner()  # so that a missing or wrong derivative is reported here, and leaves nothing behind
         return step
@@ -136,10 +138,12 @@ class TrainStep:
         add_updates(sd, upstream(self._losses + self._outputs), new)
         new[self._count] = self._count + 1
         count = new[self._count].astype("float64")
+        schedule = self.updater.learning_rate
+        rate = schedule._rate(sd, self._rate, count - 1) if isinstance(schedule, Schedule) else self._rate
         for weight, gradient in zip(weights, gradients, strict=True):
             wide, old = dtypes.widened(weight.dtype), self._moments[weight]
             value, moments = self.updater._update(
-                sd, sd.as_variable(weight, wide), sd.as_variable(gradient, wide), old, self._rate, count
+                sd, sd.as_variable(weight, wide), sd.as_variable(gradient, wide), old, rate, count
             )
             new[weight] = sd.as_variable(value, weight.dtype)
             new.update((old[name], moment) for name, moment in moments.items())

@@ -6,60 +6,18 @@ those of `torch.optim`.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from numbers import Real
 
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
-
-Moments = dict[str, Variable]
+from anydiff.training.updater import Moments, Updater
 
 
 def _is_decay(value: object) -> bool:
     return isinstance(value, Real) and 0 <= float(value) < 1
 
 
-@dataclass(frozen=True)
-class Updater(ABC):
-    """The base of the updaters. `weight_decay` adds that multiple of each weight to its gradient."""
-
-    learning_rate: float = 1e-3
-    _: KW_ONLY
-    weight_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        shapes.require_range(self.learning_rate, "learning_rate", 0)
-        shapes.require_range(self.weight_decay, "weight_decay", 0)
-
-    @property
-    @abstractmethod
-    def _moments(self) -> tuple[str, ...]:
-        """The names of the states that it keeps for each weight. They start as zeros."""
-
-    @abstractmethod
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
-        """What to subtract from the weight, and the new moments.
-
-        `rate` and `count`, the number of this step from 1, are float64 scalars.
-        """
-
-    def _update(
-        self,
-        sd: Builder,
-        weight: Variable,
-        gradient: Variable,
-        moments: Moments,
-        rate: Variable,
-        count: Variable,
-    ) -> tuple[Variable, Moments]:
-        gradient = gradient + self.weight_decay * weight if self.weight_decay else gradient
-        change, moments = self._change(sd, gradient, moments, rate, count)
-        return weight - change, moments
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Sgd(Updater):
     """Gradient descent, with momentum if asked."""
 
@@ -88,7 +46,7 @@ class Sgd(Updater):
         return rate.astype(gradient.dtype) * gradient, moments
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Adam(Updater):
     """Adam (Kingma and Ba, 2015)."""
 

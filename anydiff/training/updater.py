@@ -1,0 +1,113 @@
+"""What all updaters share: regularisation, clipping, accumulation and settings for groups of weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Self
+
+from anydiff.ir import ArgumentError, Builder, Variable, shapes
+from anydiff.schedules import Schedule
+
+Moments = dict[str, Variable]
+
+_OF_THE_WHOLE_STEP = ("clip_norm", "accumulate", "groups")
+
+
+@dataclass(frozen=True)
+class Updater(ABC):
+    """The base of the updaters. `learning_rate` is a number or a schedule.
+
+    A step does the following, in order. It averages the gradients of `accumulate` calls. It limits each
+    element to `clip_value`, then scales all gradients together to a norm of at most `clip_norm`. It
+    adds `weight_decay * weight + l1 * sign(weight)`. With `decoupled_weight_decay` it shrinks the
+    weight by the share `learning_rate * weight_decay` instead of adding the first of those.
+
+    `groups` maps a weight, a name scope or a tuple of them to the settings that differ there, as in
+    `{"encoder": {"learning_rate": 1e-5}}`. Where several match, the later ones win.
+    """
+
+    learning_rate: float | Schedule = 1e-3
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    decoupled_weight_decay: bool = False
+    l1: float = 0.0
+    clip_value: float | None = None
+    clip_norm: float | None = None
+    accumulate: int = 1
+    groups: Any = ()
+
+    _scalars: ClassVar[tuple[str, ...]] = ()  # like `_moments`, but one float64 number for each weight
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.learning_rate, Schedule):
+            shapes.require_range(self.learning_rate, "learning_rate", 0)
+        shapes.require_range(self.weight_decay, "weight_decay", 0)
+        shapes.require_range(self.l1, "l1", 0)
+        shapes.as_flag(self.decoupled_weight_decay, "decoupled_weight_decay")
+        for name in ("clip_value", "clip_norm"):
+            if getattr(self, name) is not None:
+                shapes.require_range(getattr(self, name), name, 0)
+        if not shapes.is_int(self.accumulate) or self.accumulate < 1:
+            raise ArgumentError(f"accumulate must be an integer of at least 1, not {self.accumulate!r}")
+        object.__setattr__(self, "groups", _frozen_groups(self.groups))
+        for _, settings in self.groups:
+            self._changed(dict(settings))
+
+    @property
+    @abstractmethod
+    def _moments(self) -> tuple[str, ...]:
+        """The names of the states that it keeps for each weight. They start as zeros."""
+
+    @abstractmethod
+    def _change(
+        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
+    ) -> tuple[Variable, Moments]:
+        """What to subtract from the weight, and the new moments.
+
+        `rate` and `count`, the number of this update from 1, are float64 scalars.
+        """
+
+    def _changed(self, settings: Mapping[str, Any]) -> Self:
+        """The updater of a group."""
+        allowed = [field.name for field in dataclasses.fields(self) if field.name not in _OF_THE_WHOLE_STEP]
+        for name in settings:
+            if name not in allowed:
+                raise ArgumentError(f"a group cannot set {name!r}; it can set: {', '.join(allowed)}")
+        return dataclasses.replace(self, groups=(), **settings)
+
+    def _update(
+        self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable, count: Variable
+    ) -> tuple[Variable, Moments]:
+        if self.l1:
+            gradient = gradient + self.l1 * sd.math.sign(weight)
+        if self.weight_decay and self.decoupled_weight_decay:
+            weight = weight * (1 - rate * self.weight_decay).astype(weight.dtype)
+        elif self.weight_decay:
+            gradient = gradient + self.weight_decay * weight
+        change, moments = self._change(sd, gradient, moments, rate, count)
+        return weight - change, moments
+
+    def __repr__(self) -> str:
+        changed = [f.name for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default]
+        settings = [repr(self.learning_rate), *(f"{name}={getattr(self, name)!r}" for name in changed)]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def _frozen_groups(groups: Any) -> tuple[Any, ...]:
+    """((names, ((setting, value), ...)), ...), which can be compared and saved."""
+    form = 'groups must map weights or scopes to settings, as in {"encoder": {"learning_rate": 1e-5}}'
+    try:
+        pairs = [(members, dict(settings)) for members, settings in dict(groups or ()).items()]
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{form}, not {groups!r:.60}") from None
+    frozen = []
+    for members, settings in pairs:
+        listed = members if isinstance(members, tuple | frozenset) else (members,)
+        if not all(isinstance(member, str | Variable) for member in listed):
+            raise ArgumentError(f"{form}, but has the key {members!r:.60}")
+        names = tuple(sorted(member if isinstance(member, str) else member.name for member in listed))
+        frozen.append((names, tuple(settings.items())))
+    return tuple(frozen)
