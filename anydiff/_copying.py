@@ -30,6 +30,7 @@ def copy_into(new: Graph, old: Graph) -> None:
     sources = old._root.size_sources.items()
     new._root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if v._node in twins.nodes}
     new._losses = [twins.variable(loss) for loss in old._losses]
+    new._outputs = [twins.variable(output) for output in old._outputs]
     for name, step in old._steps.items():
         new._steps[name] = step._copy(new, twins.variable)
 
@@ -51,6 +52,7 @@ class _Twins:
             if old._array is not None and not old._is_literal:
                 twin._array = aligned_empty(old._array.shape, old.dtype)
                 twin._array[...] = old._array
+                twin._array.flags.writeable = not old._is_fixed
         return self._variables[old]
 
     def add_nodes(self, nodes: Iterable[Node]) -> None:

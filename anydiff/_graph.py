@@ -78,6 +78,7 @@ class Graph(Builder):
         self._runs_lock = threading.Lock()
         self._reusing = False
         self._losses: list[Variable] = []
+        self._outputs: list[Variable] = []
         self._steps: dict[str, TrainStep] = _Steps()
         self._runners: OrderedDict[Hashable, Any] = OrderedDict()
         self._edits = 0  # counts the changes that outdate a gradient built earlier
@@ -211,6 +212,21 @@ class Graph(Builder):
         sources = {*free_variables(ends, nodes), *(variable for node in nodes for variable in node.inputs)}
         return [variable for variable in found if variable in sources]
 
+    @property
+    def inputs(self) -> list[Variable]:
+        """The placeholders, in order."""
+        return self.variables("placeholder")
+
+    @property
+    def outputs(self) -> list[Variable]:
+        """What `to_onnx` writes by default. `from_onnx` sets it, and it can be assigned to."""
+        return list(self._outputs)
+
+    @outputs.setter
+    def outputs(self, outputs: Any) -> None:
+        listed = _flattened([() if outputs is None else outputs])
+        self._outputs = self._outputs_asked(listed) if listed else []
+
     def ops(self) -> list[Node]:
         """The graph's nodes in topological order, each with `.op`, `.inputs`, `.outputs` and `.attributes`."""
         return list(self._nodes)
@@ -252,6 +268,8 @@ class Graph(Builder):
     def _convert(self, variable: Variable, kind: Kind) -> Variable:
         if variable._array is None or variable._is_literal:
             raise ArgumentError(f'"{variable.name}" is not a named, stored value, so it cannot become a {kind}')
+        if variable._is_fixed and kind != "constant":
+            raise ArgumentError(f'the value of "{variable.name}" was built into the graph on import')
         variable._kind = kind
         self._edits += 1
         return variable

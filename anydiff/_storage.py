@@ -71,7 +71,8 @@ def stored_array(variable: Variable) -> NDArray:
 def store(arrays: Mapping[Variable, NDArray]) -> None:
     """In place, because compiled plans hold the arrays' addresses."""
     for variable, array in arrays.items():
-        stored_array(variable)[...] = array
+        if not variable._is_fixed:
+            stored_array(variable)[...] = array
 
 
 def _article(kind: str) -> str:
@@ -107,6 +108,8 @@ def new_value(variable: Variable, value: Any) -> NDArray:
         array = exact_cast(host_array(value), variable.dtype)
         if array.shape != stored.shape:
             raise ShapeError(f"the new value has shape {shapes.show(array.shape)}, not {shapes.show(stored.shape)}")
+        if variable._is_fixed and array.tobytes() != stored.tobytes():
+            raise ArgumentError("its value was built into the graph on import, so it cannot change")
     except Error as error:
         raise error._locate(
             f'{variable.kind} "{variable.name}"', [f"declared: {variable._type}"], variable._source

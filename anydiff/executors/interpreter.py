@@ -24,7 +24,7 @@ class Interpreter:
     """Runs programs for one set of sizes, to which it adds those that it finds in the data.
 
     With `wide`, every float is computed in float64. `watch` sees each primitive's results, and
-    returns the ones to go on with.
+    returns the ones to go on with. `run_inner` runs the programs that kernels build, if they are to be compiled.
     """
 
     def __init__(
@@ -33,7 +33,9 @@ class Interpreter:
         *,
         wide: bool = False,
         watch: Callable[[Step, list[NDArray]], list[NDArray]] | None = None,
+        run_inner: Callable[[Program, Sequence[NDArray]], list[NDArray]] | None = None,
     ) -> None:
+        self._run_inner = run_inner or (lambda program, arrays: Interpreter({}, wide=wide).run(program, arrays))
         self.sizes = dict(sizes)
         self._wide = wide
         self._watch = watch
@@ -85,8 +87,10 @@ class Interpreter:
         assert op._kernel is not None
         if self._wide and isinstance(attributes.get("dtype"), np.dtype):
             attributes = {**attributes, "dtype": self._dtype(attributes["dtype"])}
+        if op._traits.runs_programs:
+            attributes = {**attributes, "run": self._run_inner}
         inputs = [
-            array.astype(dtypes.float32) if array.itemsize == 2 and dtypes.is_narrow(array.dtype) else array
+            array.astype(dtypes.float32) if array.itemsize == 2 and _is_widened(step, array) else array
             for array in inputs
         ]
         inputs = inputs if op._builtin else list(map(_read_only, inputs))
@@ -139,6 +143,10 @@ def scan_trips(step: Step, sequences: Sequence[tuple[int, ...]], sizes: Bindings
     for shape in sequences:
         same_size(attributes["length"], shape[0], "the lengths of the sequences")
     return attributes["length"], attributes["reverse"]
+
+
+def _is_widened(step: Step, array: NDArray) -> bool:
+    return dtypes.is_narrow(array.dtype) and not step.node.op._traits.runs_programs
 
 
 def _read_only(array: NDArray) -> NDArray:

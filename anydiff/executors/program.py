@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -75,6 +75,7 @@ class Program:
     inputs: tuple[Value, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
+    compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # by back end, if a kernel built it
 
     @cached_property
     def last_uses(self) -> list[list[Value]]:

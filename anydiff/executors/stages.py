@@ -16,6 +16,22 @@ def in_stages(job: Job, compile_job: Callable[[Job], Executable]) -> Executable:
     return _Staged(job, compile_job) if any(map(_is_cut, job.program.steps)) else compile_job(job)
 
 
+def inner_runner(compile_job: Callable[[Job], Executable]) -> Callable[[Program, Sequence[NDArray]], list[NDArray]]:
+    """For `Interpreter(run_inner=)`."""
+
+    def run(program: Program, arrays: Sequence[NDArray]) -> list[NDArray]:
+        if compile_job not in program.compiled:
+            program.compiled[compile_job] = in_stages(Job(program, (), ()), compile_job)
+        executable: Executable = program.compiled[compile_job]
+        return executable.run(list(map(_plain, arrays)), {})
+
+    return run
+
+
+def _plain(array: NDArray) -> NDArray:
+    return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
+
+
 def _is_cut(step: Step) -> bool:
     return step.finds_sizes and not step.bodies  # what a body finds stays inside it
 
@@ -30,6 +46,7 @@ class _Stage:
 class _Staged:
     def __init__(self, job: Job, compile_job: Callable[[Job], Executable]) -> None:
         self._job, self._stages = job, list[_Stage]()
+        self._run_inner = inner_runner(compile_job)
         steps = job.program.steps
         cuts = [place for place, step in enumerate(steps) if _is_cut(step)]
         needed = dict.fromkeys(job.program.outputs)
@@ -45,11 +62,10 @@ class _Staged:
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         arrays = dict(zip(self._job.program.inputs, [*feeds, *self._job.stored], strict=True))
-        interpreter = Interpreter(sizes)
+        interpreter = Interpreter(sizes, run_inner=self._run_inner)
 
         def arrays_of(values: Sequence[Value]) -> list[NDArray]:
-            found = (arrays[value] if value.constant is None else value.constant for value in values)
-            return [np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED")) for array in found]
+            return [_plain(arrays[value] if value.constant is None else value.constant) for value in values]
 
         for stage in self._stages:
             if stage.program.steps:

@@ -17,7 +17,7 @@ from anydiff.ir.record import ANY, Op, Port, Traits
 from anydiff.ir.source import user_line
 
 _PORT = re.compile(r"\w+[?*]?")
-_OURS = ("anydiff.ops.", "anydiff.ops_bp.")
+_OURS = ("anydiff.ops.", "anydiff.ops_bp.", "anydiff.serialization.")
 
 
 def op(

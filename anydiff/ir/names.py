@@ -13,6 +13,7 @@ from anydiff.ir.variable import Variable
 class Names:
     def __init__(self) -> None:
         self.prefix = ""
+        self.reserved: set[str] = set()  # names that a file being read will give, and so must not be generated
         self._in_order: list[Variable] = []
         self._by_name: dict[str, Variable] = {}
         self._generated: set[Variable] = set()
@@ -48,7 +49,7 @@ class Names:
     def add_unnamed(self, variable: Variable) -> None:
         """Name it after its op. The colon keeps such names away from those that people choose."""
         stem, number = self.prefix + variable._name, len(self._in_order)
-        while f"{stem}:{number}" in self._by_name:
+        while f"{stem}:{number}" in self._by_name or f"{stem}:{number}" in self.reserved:
             number += 1
         variable._name = f"{stem}:{number}"
         self.add(variable)

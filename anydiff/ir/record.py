@@ -57,6 +57,8 @@ class Traits:
     guard: Callable[..., Variable | None] | None = None
     # (sd, *inputs, **attributes) -> {port: new value}, stored by a training step if the port is a state.
     updates: Callable[..., Mapping[str, Variable]] | None = None
+    # The kernel builds programs as it goes. Its attribute `run` is set to a function of (program, arrays).
+    runs_programs: bool = False
 
 
 @dataclass(eq=False, repr=False)

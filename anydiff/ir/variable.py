@@ -129,6 +129,15 @@ class Variable:
         return self._frame is None and self._array is not None
 
     @property
+    def _is_fixed(self) -> bool:
+        return self._array is not None and not self._array.flags.writeable
+
+    def _fix(self) -> None:
+        """Its value has gone into a shape or an attribute, where a change would not be seen."""
+        assert self._array is not None
+        self._array.flags.writeable = False
+
+    @property
     def value(self) -> np.ndarray[Any, Any]:
         """A copy of the stored value. Assign to it to store another."""
         return self.graph._read(self)

@@ -56,6 +56,7 @@ def _prepare_batch_norm(
     training = settings["training"]
     shapes.require_range(settings["epsilon"], "epsilon", 0)
     shapes.require_range(settings["momentum"], "momentum", 0, 1)
+    shapes.as_flag(settings["unbiased"], "unbiased")
     if training != FOLLOW:
         shapes.require_choice(training, "training", None, True, False)
     given = [statistic for statistic in (mean, variance) if statistic is not None]
@@ -84,11 +85,12 @@ def _running_moments(
     x = sd.as_variable(x, dtypes.widened(x.dtype))
     batch_mean, batch_variance = (moment.reshape(mean.shape) for moment in moments_over(x, axes))
     count = sd.as_variable(count_over(x, axes), x.dtype)
-    unbiased = batch_variance * (count / (count - 1))
+    lost = int(settings["unbiased"])
+    estimate = batch_variance * (count / (count - 1)) if lost else batch_variance
     # Too few values say nothing of the moment, so it stays as it was.
     return {
         "mean": sd.where(count > 0, (1 - momentum) * mean + momentum * batch_mean, mean),
-        "variance": sd.where(count > 1, (1 - momentum) * variance + momentum * unbiased, variance),
+        "variance": sd.where(count > lost, (1 - momentum) * variance + momentum * estimate, variance),
     }
 
 
@@ -105,13 +107,15 @@ def batch_norm(
     *,
     training: bool | None = None,
     momentum: float = 0.1,
+    unbiased: bool = True,
 ) -> Variable:
     """`gamma * (x - mean) / sqrt(variance + epsilon) + beta`, for each channel on `axis` (or axes).
 
     With `training=False` the given statistics are used, and all five inputs have gradients. With
     `True` the batch's are used: `mean` and `variance` are then `None`, or states that a training
     step moves toward the batch's mean and unbiased variance by the share `momentum`. `None`
-    follows `sd.training` if they are states, and otherwise means `False`.
+    follows `sd.training` if they are states, and otherwise means `False`. With `unbiased=False`
+    the running variance follows the biased one, as in ONNX.
     """
     channels = shapes.as_axes(axis, x.ndim)
     center, spread = batch_norm_statistics(sd, x, mean, variance, channels, training)

@@ -14,7 +14,11 @@ from anydiff.ir.verifier import verify
 from tests.sampling import Refused, load_tables
 
 TABLES = load_tables()
-OPS = {name: op for name, op in ad.registered_ops().items() if op._builtin and op._forward is None}
+OPS = {
+    name: op
+    for name, op in ad.registered_ops().items()
+    if op._builtin and op._forward is None and not op._traits.runs_programs  # that one is tested with ONNX import
+}
 DIRECT = [name for name, table in TABLES.items() if table.call is None]
 ROUNDING = {dtypes.bfloat16: 4e-2, dtypes.float16: 5e-3, dtypes.float32: 2e-5}
 

@@ -22,6 +22,7 @@ from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT
 from anydiff.executors.planner.report import report
 from anydiff.executors.program import Bindings, Program
+from anydiff.executors.stages import inner_runner
 from anydiff.ir.errors import DeviceError, index_out_of_range
 
 _MOST_PLANS = 32
@@ -84,9 +85,8 @@ class _Specialized:
             raise launch.origins[0].blame(index_out_of_range(index, launch.limit, launch.message), self._sizes)
         if isinstance(launch, p.Interpret):
             inputs = [np.array(self._array(place, slots)) for place in launch.reads]  # a kernel may keep its input
-            for place, result in zip(
-                launch.writes, Interpreter(self._sizes).run_step(launch.step, inputs), strict=True
-            ):
+            results = Interpreter(self._sizes, run_inner=inner_runner(Compiled)).run_step(launch.step, inputs)
+            for place, result in zip(launch.writes, results, strict=True):
                 if result.size:
                     self._array(place, slots)[...] = result.reshape(place.shape)
 

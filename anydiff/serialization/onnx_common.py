@@ -1,0 +1,64 @@
+"""What ONNX import and export agree on: dtypes, the opsets known, metadata keys, and walks over graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto
+
+from anydiff.ir import ALL_DTYPES, DType
+from anydiff.ir.errors import FormatError, UnsupportedOpError
+
+# A newer opset may change what an op means, so it is refused until the rules have been checked against it.
+NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+KIND_KEY = "anydiff.kind"  # on an initializer
+OP_KEY = "anydiff.op"  # on an Identity that stands for stop_gradient
+GRAPH_KEY = "anydiff.graph"  # on a model: the graph that it was made from
+DERIVATIVES_KEY = "anydiff.derivatives"  # on a model: the derivatives that plain ONNX cannot express
+
+ELEMENT_TYPES: dict[DType, int] = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in ALL_DTYPES}
+_DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
+
+
+def dtype_of(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise FormatError(f"{code} is not one of ONNX's element types")
+    raise UnsupportedOpError(f"tensors of {TensorProto.DataType.Name(code).lower()} are not supported")
+
+
+def metadata_of(message: Any) -> dict[str, str]:
+    return {entry.key: entry.value for entry in message.metadata_props}
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, each after those of its subgraphs."""
+    for node in nodes:
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+        yield node
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    names.update(sparse.values.name for sparse in graph.sparse_initializer)
+    return names.union(*(node.output for node in graph.node))
+
+
+def names_read(node: NodeProto) -> list[str]:
+    """The node's inputs, and what its subgraphs take from around it."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        inner = defined_names(graph)
+        read = [name for each in graph.node for name in names_read(each)] + [value.name for value in graph.output]
+        names += [name for name in read if name not in inner]
+    return [name for name in dict.fromkeys(names) if name]

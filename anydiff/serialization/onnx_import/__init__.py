@@ -1,0 +1,31 @@
+"""ONNX import."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from anydiff._graph import Graph
+from anydiff.ir.errors import UnsupportedOpError
+from anydiff.ir.source import user_line
+from anydiff.serialization.files import naming
+from anydiff.serialization.onnx_import.functions import unsupported_ops
+from anydiff.serialization.onnx_import.importer import Importer
+from anydiff.serialization.onnx_import.reading import check_structure, read_model, with_functions_inlined
+from anydiff.serialization.onnx_import.tensors import Tensors
+from anydiff.serialization.onnx_import.top_level import build_graph
+
+
+def import_model(source: Any, executor: str, seed: int | None, shapes: Mapping[str, Any]) -> Graph:
+    sd = Graph(seed, executor)
+    with naming(source):
+        model, path = read_model(source)
+        check_structure(model)
+        model = with_functions_inlined(model)
+        missing = unsupported_ops(model)
+        if missing:
+            listed = ", ".join(name + f" ({count} nodes)" * (count > 1) for name, count in missing.items())
+            raise UnsupportedOpError(f"these ONNX ops cannot be imported: {listed}")
+        with sd._setting("_source", user_line()):
+            build_graph(Importer(sd, model, Tensors(path)), shapes)
+    return sd

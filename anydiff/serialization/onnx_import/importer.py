@@ -1,0 +1,244 @@
+"""The walk over a model's nodes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+
+from anydiff._storage import aligned_empty
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import Dim, Variable, dtypes
+from anydiff.ir.errors import Error, FormatError, UnsupportedOpError
+from anydiff.ir.types import TensorType
+from anydiff.ir.variable import Kind
+from anydiff.serialization.onnx_common import names_read
+from anydiff.serialization.onnx_import import functions, rules  # noqa: F401  (importing them fills the table)
+from anydiff.serialization.onnx_import.kinds import Kinds
+from anydiff.serialization.onnx_import.reading import describe, function_key, in_order, opset_of
+from anydiff.serialization.onnx_import.static import UNKNOWN, Evaluator
+from anydiff.serialization.onnx_import.table import RULES, Call, NeedsValue
+from anydiff.serialization.onnx_import.tensors import Tensors
+
+if TYPE_CHECKING:
+    from anydiff._graph import Graph
+
+# What Python and NumPy raise when a rule is given attributes or operands that make no sense.
+_NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Scope:
+    values: ChainMap[str, Any]
+    opset: int
+    stores: bool  # whether its tensors are the file's own, and so become stored values
+
+    def inner(self) -> Scope:
+        return Scope(self.values.new_child(), self.opset, self.stores)
+
+
+class Importer:
+    """`evaluate` gives a variable's value for the present feeds, where a part of a model is built for those."""
+
+    def __init__(
+        self, sd: Graph, model: ModelProto, tensors: Tensors, evaluate: Callable[[Variable], NDArray] | None = None
+    ) -> None:
+        self.sd, self.model, self.tensors = sd, model, tensors
+        self.root = Scope(ChainMap(), opset_of(model.opset_import) or 0, stores=evaluate is None)
+        self._evaluate = evaluate
+        self._static = Evaluator()
+        self._kinds = Kinds(model)
+        self._functions = {function_key(function): function for function in model.functions}
+        self._stored: dict[tuple[str, int], Variable] = {}
+        self._pinned: list[Any] = []  # the messages whose ids are keys above
+
+    # Graphs
+
+    def add_initializers(self, graph: GraphProto, scope: Scope) -> None:
+        for tensor in (*graph.initializer, *graph.sparse_initializer):
+            name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+            if name in scope.values.maps[0]:
+                raise FormatError(f'there are two tensors named "{name}"')
+            scope.values[name] = self._tensor(name, tensor, self.tensors.array(tensor), scope)
+
+    def subgraph(self, graph: GraphProto, outer: Scope, inputs: Sequence[Any]) -> list[Any]:
+        scope = outer.inner()
+        self.add_initializers(graph, scope)
+        fed = [value.name for value in graph.input if value.name not in scope.values.maps[0]]
+        fed = fed if len(fed) == len(inputs) else [value.name for value in graph.input]
+        if len(fed) != len(inputs):
+            raise FormatError(f"its subgraph takes {len(fed)} inputs, but is given {len(inputs)}")
+        scope.values.update(zip(fed, inputs, strict=True))
+        return self._body(graph.node, scope, [value.name for value in graph.output])
+
+    def _body(self, nodes: Sequence[NodeProto], scope: Scope, outputs: Iterable[str]) -> list[Any]:
+        for node in in_order(nodes, scope.values):
+            self.bind(node, scope, self.build(node, scope))
+        return self.results(scope, outputs)
+
+    def results(self, scope: Scope, names: Iterable[str]) -> list[Any]:
+        try:
+            return [scope.values[name] for name in names]
+        except KeyError as missing:
+            raise FormatError(f'nothing makes the output "{missing.args[0]}"') from None
+
+    # Nodes
+
+    def build(self, node: NodeProto, scope: Scope) -> list[Any]:
+        """The node's outputs."""
+        try:
+            with self.sd._transaction():
+                returned = self._build(node, scope)
+        except (FormatError, UnsupportedOpError) as error:
+            raise type(error)(f"{describe(node)}: {error}") from None
+        except (Error, *_NONSENSE) as error:
+            types = ", ".join(str(getattr(scope.values.get(name), "_type", None)) for name in node.input)
+            reason = error._reason if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            raise FormatError(f"{describe(node)} cannot be built from ({types}): {reason}") from error
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        if any(node.output[len(results) :]):
+            raise FormatError(f"{describe(node)} has {len(node.output)} outputs, but gives {len(results)}")
+        return results
+
+    def view(self, node: NodeProto, scope: Scope) -> tuple[Call, list[Any]]:
+        """A standard node and its inputs, as its rule takes them."""
+        inputs = [scope.values[name] if name else None for name in node.input]
+        schema = functions.schema_of(node.op_type, scope.opset)
+        assert schema is not None
+        return Call(self, node, scope, schema), inputs + [None] * (_input_count(node.op_type) - len(inputs))
+
+    def _build(self, node: NodeProto, scope: Scope) -> Any:
+        if function_key(node) in self._functions:
+            return self._expand(self._functions[function_key(node)], node, scope, scope.stores)
+        if not functions.is_supported(node, scope.opset):
+            raise UnsupportedOpError(f"{node.op_type} is not supported at opset {scope.opset}")
+        call, inputs = self.view(node, scope)
+        if node.op_type == "Constant":
+            return self._tensor(node.output[0], node, _constant(call), scope)
+        if scope.stores:
+            inputs = [self._unshared(node, place, value) for place, value in enumerate(inputs)]
+        if node.op_type in RULES:
+            return RULES[node.op_type].build(self.sd, call, *inputs)
+        return self._expand(functions.body_of(node, scope.opset, inputs), node, scope, stores=False)
+
+    def _expand(self, function: FunctionProto, node: NodeProto, outer: Scope, stores: bool) -> tuple[Any, ...]:
+        inputs = [outer.values[name] if name else None for name in node.input]
+        values = dict(zip(function.input, itertools.chain(inputs, itertools.repeat(None)), strict=False))
+        scope = Scope(ChainMap(values), opset_of(function.opset_import) or outer.opset, stores)
+        outputs = list(itertools.compress(function.output, node.output))
+        results = iter(self._body(functions.instantiated(function, node), scope, outputs))
+        return tuple(next(results) if name else None for name in node.output[: len(function.output)])
+
+    def bind(self, node: NodeProto, scope: Scope, results: Sequence[Any]) -> None:
+        for name, value in zip(node.output, results, strict=False):
+            if name in scope.values.maps[0]:
+                raise FormatError(f'{describe(node)} makes "{name}", which already exists')
+            if name:
+                self.define(name, value, scope)
+
+    def define(self, name: str, value: Any, scope: Scope) -> None:
+        if isinstance(value, Variable):
+            self._static.sizes.update(size for size in value.shape if isinstance(size, Dim))
+            if scope is self.root and scope.stores and not (value._name == name and value in self.sd):
+                holds_state = value._holds_state
+                value = self.sd._named(value if value in self.sd else self.sd.identity(value), name)
+                value._holds_state = holds_state
+        scope.values[name] = value
+
+    def inputs_of(self, nodes: Iterable[NodeProto]) -> list[str]:
+        """The names that `nodes`, which are in order, read but do not make."""
+        read: dict[str, None] = {}
+        made: set[str] = set()
+        for node in nodes:
+            read.update(dict.fromkeys(name for name in names_read(node) if name not in made))
+            made.update(node.output)
+        return list(read)
+
+    # Stored values
+
+    def _tensor(self, name: str, message: Any, array: NDArray, scope: Scope) -> Variable:
+        if not scope.stores:
+            return self.sd._literal(array)
+        earlier = self._stored.get((name, id(message)))  # a loop's body may be built more than once
+        if earlier is None or earlier not in self.sd:
+            kind = self._kinds.of(name, array, message)
+            earlier = self._stored[name, id(message)] = self._store(name, kind, array, exact=scope is self.root)
+            self._pinned.append(message)
+        return earlier
+
+    def _store(self, name: str, kind: Kind, array: NDArray, *, exact: bool) -> Variable:
+        names = self.sd._names
+        candidates = itertools.chain([name], (f"{name}:{number}" for number in itertools.count(1)))
+        free = next(n for n in candidates if exact or (n not in self.sd and n not in names.reserved))
+        stored = aligned_empty(array.shape, array.dtype)
+        stored[...] = array
+        return self.sd._add_leaf(free, kind, TensorType(array.dtype, array.shape), stored)
+
+    def _unshared(self, node: NodeProto, place: int, value: Any) -> Any:
+        """Exporters merge tensors that happen to be equal, which training would then tie together."""
+        if not isinstance(value, Variable) or value._array is None or value._is_literal:
+            return value
+        copy = self._kinds.own_copy(node, place, value)
+        if copy is None:
+            return value
+        name, kind = copy
+        return self._store(name, kind, value._array, exact=name in node.output and name not in self.sd)
+
+    # Values that are known before the graph runs
+
+    def _known(self, variable: Variable, is_useful: Callable[[NDArray], bool]) -> NDArray | None:
+        known = self._static.value(variable)
+        if known is None or not is_useful(known.array):
+            return None
+        for source in known.sources:
+            source._fix()
+        return known.array
+
+    def constant_value(self, variable: Variable) -> NDArray | None:
+        return self._known(variable, lambda array: array.dtype != object)
+
+    def elements(self, variable: Variable) -> list[Any]:
+        array = self._known(variable, lambda array: any(item is not UNKNOWN for item in array.flat))
+        items: list[Any] = [UNKNOWN] * int(variable.size) if array is None else array.reshape(-1).tolist()
+        if dtypes.is_float(variable.dtype):
+            items = [int(item) if isinstance(item, float) else item for item in items]
+        return items
+
+    def is_nonnegative(self, value: Any) -> bool:
+        if not isinstance(value, Variable):
+            return self._static.is_nonnegative(value)
+        proves = self._static.is_nonnegative
+        return self._known(value, lambda array: all(map(proves, array.reshape(-1).tolist()))) is not None
+
+    def fed_value(self, variable: Variable) -> NDArray:
+        if variable.kind == "constant" and variable._array is not None:
+            variable._fix()
+            return variable._array
+        if self._evaluate is None:
+            raise NeedsValue
+        if variable._frame is not self.sd._root:
+            raise UnsupportedOpError("an operand that decides a rank or an axis cannot be computed inside a loop")
+        return self._evaluate(variable)
+
+
+@functools.cache
+def _input_count(op_type: str) -> int:
+    """How many inputs the op's rule takes, unless it takes a list."""
+    inputs = onnx.defs.get_schema(op_type).inputs
+    return sum(formal.option != formal.option.Variadic for formal in inputs)
+
+
+def _constant(node: Call) -> NDArray:
+    if len(node.proto.attribute) != 1:
+        raise FormatError("it must have exactly one attribute")
+    name = node.proto.attribute[0].name
+    if "string" in name:
+        node.refuse("strings")
+    return np.asarray(node[name], "float32" if "float" in name else "int64" if "int" in name else None)

@@ -1,0 +1,232 @@
+"""What is known of a small variable before the graph runs. This is how a file's shape arithmetic becomes dims.
+
+It works on our primitives, so no ONNX op needs a second, symbolic rule. A value is an ordinary array
+if all of it is known, and otherwise an array of objects: numbers, dims, ratios and `UNKNOWN`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import Dim, Variable, dims, dtypes, forms
+from anydiff.ir.errors import Error
+from anydiff.ir.node import Function, Node, refill, symbols_in, upstream
+from anydiff.ir.record import with_lists
+
+UNKNOWN = object()
+_MOST_ELEMENTS = 4096
+_LONGEST_DIM = 2000  # in characters of its canonical form, which repeated products would double
+
+
+class Known(NamedTuple):
+    array: NDArray
+    sources: frozenset[Variable] = frozenset()  # the stored constants that it was worked out from
+
+
+class _Ratio(NamedTuple):
+    """A float that is a size over a number."""
+
+    size: Dim
+    denominator: int = 1
+
+
+def _is_small(variable: Variable) -> bool:
+    return all(isinstance(size, int) for size in variable.shape) and (
+        math.prod(max(size, 1) for size in variable.shape) <= _MOST_ELEMENTS  # type: ignore[misc]
+    )
+
+
+def _is_symbolic(item: Any) -> bool:
+    return item is UNKNOWN or isinstance(item, Dim | _Ratio)
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self._known: dict[Variable, Known | None] = {}
+        self.sizes: set[Dim] = set()  # those of some array, and so not negative
+        self._elementwise: dict[str, Callable[..., Any]] = {
+            "add": _on_sizes(operator.add),
+            "subtract": _on_sizes(operator.sub),
+            "negative": _on_sizes(operator.neg),
+            "floor_divide": _on_sizes(operator.floordiv),
+            "mod": _on_sizes(operator.mod),
+            "multiply": _multiply,
+            "divide": _divide,
+            "floor": lambda x: _Ratio(x.size // x.denominator) if isinstance(x, _Ratio) else UNKNOWN,
+            "ceil": lambda x: _Ratio(-(-x.size // x.denominator)) if isinstance(x, _Ratio) else UNKNOWN,
+            "maximum": _on_sizes(dims.maximum),
+            "minimum": _on_sizes(dims.minimum),
+            "abs": _on_sizes(lambda x: x if self.is_nonnegative(x) else dims.maximum(x, -x)),
+            "less": _on_sizes(self._less),
+            "greater": _on_sizes(lambda a, b: self._less(b, a)),
+            "less_equal": _on_sizes(lambda a, b: self._less(a, b + 1)),
+            "greater_equal": _on_sizes(lambda a, b: self._less(b, a + 1)),
+            "equal": _on_sizes(self._equal),
+            "not_equal": _on_sizes(lambda a, b: _negated(self._equal(a, b))),
+            "logical_and": lambda a, b: False if a is False or b is False else UNKNOWN,
+            "logical_or": lambda a, b: True if a is True or b is True else UNKNOWN,
+            "where": lambda chosen, a, b: (a if a == b else UNKNOWN) if chosen is UNKNOWN else a if chosen else b,
+        }
+
+    def value(self, variable: Variable) -> Known | None:
+        """None for a variable that is too large, or whose shape is not known."""
+
+        def is_new(node: Node) -> bool:
+            return node.outputs[0] not in self._known and any(map(_is_small, node.outputs))
+
+        self._evaluate(upstream([variable], within=is_new), self._known)
+        return _look_up(variable, self._known)
+
+    def is_nonnegative(self, size: Any) -> bool:
+        if not isinstance(size, Dim):
+            return isinstance(size, int | float) and size >= 0
+        whole = size - size._terms.get((), 0)
+        return dims._never_negative(size) or size in self.sizes or (whole in self.sizes and size - whole >= 0)
+
+    def _less(self, a: Any, b: Any) -> Any:
+        return True if self.is_nonnegative(b - a - 1) else False if self.is_nonnegative(a - b) else UNKNOWN
+
+    def _equal(self, a: Any, b: Any) -> Any:
+        return True if a == b else False if self._less(a, b) is True or self._less(b, a) is True else UNKNOWN
+
+    def _evaluate(self, nodes: Sequence[Node], known: dict[Variable, Known | None]) -> None:
+        for node in nodes:
+            inputs = [_look_up(variable, known) for variable in node.inputs]
+            results: Sequence[Known | None] = [None] * len(node.outputs)
+            if any(map(_is_small, node.outputs)):
+                results = (
+                    self._call(node._body, inputs) if node._body else [self._primitive(node, inputs), *results[1:]]
+                )
+            known.update(zip(node.outputs, results, strict=True))
+
+    def _call(self, body: Function, inputs: Sequence[Known | None]) -> list[Known | None]:
+        known = dict(zip(body.parameters, inputs, strict=True))
+        self._evaluate(body.nodes, known)
+        return [_look_up(result, known) for result in body.results]
+
+    def _primitive(self, node: Node, inputs: Sequence[Known | None]) -> Known | None:
+        given = [known for known in inputs if known is not None]
+        if len(given) < len(inputs) or len(node.outputs) > 1 or node._regions or not node.op._builtin:
+            return None
+        if given and all(k.array.dtype == object and all(x is UNKNOWN for x in k.array.flat) for k in given):
+            return None
+        output = node.outputs[0]
+        try:
+            with np.errstate(all="ignore"):
+                array = self._array(node, [known.array for known in given])
+        except (Error, ArithmeticError):  # a branch that is never taken may hold such a fault
+            return None
+        if array is None or any(isinstance(x, Dim) and len(x.key) > _LONGEST_DIM for x in _objects(array)):
+            return None
+        array = array if any(map(_is_symbolic, _objects(array))) else array.astype(output.dtype)
+        return Known(array, frozenset().union(*(known.sources for known in given)))
+
+    def _array(self, node: Node, arrays: list[NDArray]) -> NDArray | None:
+        form, output = node.op._traits.form, node.outputs[0]
+        if isinstance(form, forms.Fill) and isinstance(node.attributes["size"], Dim):
+            return _each(lambda: _converted(node.attributes["size"], output, self))
+        if symbols_in(tuple(node.attributes.values())):
+            return None
+        if all(array.dtype != object for array in arrays):
+            return _kernel(node, arrays, node.attributes)
+        if isinstance(form, forms.Reshape | forms.View) or node.op.name == "concat":
+            return None if node.op.name == "sliding_windows" else _kernel(node, arrays, node.attributes)
+        if isinstance(form, forms.Gather):
+            return _kernel(node, arrays, node.attributes) if all(a.dtype != object for a in arrays[1:]) else None
+        if isinstance(form, forms.Convert):
+            return _each(lambda item: _converted(item, output, self), *arrays)
+        if isinstance(form, forms.Pointwise):
+            return _each(functools.partial(self._element, node), *arrays)
+        if isinstance(form, forms.Reduce) and "axis" in node.attributes and arrays[0].size:
+            return self._reduced(node, form, arrays[0])
+        return None
+
+    def _element(self, node: Node, *items: Any) -> Any:
+        if not any(map(_is_symbolic, items)):
+            arrays = [np.asarray(item, x.dtype) for item, x in zip(items, node.inputs, strict=True)]
+            return _kernel(node, arrays, {}).item()
+        return self._elementwise.get(node.op.name, lambda *_: UNKNOWN)(*items)
+
+    def _reduced(self, node: Node, form: forms.Reduce, array: NDArray) -> NDArray | None:
+        if dtypes.is_float(node.outputs[0].dtype):
+            return None
+        names = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+        if node.outputs[0].dtype == dtypes.bool_:
+            names = {"min": "logical_and", "max": "logical_or"}
+        plain: Any = {"add": operator.add, "mul": operator.mul, "min": min, "max": max}[form.combiner]
+        symbolic = self._elementwise[names[form.combiner]]
+        combine = np.frompyfunc(lambda a, b: (symbolic if _is_symbolic(a) or _is_symbolic(b) else plain)(a, b), 2, 1)
+        for axis in node.attributes["axis"]:
+            array = combine.reduce(array, axis, keepdims=True)
+        return array.reshape(node.outputs[0].shape)  # type: ignore[arg-type]
+
+
+def _look_up(variable: Variable, known: Mapping[Variable, Known | None]) -> Known | None:
+    if not _is_small(variable):
+        return None
+    if variable.kind == "constant" and variable._array is not None:
+        return Known(variable._array, frozenset(() if variable._is_literal else [variable]))
+    return known.get(variable) or Known(np.full(variable.shape, UNKNOWN, object))  # type: ignore[type-var]
+
+
+def _objects(array: NDArray) -> Any:
+    return array.flat if array.dtype == object else ()
+
+
+def _kernel(node: Node, arrays: list[NDArray], attributes: Mapping[str, Any]) -> NDArray:
+    assert node.op._kernel is not None
+    has_objects = any(array.dtype == object for array in arrays)
+    arrays = [array.astype(dtypes.widened(array.dtype), copy=False) for array in arrays]
+    result = node.op._kernel(np, **with_lists(refill(node._arguments, arrays)), **attributes)
+    return result if isinstance(result, np.ndarray) else _each(lambda: result) if has_objects else np.asarray(result)
+
+
+def _each(function: Callable[..., Any], *arrays: NDArray) -> NDArray:
+    arrays = np.broadcast_arrays(*(array.astype(object) for array in arrays))
+    result = np.empty(arrays[0].shape if arrays else (), object)
+    for place in np.ndindex(result.shape):
+        result[place] = function(*(array[place] for array in arrays))
+    return result
+
+
+def _on_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *items: function(*items) if all(isinstance(item, int | Dim) for item in items) else UNKNOWN
+
+
+def _negated(truth: Any) -> Any:
+    return truth if truth is UNKNOWN else not truth
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    ratio, factor = (a, b) if isinstance(a, _Ratio) else (b, a)
+    if not isinstance(ratio, _Ratio):
+        return _on_sizes(operator.mul)(a, b)
+    # Only where float arithmetic is exact for any size that an array has.
+    if not isinstance(factor, float) or not 0 < factor <= 64 or (factor * 16) % 1 or ratio.denominator > 1:
+        return UNKNOWN
+    return _Ratio(ratio.size * Fraction(factor).numerator, Fraction(factor).denominator)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    is_plain = isinstance(a, _Ratio) and a.denominator == 1 and isinstance(b, float) and b >= 1 and b.is_integer()
+    return _Ratio(a.size, int(b)) if is_plain else UNKNOWN
+
+
+def _converted(item: Any, output: Variable, evaluator: Evaluator) -> Any:
+    if not _is_symbolic(item):
+        return np.asarray(item).astype(output.dtype).item()
+    if item is UNKNOWN or output.dtype.itemsize < 4:
+        return UNKNOWN
+    ratio = item if isinstance(item, _Ratio) else _Ratio(item)
+    if dtypes.is_float(output.dtype):
+        return ratio
+    is_exact = ratio.denominator == 1 and dtypes.kind_of(output.dtype) == "int"
+    return ratio.size // ratio.denominator if is_exact or evaluator.is_nonnegative(ratio.size) else UNKNOWN

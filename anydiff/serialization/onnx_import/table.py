@@ -1,0 +1,177 @@
+"""The table of import rules, and the view of an ONNX node that a rule is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import Dim, DType, Size, Variable
+from anydiff.ir.errors import FormatError, UnsupportedOpError
+from anydiff.serialization.onnx_common import dtype_of
+from anydiff.serialization.onnx_import.tensors import MOST_RANK
+
+if TYPE_CHECKING:
+    from anydiff.serialization.onnx_import.importer import Importer, Scope
+
+
+class Rule(NamedTuple):
+    build: Callable[..., Any]
+    rank: Callable[..., int | None] | None
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*op_types: str, rank: Callable[..., int | None] | None = None) -> Callable[[Any], Any]:
+    """Register `f(sd, node, *inputs)`, which returns the output, or a tuple of them.
+
+    An absent input is None, and trailing ones are filled in up to the count of the op's newest version.
+    A sequence is a list of variables. A rule serves all opsets, and asks `node.opset` where they differ.
+
+    An op that has no rule is built from ONNX's function body for it, if it has one.
+
+    `rank(node, *inputs)` is for a rule that asks for an operand's value. It gives the rank of the outputs,
+    if that does not depend on the value, so that the rule can be put off until the value is fed.
+    """
+
+    def register(build: Callable[..., Any]) -> Callable[..., Any]:
+        for op_type in op_types:
+            assert op_type not in RULES, f"two rules for {op_type}"
+            RULES[op_type] = Rule(build, rank)
+        return build
+
+    return register
+
+
+def same_rank(node: Call, x: Variable, *others: object) -> int:
+    return x.ndim
+
+
+class NeedsValue(Exception):
+    """A rule needs a value that is not known until the graph runs."""
+
+
+class Call:
+    """One node, as its rule sees it."""
+
+    def __init__(self, importer: Importer, proto: NodeProto, scope: Scope, schema: onnx.defs.OpSchema) -> None:
+        self._importer, self._scope, self._schema = importer, scope, schema
+        self.proto = proto
+        self.op_type: str = proto.op_type
+        self.opset = scope.opset
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self._check()
+
+    def _check(self) -> None:
+        schema, proto, declared = self._schema, self.proto, self._schema.attributes
+        for what, count, least, most in (
+            ("inputs", len(proto.input), schema.min_input, schema.max_input),
+            ("outputs", len(proto.output), schema.min_output, schema.max_output),
+        ):
+            if not least <= count <= most:
+                raise FormatError(f"it has {count} {what}, but at opset {self.opset} takes from {least} to {most}")
+        for name, formal in zip(proto.input, schema.inputs, strict=False):
+            if not name and formal.option == formal.option.Single:
+                raise FormatError(f"its input {formal.name} is missing")
+        for name, attribute in self._attributes.items():
+            if name not in declared:
+                raise FormatError(f"it has the attribute {name!r}, which it does not take at opset {self.opset}")
+            if attribute.type != declared[name].type.value:
+                raise FormatError(f"its attribute {name} must be of type {declared[name].type.name}")
+        for name in (name for name in declared if declared[name].required and name not in self._attributes):
+            raise FormatError(f"its attribute {name} is missing")
+
+    # Attributes
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the file gives the attribute."""
+        return name in self._attributes
+
+    def __getitem__(self, name: str) -> Any:
+        """An attribute, or its default at this opset, or None."""
+        return self.get(name, None)
+
+    def get(self, name: str, default: Any) -> Any:
+        """Text is str, a list is a tuple and a tensor is an array. `default` is for where ONNX has none."""
+        attribute = self._attributes.get(name)
+        if attribute is None and name in self._schema.attributes:
+            attribute = self._schema.attributes[name].default_value
+        if attribute is None or attribute.type == AttributeProto.UNDEFINED:
+            return default
+        return self._plain(onnx.helper.get_attribute_value(attribute))
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(self._plain, value))
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return self._importer.tensors.array(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def choice(self, name: str, *choices: Any) -> Any:
+        """An attribute that must be one of `choices`. The first is the default, where this opset has none."""
+        value = self.get(name, choices[0])
+        if value not in choices:
+            self.refuse(f"{name}={value!r:.40}")
+        return value
+
+    def dtype(self, name: str, default: Any = None) -> DType:
+        """An attribute that names an element type."""
+        code = self[name]
+        return dtype_of(code) if code or default is None else default  # type: ignore[no-any-return]
+
+    def wants(self, place: int) -> bool:
+        """Whether the file uses the optional output at `place`. A rule may give None for one that it does not."""
+        return place < len(self.proto.output) and bool(self.proto.output[place])
+
+    def refuse(self, variant: str) -> NoReturn:
+        raise UnsupportedOpError(f"{self.op_type} with {variant} is not supported")
+
+    # Operands whose values decide what is built. A stored constant that is read here can no longer be changed.
+
+    def peek(self, variable: Variable) -> NDArray | None:
+        """The value, if it is small and follows from constants and declared sizes alone."""
+        return self._importer.constant_value(variable)
+
+    def array(self, variable: Variable) -> NDArray:
+        """The value. If it is not known yet, the node is put off, and is built for each value that is fed."""
+        known = self.peek(variable)
+        return self._importer.fed_value(variable) if known is None else known
+
+    def ints(self, variable: Variable) -> tuple[int, ...]:
+        """`array`, flattened. For axes."""
+        return tuple(map(int, self.array(variable).reshape(-1)))
+
+    def symbolic(self, variable: Variable) -> tuple[Size | None, ...]:
+        """An integer operand's elements: numbers, dims, and None for each that depends on data."""
+        if not isinstance(variable.size, int):
+            return self.ints(variable)
+        if variable.size > 2 * MOST_RANK:
+            return self.ints(variable)
+        return tuple(item if isinstance(item, int | Dim) else None for item in self._importer.elements(variable))
+
+    def sizes(self, variable: Variable) -> tuple[Size, ...]:
+        """An operand of counts, none of them negative. One that depends on data becomes a dim that does."""
+        flat, sd = variable.reshape(-1), variable.graph
+        return tuple(
+            sd._core.count_up(flat[place].astype("int64")).shape[0] if size is None else size
+            for place, size in enumerate(self.symbolic(variable))
+        )
+
+    def offsets(self, variable: Variable) -> tuple[Size, ...]:
+        """An integer operand of any sign, as numbers and dims. If it depends on data, this is `ints`."""
+        known = self.symbolic(variable)
+        return self.ints(variable) if any(item is None for item in known) else known  # type: ignore[return-value]
+
+    def is_nonnegative(self, value: Variable | Size) -> bool:
+        """Whether that can be proved of a size, or of every element of a variable."""
+        return self._importer.is_nonnegative(value)
+
+    # Subgraphs
+
+    def call(self, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        """Build a subgraph where nodes are now being added, and return its outputs."""
+        return self._importer.subgraph(graph, self._scope, inputs)

@@ -1,0 +1,159 @@
+"""A model's main graph: its inputs, its outputs, and the nodes that must be put off until it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import onnx
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+
+from anydiff.ir import DType, Variable
+from anydiff.ir.errors import ArgumentError, FormatError, UnsupportedOpError
+from anydiff.serialization.onnx_common import ELEMENT_TYPES, defined_names, dtype_of, names_read
+from anydiff.serialization.onnx_import.importer import Importer
+from anydiff.serialization.onnx_import.parts import onnx_part
+from anydiff.serialization.onnx_import.reading import describe, in_order
+from anydiff.serialization.onnx_import.table import RULES, NeedsValue
+from anydiff.serialization.onnx_import.tensors import checked_shape
+
+# A dtype, and for each axis a size or None.
+Declared = tuple[DType, tuple[int | None, ...]]
+
+
+def build_graph(importer: Importer, shapes: Mapping[str, Any]) -> None:
+    sd, graph, scope = importer.sd, importer.model.graph, importer.root
+    stored = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
+    fed = [value for value in graph.input if value.name not in stored]
+    for unknown in set(shapes) - {value.name for value in fed}:
+        raise ArgumentError(f'shapes names "{unknown}", but the inputs are: {", ".join(v.name for v in fed)}')
+    if not all(stored) or not all(value.name for value in fed) or len({value.name for value in fed}) < len(fed):
+        raise FormatError("an input or an initializer has no name, or shares one")
+    sd._names.reserved = defined_names(graph)
+    for value in fed:
+        dtype, shape = _input_type(value, shapes.get(value.name))
+        importer.define(value.name, sd.placeholder(value.name, shape, dtype), scope)
+    importer.add_initializers(graph, scope)
+    _Walk(importer).run(in_order(graph.node, scope.values))
+    outputs = importer.results(scope, [value.name for value in graph.output])
+    for value, output in zip(graph.output, outputs, strict=True):
+        if not isinstance(output, Variable):
+            raise UnsupportedOpError(f'the output "{value.name}" is a sequence or an optional, not a tensor')
+    sd.outputs = outputs
+    sd._names.reserved = set()
+
+
+def _input_type(value: ValueInfoProto, given: Any) -> tuple[DType, Any]:
+    what, tensor = f'the input "{value.name}"', value.type.tensor_type
+    if value.type.WhichOneof("value") not in ("tensor_type", None):
+        raise UnsupportedOpError(f"{what} is not a tensor, but has a {value.type.WhichOneof('value')}")
+    try:
+        dtype = dtype_of(tensor.elem_type)
+    except (FormatError, UnsupportedOpError) as error:
+        raise type(error)(f"{what}: {error}") from None
+    if given is not None:
+        return dtype, given
+    if not tensor.HasField("shape"):
+        raise FormatError(f'{what} has no rank; give one, as in shapes={{"{value.name}": ("batch", 3)}}')
+    checked_shape([max(dim.dim_value, 0) for dim in tensor.shape.dim], what)
+    names = (
+        dim.dim_param if isinstance(dim.dim_param, str) and dim.dim_param != "?" else "" for dim in tensor.shape.dim
+    )
+    return dtype, [name or size for name, size in zip(names, _sizes(tensor), strict=True)]
+
+
+def _sizes(tensor: Any) -> tuple[int | None, ...]:
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim
+    )
+
+
+class _Walk:
+    """A node that needs a fed value becomes a part of its own, if the ranks of its outputs are known.
+
+    If they are not, it waits, and so does all that follows from it. Those nodes end as one part.
+    """
+
+    def __init__(self, importer: Importer) -> None:
+        self._importer, self._model, self._scope = importer, importer.model, importer.root
+        self._waiting: list[NodeProto] = []
+        self._unmade: set[str] = set()
+
+    def run(self, nodes: Sequence[NodeProto]) -> None:
+        for node in nodes:
+            if not (self._unmade.isdisjoint(names_read(node) if self._unmade else ()) and self._add(node)):
+                self._waiting.append(node)
+                self._unmade.update(filter(None, node.output))
+        outputs = [name for name in dict.fromkeys(v.name for v in self._model.graph.output) if name in self._unmade]
+        types = {name: self._declared(name) for name in outputs}
+        for name in (name for name in outputs if types[name] is None):
+            reason = f'its rank depends on a fed value, and the file declares none for the output "{name}"'
+            raise UnsupportedOpError(f"{describe(self._waiting[0])}: {reason}")
+        if outputs:
+            self._add_part(self._waiting, types)
+
+    def _add(self, node: NodeProto) -> bool:
+        try:
+            self._importer.bind(node, self._scope, self._importer.build(node, self._scope))
+        except NeedsValue:
+            types = {name: self._declared(name) or self._inferred(node, name) for name in node.output if name}
+            if any(type_ is None for type_ in types.values()):
+                return False
+            self._add_part([node], types)
+        return True
+
+    @cached_property
+    def _described(self) -> dict[str, ValueInfoProto]:
+        return {value.name: value for value in (*self._model.graph.value_info, *self._model.graph.output)}
+
+    def _declared(self, name: str) -> Declared | None:
+        tensor = self._described[name].type.tensor_type if name in self._described else None
+        if tensor is None or not tensor.elem_type or not tensor.HasField("shape"):
+            return None
+        # The sizes are those for one of the values that might be fed, so only the rank is taken on trust.
+        return dtype_of(tensor.elem_type), (None,) * len(checked_shape([0] * len(tensor.shape.dim), f'"{name}"'))
+
+    def _inferred(self, node: NodeProto, name: str) -> Declared | None:
+        rule = RULES.get(node.op_type)
+        if rule is None or rule.rank is None:
+            return None
+        call, inputs = self._importer.view(node, self._scope)
+        rank = rule.rank(call, *inputs)
+        if rank is None or rank < 0:
+            return None
+        # The output's dtype is that of an input with its type variable, or else the only one that it may have.
+        schema = onnx.defs.get_schema(node.op_type, call.opset)
+        formal = schema.outputs[min(list(node.output).index(name), len(schema.outputs) - 1)]
+        alike = [
+            x.dtype
+            for x, other in zip(inputs, schema.inputs, strict=False)
+            if x is not None and other.type_str == formal.type_str
+        ]
+        alike += [
+            d
+            for d, code in ELEMENT_TYPES.items()
+            if formal.types == {f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"}
+        ]
+        return (alike[0], (None,) * rank) if alike else None
+
+    def _add_part(self, nodes: Sequence[NodeProto], types: Mapping[str, Any]) -> None:
+        importer, sd = self._importer, self._importer.sd
+        names = importer.inputs_of(nodes)
+        operands = importer.results(self._scope, names)
+        if not all(isinstance(operand, Variable) for operand in operands):
+            raise UnsupportedOpError(f"{describe(nodes[0])} needs a fed value, and a sequence with it")
+        ends = ([ValueInfoProto(name=name) for name in group] for group in (names, types))
+        graph = helper.make_graph(nodes, "part", *ends)
+        model = ModelProto(graph=graph, opset_import=self._model.opset_import, functions=self._model.functions)
+        results = sd.apply(
+            onnx_part,
+            sd._fresh_key(),
+            sd.training,
+            operands,
+            model=model.SerializeToString(),
+            requests=(),
+            types=list(types.values()),
+        )
+        for name, result in zip(types, results, strict=True):
+            importer.define(name, result, self._scope)
