@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Everything in the subpackages is inte
 
 from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
 from anydiff._checking import check_gradients
-from anydiff._files import from_onnx
+from anydiff._files import from_onnx, onnx_rule
 from anydiff._graph import Graph
 from anydiff._op_checking import check_op
 from anydiff._running import CompiledFunction, Results
@@ -62,6 +62,7 @@ __all__ = [
     "from_onnx",
     "init",
     "kernel_op",
+    "onnx_rule",
     "op",
     "registered_ops",
     "schedules",

@@ -2,11 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from anydiff._graph import Graph
+from anydiff.ir import Op
+from anydiff.ir.errors import SignatureError
+from anydiff.ir.registry import find_op
 from anydiff.ir.shapes import require_mapping
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+def onnx_rule(op: Op | str) -> Callable[[Rule], Rule]:
+    """Declare how your op is exported: `f(onnx, *inputs, **attributes)` adds ONNX nodes and returns the outputs.
+
+    `onnx.op("Mul", x, x)` adds a standard node, `onnx.constant(value, dtype)` a constant, and `onnx.opset` is
+    the file's. An op with a body needs no rule.
+    """
+    target = find_op(op)
+    if target._builtin:
+        raise SignatureError(f"{target.name} is built in, and its ONNX form cannot be replaced")
+
+    def declare(write: Rule) -> Rule:
+        try:
+            inspect.signature(write).bind("onnx", *target.inputs, **dict.fromkeys(target.attributes))
+        except TypeError:
+            expected = ", ".join(["onnx", *target.inputs, *target.attributes])
+            raise SignatureError(f"the ONNX rule of {target.name} must be a function of ({expected})") from None
+        target._onnx_rule = write
+        return write
+
+    return declare
 
 
 def from_onnx(

@@ -40,6 +40,7 @@ from anydiff.ir.node import Node, free_variables, upstream
 from anydiff.ir.source import user_line
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind
+from anydiff.serialization.files import PathLike
 from anydiff.training.step import TrainStep
 from anydiff.training.updater import Updater
 
@@ -470,6 +471,30 @@ class Graph(Builder):
     def steps(self) -> Mapping[str, TrainStep]:
         """The training steps by name."""
         return MappingProxyType(self._steps)
+
+    # Files
+
+    def to_onnx(
+        self,
+        path: PathLike | None = None,
+        outputs: Any = None,
+        opset: int | None = None,
+        *,
+        training: bool = False,
+        external_data: bool | None = None,
+    ) -> Any:
+        """The `ModelProto` that computes `outputs` (by default `sd.outputs`), also written to `path` if one is given.
+
+        `opset` is 18 by default. Weights go to `<path>.data` if `external_data`, and always beyond 2 GB.
+        """
+        from anydiff.serialization.onnx_export import export_graph  # slow to import
+
+        if outputs is None and not self._outputs:
+            raise ArgumentError("say what to export: pass outputs=, or set sd.outputs")
+        variables = self._outputs_asked([self._outputs if outputs is None else outputs])
+        arguments = self, path, variables, opset, shapes.as_flag(training, "training"), external_data
+        with self._build_lock:
+            return self._values.reading(export_graph, *arguments)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self._names)} variables and {len(self._nodes)} ops, executor {self._executor}>"

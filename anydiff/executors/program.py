@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable
 
 Bindings = dict[Symbol, int]
+BodyOf = Callable[[Node], Function | None]
 
 
 @dataclass(eq=False, slots=True)
@@ -90,16 +91,22 @@ class Program:
         return finished
 
 
-def flatten(function: Function, training: bool, origin: Node | None = None) -> Program:
-    """`function` as primitives. Nothing is pruned yet: loops must be merged first, or they would run twice."""
+def flatten(
+    function: Function, training: bool, origin: Node | None = None, body_of: BodyOf = lambda node: node._body
+) -> Program:
+    """`function` as primitives. Nothing is pruned yet: loops must be merged first, or they would run twice.
+
+    `body_of` gives what takes each node's place, or None to keep it as a step.
+    """
     inputs = tuple(Value(parameter._type) for parameter in function.parameters)
-    flattener = _Flattener(training)
+    flattener = _Flattener(training, body_of)
     outputs = flattener.inline(function, inputs, origin)
     return Program(inputs, tuple(flattener.steps), outputs)
 
 
 class _Flattener:
-    def __init__(self, training: bool) -> None:
+    def __init__(self, training: bool, body_of: BodyOf) -> None:
+        self._body_of = body_of
         self.steps: list[Step] = []
         self._training = training
         self._literals: dict[Hashable, Value] = {}
@@ -129,7 +136,8 @@ class _Flattener:
         what = node._body or (node.op, ports, key_of(tuple(node.attributes.values())), node._new_symbols)
         results = self._done.get((what, inputs))
         if results is None:
-            results = self.inline(node._body, inputs, origin) if node._body else self._step(node, inputs, origin)
+            body = self._body_of(node) if node.outputs else node._body
+            results = self.inline(body, inputs, origin) if body else self._step(node, inputs, origin)
             self._done[what, inputs] = results
         return results
 
@@ -137,7 +145,7 @@ class _Flattener:
         symbols = symbols_in(tuple(node.attributes.values())).union(*(v._type.symbols for v in node.inputs))
         step = Step(node, origin, inputs, tuple(Value(output._type) for output in node.outputs), symbols)
         if isinstance(step.form, forms.Control):
-            step.bodies = tuple(flatten(region, self._training, origin) for region in node._regions)
+            step.bodies = tuple(flatten(region, self._training, origin, self._body_of) for region in node._regions)
             step.constants = len(node._arguments.get("constants", ()))
             step.carries = len(node._arguments.get("init", ()))
             if step.form.kind == "scan":  # from here on, the history is just more stacked values

@@ -78,6 +78,8 @@ class Op:
     _infer: Callable[..., Any] | None = None  # (op, slots of types, attributes) -> slots of types
     _traits: Traits = field(default_factory=Traits)
     _default_derivative: Op | None = None
+    _onnx_rule: Callable[..., Any] | None = None  # a user's
+    _original: Op | None = None  # for an op that was loaded from a file: the user's op of that name, if there is one
     # The rest describes a derivative op.
     _forward: Op | None = None
     _picks: Mapping[str, Pick] = field(default_factory=dict)

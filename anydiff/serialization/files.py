@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+import numpy as np
+
 from anydiff.ir.errors import ArgumentError, FormatError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -21,6 +23,11 @@ def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"expected a file's path, not {path!r:.60}")
     return Path(path)
+
+
+def raw_bytes(array: np.ndarray[Any, Any]) -> memoryview:
+    """An array's bytes in row-major order, without a copy if they are so already."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 class MissingFileError(FormatError, FileNotFoundError):

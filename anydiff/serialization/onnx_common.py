@@ -32,6 +32,11 @@ def dtype_of(code: int) -> DType:
     raise UnsupportedOpError(f"tensors of {TensorProto.DataType.Name(code).lower()} are not supported")
 
 
+def type_name(dtype: DType) -> str:
+    """As ops' schemas write it."""
+    return f"tensor({TensorProto.DataType.Name(ELEMENT_TYPES[dtype]).lower()})"
+
+
 def metadata_of(message: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in message.metadata_props}
 

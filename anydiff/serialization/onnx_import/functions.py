@@ -15,6 +15,8 @@ from anydiff.serialization.onnx_common import ELEMENT_TYPES, STANDARD_DOMAINS, a
 from anydiff.serialization.onnx_import.reading import function_key, opset_of
 from anydiff.serialization.onnx_import.table import RULES
 
+OLDEST_OPSET = 7
+
 
 @functools.lru_cache(maxsize=4096)
 def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
@@ -26,6 +28,10 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
 
 def is_supported(node: NodeProto, opset: int) -> bool:
     schema = schema_of(node.op_type, opset) if node.domain in STANDARD_DOMAINS else None
+    if schema is not None and opset < OLDEST_OPSET:  # then only if the op has not changed since
+        return schema.since_version == onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version and (
+            is_supported(node, OLDEST_OPSET)
+        )
     return schema is not None and (node.op_type in RULES or node.op_type == "Constant" or bool(_versions(schema)))
 
 
@@ -48,6 +54,7 @@ def unsupported_ops(model: ModelProto) -> dict[str, int]:
                 pending.append((local[key], opset_of(local[key].opset_import) or opset))
             elif key not in local and not is_supported(node, version):
                 name = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+                name += f" of opset {version}" if 0 < version < OLDEST_OPSET and name == node.op_type else ""
                 counts[name] = counts.get(name, 0) + 1
     return dict(sorted(counts.items()))
 

@@ -62,8 +62,8 @@ class Importer:
     # Graphs
 
     def add_initializers(self, graph: GraphProto, scope: Scope) -> None:
-        for tensor in (*graph.initializer, *graph.sparse_initializer):
-            name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
+        tensors: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
+        for name, tensor in tensors + [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]:
             if name in scope.values.maps[0]:
                 raise FormatError(f'there are two tensors named "{name}"')
             scope.values[name] = self._tensor(name, tensor, self.tensors.array(tensor), scope)
@@ -121,7 +121,8 @@ class Importer:
             raise UnsupportedOpError(f"{node.op_type} is not supported at opset {scope.opset}")
         call, inputs = self.view(node, scope)
         if node.op_type == "Constant":
-            return self._tensor(node.output[0], node, _constant(call), scope)
+            array, tensor = _constant(call), node.attribute[0].t
+            return self._tensor(node.output[0], tensor if tensor.metadata_props else node, array, scope)
         if scope.stores:
             inputs = [self._unshared(node, place, value) for place, value in enumerate(inputs)]
         if node.op_type in RULES:

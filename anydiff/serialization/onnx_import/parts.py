@@ -128,7 +128,8 @@ def _build(data: bytes, requests: Any, training: bool, key: NDArray, operands: S
         raise ShapeError(f"with the values fed, {error}") from None
     for seeded, asked in requests:
         seeds, count = fed[count : count + len(seeded)], count + len(seeded)
-        outputs = sd.grad([outputs[place] for place in seeded], [fed[place] for place in asked], seeds)
+        ends: Any = [outputs[place] for place in seeded]
+        outputs = sd.grad(ends, [fed[place] for place in asked], seeds)
     program, leaves = program_for(outputs, training)
     built_for = None if None in decisive else {at: _digest(operands[at]) for at in decisive if at is not None}
     return _Variant(program, [places[leaf] for leaf in leaves], built_for)

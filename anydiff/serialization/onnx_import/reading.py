@@ -25,7 +25,6 @@ from anydiff.serialization.onnx_common import (
     subgraphs,
 )
 
-OLDEST_OPSET = 7
 MOST_NESTING = 24  # of subgraphs and of function calls
 _MOST_INLINED_BYTES = 2**28
 _MOST_INLINED_NODES = 1_000_000
@@ -72,8 +71,6 @@ def check_structure(model: ModelProto) -> None:
     opset = opset_of(model.opset_import)
     if opset is not None and opset > NEWEST_OPSET:
         raise FormatError(f"it is too new: its opset is {opset}, and the newest that is known is {NEWEST_OPSET}")
-    if opset is not None and opset < OLDEST_OPSET:
-        raise FormatError(f"it is too old: its opset is {opset}; convert it to {OLDEST_OPSET} or later")
     _check_depth([model.graph, *model.functions])
 
 
@@ -130,7 +127,7 @@ def _with_default_attributes(model: ModelProto, functions: dict[Any, Any]) -> Mo
         return model
     copy = ModelProto()
     copy.CopyFrom(model)
-    for node in (node for body in (copy.graph, *copy.functions) for node in all_nodes(body.node)):
+    for node in all_nodes([*copy.graph.node, *(node for function in copy.functions for node in function.node)]):
         if function_key(node) in functions:
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(a for a in functions[function_key(node)].attribute_proto if a.name not in given)

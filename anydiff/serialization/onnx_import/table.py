@@ -58,7 +58,7 @@ class NeedsValue(Exception):
 class Call:
     """One node, as its rule sees it."""
 
-    def __init__(self, importer: Importer, proto: NodeProto, scope: Scope, schema: onnx.defs.OpSchema) -> None:
+    def __init__(self, importer: Importer, proto: NodeProto, scope: Scope, schema: Any) -> None:
         self._importer, self._scope, self._schema = importer, scope, schema
         self.proto = proto
         self.op_type: str = proto.op_type
@@ -121,7 +121,7 @@ class Call:
     def dtype(self, name: str, default: Any = None) -> DType:
         """An attribute that names an element type."""
         code = self[name]
-        return dtype_of(code) if code or default is None else default  # type: ignore[no-any-return]
+        return dtype_of(code) if code or default is None else default
 
     def wants(self, place: int) -> bool:
         """Whether the file uses the optional output at `place`. A rule may give None for one that it does not."""

@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
-from anydiff.ir import DType, Variable
+from anydiff.ir import ALL_DTYPES, DType, Variable
 from anydiff.ir.errors import ArgumentError, FormatError, UnsupportedOpError
-from anydiff.serialization.onnx_common import ELEMENT_TYPES, defined_names, dtype_of, names_read
+from anydiff.serialization.onnx_common import defined_names, dtype_of, names_read, type_name
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.parts import onnx_part
 from anydiff.serialization.onnx_import.reading import describe, in_order
@@ -130,11 +130,7 @@ class _Walk:
             for x, other in zip(inputs, schema.inputs, strict=False)
             if x is not None and other.type_str == formal.type_str
         ]
-        alike += [
-            d
-            for d, code in ELEMENT_TYPES.items()
-            if formal.types == {f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"}
-        ]
+        alike += [dtype for dtype in ALL_DTYPES if formal.types == {type_name(dtype)}]
         return (alike[0], (None,) * rank) if alike else None
 
     def _add_part(self, nodes: Sequence[NodeProto], types: Mapping[str, Any]) -> None:
@@ -143,8 +139,8 @@ class _Walk:
         operands = importer.results(self._scope, names)
         if not all(isinstance(operand, Variable) for operand in operands):
             raise UnsupportedOpError(f"{describe(nodes[0])} needs a fed value, and a sequence with it")
-        ends = ([ValueInfoProto(name=name) for name in group] for group in (names, types))
-        graph = helper.make_graph(nodes, "part", *ends)
+        inputs, outputs = ([ValueInfoProto(name=name) for name in group] for group in (names, types))
+        graph = helper.make_graph(nodes, "part", inputs, outputs)
         model = ModelProto(graph=graph, opset_import=self._model.opset_import, functions=self._model.functions)
         results = sd.apply(
             onnx_part,

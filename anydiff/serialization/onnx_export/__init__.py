@@ -1,0 +1,148 @@
+"""ONNX export."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onnx import ModelProto, helper
+
+import anydiff
+from anydiff._running import key_base
+from anydiff.executors.program import Program, Value, flatten
+from anydiff.executors.pruning import prune
+from anydiff.ir import Variable, dtypes, shapes
+from anydiff.ir.errors import ArgumentError, UnsupportedOpError
+from anydiff.ir.node import Function, free_variables, upstream
+from anydiff.ir.source import warn
+from anydiff.ir.types import TensorType
+from anydiff.serialization.files import PathLike
+from anydiff.serialization.onnx_common import NEWEST_OPSET
+from anydiff.serialization.onnx_export import runtimes, sizes
+from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, text, walk
+from anydiff.serialization.onnx_export.steps import write_program
+from anydiff.serialization.onnx_export.table import body_to_write
+from anydiff.serialization.onnx_export.writer import Subgraph, Wire, Writer, Written
+
+if TYPE_CHECKING:
+    from anydiff._graph import Graph
+
+DEFAULT_OPSET = 18  # the first with bitwise ops, which the random generator needs
+OLDEST_OPSET = 13
+
+
+def export_graph(
+    sd: Graph,
+    path: PathLike | None,
+    outputs: Sequence[Variable],
+    opset: int | None,
+    training: bool,
+    external_data: bool | None,
+) -> ModelProto:
+    export = Export(sd, {output.name: output for output in outputs}, opset, training)
+    return export.finish(path, external_data)
+
+
+class Export:
+    """One file. `results` are its outputs by name.
+
+    The stored values in `fed_back` are inputs too. `key` is the random key, if the graph computes its own.
+    """
+
+    def __init__(
+        self,
+        sd: Graph,
+        results: Mapping[str, Variable],
+        opset: int | None,
+        training: bool,
+        fed_back: Sequence[Variable] = (),
+        key: tuple[int, Variable] | None = None,
+    ) -> None:
+        opset = DEFAULT_OPSET if opset is None else opset
+        if not shapes.is_int(opset) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+            raise ArgumentError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
+        self._sd, self._onnx = sd, Writer(int(opset), training)
+        self._leaves: dict[Variable, Wire] = {}
+        self._names: dict[Wire, str] = {}
+        outputs = self._write(results, fed_back, key)
+        needed = {*outputs, *(self._leaves[variable] for variable in fed_back)}
+        nodes = needed_nodes(self._onnx._nodes, needed)
+        _check_written(nodes)
+        used = [variable for variable in sd._names if self._leaves.get(variable) in needed]
+        inputs = [self._leaves[v] for v in (*(v for v in used if v._array is None), *fed_back)]
+        self._assembler = Assembler(self._names, [*sd, *results])
+        self._assembler.arrays.update({text(v.name): (v._array, v.kind) for v in used if v._array is not None})
+        self.model: ModelProto = helper.make_model_gen_version(
+            self._assembler.graph("anydiff", Subgraph(inputs, nodes, outputs)),
+            opset_imports=[helper.make_opsetid("", int(opset))],
+            producer_name="anydiff",
+            producer_version=anydiff.__version__,
+        )
+
+    def _write(self, results: Mapping[str, Variable], fed_back: Sequence[Variable], key: Any) -> list[Wire]:
+        sd, onnx, ends = self._sd, self._onnx, list(results.values())
+        nodes = upstream(ends)
+        leaves = [v for v in free_variables(ends, nodes) if not v._is_literal and v is not sd.training]
+        for variable in dict.fromkeys([*leaves, *fed_back, *sd.inputs]):  # any placeholder may have to supply a dim
+            if variable is not sd._run_key:
+                wire = self._leaves[variable] = onnx._wire(variable._type)
+                self._names[wire] = variable.name
+                sizes.offer(onnx, wire, variable._type.symbols)
+        self._leaves[sd._run_key] = self._key(key)
+        named = [variable for node in nodes for variable in node.outputs if variable in sd]
+        named.sort(key=lambda variable: not sd._names.was_chosen(variable))
+        whole = flatten(
+            Function(tuple(leaves), tuple(nodes), (*ends, *named)),
+            onnx.training,
+            body_of=functools.partial(body_to_write, onnx),
+        )
+        wires: dict[Value, Wire] = {}
+        program = prune(Program(whole.inputs, whole.steps, whole.outputs[: len(ends)]))
+        made = write_program(onnx, program, [self._leaves[leaf] for leaf in leaves], wires)
+        outputs = [
+            self._output(name, Wire(y.number, *v._type)) for (name, v), y in zip(results.items(), made, strict=True)
+        ]
+        for variable, value in zip(named, whole.outputs[len(ends) :], strict=True):
+            if value in wires and variable.name not in results:
+                self._names.setdefault(wires[value], variable.name)
+        return outputs
+
+    def _output(self, name: str, wire: Wire) -> Wire:
+        if self._names.get(wire, name) != name or self._onnx.value_of(wire) is not None:
+            (wire,) = self._onnx._add_typed(Written("Identity", [wire], (), {}), [TensorType(wire.dtype, wire.shape)])
+        self._names[wire] = name
+        return wire
+
+    def _key(self, counted: tuple[int, Variable] | None) -> Wire:
+        """The run's random key. All draws are functions of it, so that a gradient sees its forward op's draw."""
+        onnx = self._onnx
+        if counted is not None:
+            base, count = counted
+            return onnx.cast(onnx.op("Add", self._leaves[count], (base + 2**63) % 2**64 - 2**63), "uint64")
+        seed = float(key_base(self._sd.seed, "onnx") % 2**24)
+        digits = onnx.cast(onnx.op("RandomUniform", shape=[3], high=float(2**20), seed=seed), "int64")
+        parts = [onnx.op("Mul", onnx.op("Gather", digits, place), 2 ** (20 * place)) for place in range(3)]
+        return onnx.cast(functools.reduce(functools.partial(onnx.op, "Add"), parts), "uint64")
+
+    @property
+    def initializers(self) -> Mapping[str, Any]:
+        return self._assembler.arrays
+
+    def finish(self, path: PathLike | None, external_data: bool | None) -> ModelProto:
+        self._assembler.finish(self.model, path, external_data)
+        return self.model
+
+
+def _check_written(nodes: Sequence[Written]) -> None:
+    faults = dict.fromkeys(node.fault for node in walk(nodes) if node.fault)
+    if faults:
+        raise UnsupportedOpError("these ops cannot be exported:\n  " + "\n  ".join(map(str, faults)))
+    lacking: dict[Any, set[str]] = {}
+    for node in walk(nodes):
+        for dtype in {wire.dtype for wire in node.inputs if wire is not None}:
+            if runtimes.is_lacking(node.op_type, dtype):
+                lacking.setdefault(dtype, set()).add(node.op_type)
+    if lacking:
+        listed = "; ".join(f"{', '.join(sorted(lacking[d]))} in {d}" for d in dtypes.ALL_DTYPES if d in lacking)
+        warn(f"the file is valid ONNX, but onnxruntime's CPU kernels lack {listed}")

@@ -1,0 +1,57 @@
+"""Ops that move values without changing them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anydiff.ir import DType, Shape
+from anydiff.ir.types import TensorType
+from anydiff.serialization.onnx_common import OP_KEY
+from anydiff.serialization.onnx_export.table import writes
+from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
+
+
+@writes("cast")
+def cast(onnx: Writer, x: Wire, dtype: DType) -> Wire:
+    return onnx.cast(x, dtype)
+
+
+@writes("ensure_shape")
+def ensure_shape(onnx: Writer, x: Wire, **settings: object) -> Wire:
+    return x
+
+
+@writes("stop_gradient")
+def stop_gradient(onnx: Writer, x: Wire) -> Wire:
+    marked = Written("Identity", [x], (), {}, {OP_KEY: "stop_gradient"})
+    return onnx._add_typed(marked, [TensorType(x.dtype, x.shape)])[0]
+
+
+@writes("reshape")
+def reshape(onnx: Writer, x: Wire, shape: Shape) -> Wire:
+    return onnx.reshape(x, shape)
+
+
+@writes("broadcast_to")
+def broadcast_to(onnx: Writer, x: Wire, shape: Shape) -> Wire:
+    return onnx.expand(x, shape)
+
+
+@writes("transpose")
+def transpose(onnx: Writer, x: Wire, axes: tuple[int, ...]) -> Wire:
+    return x if axes == tuple(range(x.ndim)) else onnx.op("Transpose", x, perm=axes)
+
+
+@writes("size_value")
+def size_value(onnx: Writer, size: Any, dtype: DType) -> Wire:
+    return onnx.constant(size, dtype)
+
+
+@writes("concat")
+def concat(onnx: Writer, arrays: list[Wire], axis: int) -> Wire:
+    return onnx.op("Concat", *arrays, axis=axis)
+
+
+@writes("count_up")
+def count_up(onnx: Writer, count: Wire) -> Wire:
+    return onnx.op("Range", 0, count, 1)

@@ -1,0 +1,136 @@
+"""Writing a program's steps, loops and branches included."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anydiff.executors.interpreter import split_loop_inputs
+from anydiff.executors.program import Program, Step, Value
+from anydiff.ir import Dim, dtypes, forms, trees
+from anydiff.ir.errors import SignatureError, UnsupportedOpError
+from anydiff.ir.node import refill
+from anydiff.ir.record import with_lists
+from anydiff.ir.types import TensorType
+from anydiff.serialization.onnx_export import rules, sizes  # noqa: F401  (importing the rules fills the table)
+from anydiff.serialization.onnx_export.table import rule_for
+from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
+
+_COUNTER, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
+_BEFORE_THE_FIRST = int(np.iinfo(np.int64).min)
+
+
+def write_program(
+    onnx: Writer, program: Program, inputs: Sequence[Wire], wires: dict[Value, Wire] | None = None
+) -> list[Wire]:
+    """Returns the outputs. `wires` is filled with the wire of every value."""
+    found = {} if wires is None else wires
+
+    def keep(values: Sequence[Value], made: Sequence[Wire]) -> None:
+        found.update((value, Wire(wire.number, *value.type)) for value, wire in zip(values, made, strict=True))
+
+    def wire_of(value: Value) -> Wire:
+        return found[value] if value.constant is None else onnx.constant(value.constant)
+
+    keep(program.inputs, inputs)
+    for step in program.steps:
+        keep(step.outputs, _write_step(onnx, step, list(map(wire_of, step.inputs))))
+        for value in step.outputs if step.finds_sizes and not step.bodies else ():
+            sizes.offer(onnx, found[value], step.node._new_symbols)
+    return list(map(wire_of, program.outputs))
+
+
+def _types(values: Sequence[Value]) -> list[TensorType]:
+    return [value.type for value in values]
+
+
+def _write_step(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
+    node = step.node
+    if isinstance(step.form, forms.Control):
+        return {"scan": _scan, "branch": _branch, "while": _while}[step.form.kind](onnx, step, inputs)
+    rule = rule_for(onnx, node)
+    try:
+        if rule is None or rule.write is None:
+            raise UnsupportedOpError(_why_no_rule(step))
+        returned = rule.write(onnx, *with_lists(refill(node._arguments, inputs)).values(), **node.attributes)
+    except UnsupportedOpError as error:
+        outer = step.origin.op.name
+        name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
+        fault = Written("", inputs, (), {}, fault=f"{name} ({error})")
+        return onnx._add_typed(fault, _types(step.outputs))
+    results = trees.leaves(returned)
+    if [getattr(wire, "dtype", None) for wire in results] != [value.type.dtype for value in step.outputs]:
+        expected, got = (", ".join(str(getattr(x, "dtype", x)) for x in xs) for xs in (node.outputs, results))
+        raise node._blame(SignatureError(f"its ONNX rule must return wires of ({expected}), but returned ({got})"))
+    return results
+
+
+def _why_no_rule(step: Step) -> str:
+    if step.node.op._traits.runs_programs:
+        return "it was imported with a fed operand that decides what is built"
+    return "ONNX has no such op" if step.node.op._builtin else "give it a rule with ad.onnx_rule"
+
+
+def _branch(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
+    known = onnx.value_of(inputs[0])
+    if known is not None:
+        return write_program(onnx, step.bodies[0 if known else 1], inputs[1:])
+    graphs = {}
+    for name, body in zip(("then_branch", "else_branch"), step.bodies, strict=True):
+        inner = onnx._inner()
+        graphs[name] = inner._close((), write_program(inner, body, inputs[1:]))
+    return onnx._add_typed(Written("If", inputs[:1], (), graphs), _types(step.outputs))
+
+
+def _parameters(inner: Writer, step: Step, body: Program) -> tuple[list[Wire], list[Wire]]:
+    """New inputs for a body's carries and items."""
+    _, carries, items = split_loop_inputs(step, _types(body.inputs))
+    return list(map(inner._wire, carries)), list(map(inner._wire, items))
+
+
+def _scan(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
+    (constants, start, sequences), (body,) = split_loop_inputs(step, inputs), step.bodies
+    length, reverse = step.node.attributes["length"], step.node.attributes["reverse"]
+    # `Scan` needs a sequence, and runtimes refuse an empty one.
+    if not sequences or length == 0 or (isinstance(length, Dim) and any(s.from_data for s in length.symbols)):
+        return _counted_loop(onnx, step, inputs)
+    inner = onnx._inner()
+    carries, items = _parameters(inner, step, body)
+    graph = inner._close(carries + items, write_program(inner, body, constants + carries + items))
+    attributes: dict[str, Any] = {"body": graph, "num_scan_inputs": len(sequences)}
+    for name, count in (("input", len(sequences)), ("output", len(step.outputs) - step.carries)):
+        attributes |= {f"scan_{name}_directions": [1] * count} if reverse and count else {}
+    return onnx._add_typed(Written("Scan", start + sequences, (), attributes), _types(step.outputs))
+
+
+def _counted_loop(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
+    (constants, start, sequences), (body,) = split_loop_inputs(step, inputs), step.bodies
+    length, reverse = step.node.attributes["length"], step.node.attributes["reverse"]
+    inner = onnx._inner()
+    trip, going, carries = inner._wire(_COUNTER), inner._wire(_FLAG), _parameters(inner, step, body)[0]
+    place = inner.op("Sub", length - 1, trip) if reverse else trip
+    items = [inner.op("Gather", sequence, place) for sequence in sequences]
+    graph = inner._close([trip, going, *carries], [going, *write_program(inner, body, constants + carries + items)])
+    loop = Written("Loop", [onnx.constant(length, "int64"), onnx.constant(True), *start], (), {"body": graph})
+    results = onnx._add_typed(loop, _types(step.outputs))
+
+    def in_place(stack: Wire) -> Wire:
+        ordered = onnx.op("Slice", stack, [-1], [_BEFORE_THE_FIRST], [0], [-1]) if reverse else stack
+        return onnx.reshape(Wire(ordered.number, ordered.dtype), stack.shape)  # with no trips, runtimes lose the sizes
+
+    return results[: step.carries] + list(map(in_place, results[step.carries :]))
+
+
+def _while(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
+    (constants, start, _), (condition, body) = split_loop_inputs(step, inputs), step.bodies
+    first, inner = write_program(onnx, condition, constants + start)[0], onnx._inner()
+    trip, going, count = inner._wire(_COUNTER), inner._wire(_FLAG), inner._wire(_COUNTER)
+    carries = _parameters(inner, step, body)[0]
+    moved = write_program(inner, body, constants + carries)
+    counted = Wire(inner.op("Add", count, 1).number, *_COUNTER)
+    outputs = [*write_program(inner, condition, constants + moved), *moved, counted]
+    graph = inner._close([trip, going, *carries, count], outputs)
+    loop = Written("Loop", [None, first, *start, onnx.constant(0, "int64")], (), {"body": graph})
+    return onnx._add_typed(loop, _types(step.outputs))

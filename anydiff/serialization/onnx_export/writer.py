@@ -1,0 +1,222 @@
+"""Adding nodes to an ONNX graph. This is the `onnx` that an export rule is given."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import DType, DTypeLike, Shape, Size, dtypes
+from anydiff.ir.attributes import freeze, key_of
+from anydiff.ir.dims import Symbol, Symbolic
+from anydiff.ir.errors import ArgumentError, UnsupportedOpError
+from anydiff.ir.types import TensorType
+from anydiff.serialization.onnx_common import ELEMENT_TYPES, dtype_of, type_name
+from anydiff.serialization.onnx_export import runtimes, sizes
+
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # two of these are never the same value
+_MOST_COMPARED_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Wire:
+    """A value in the ONNX graph. A rule's inputs have their shapes, and what the rule makes has none."""
+
+    number: int
+    dtype: DType = field(compare=False)
+    shape: Shape = field(default=None, compare=False)  # type: ignore[assignment]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False)
+class Written:
+    """One node. `fault` is for one that stands for what cannot be written, which matters only if it is needed."""
+
+    op_type: str
+    inputs: Sequence[Wire | None]
+    outputs: Sequence[Wire]
+    attributes: dict[str, Any]
+    metadata: dict[str, str] = field(default_factory=dict)
+    fault: str | None = None
+
+
+@dataclass(eq=False)
+class Subgraph:
+    inputs: Sequence[Wire]
+    nodes: Sequence[Written]
+    outputs: Sequence[Wire]
+
+
+class Writer:
+    """`opset` is the file's, and `training` is the value that `sd.training` has in it."""
+
+    def __init__(self, opset: int, training: bool, outer: Writer | None = None) -> None:
+        self.opset, self.training = opset, training
+        self._root: Writer = outer._root if outer else self
+        self._nodes: list[Written] = []
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
+        self._values: dict[Wire, NDArray] = outer._values if outer else {}
+        self._constants: dict[Hashable, Wire] = {}  # each graph has its own, where shape inference can see them
+        self._made: ChainMap[Hashable, Any] = outer._made.new_child() if outer else ChainMap()
+        self._size_sources: dict[Symbol, tuple[Wire, int]] = outer._size_sources if outer else {}
+
+    def op(self, op_type: str, *inputs: Any, **attributes: Any) -> Wire:
+        """Add a standard ONNX node, and return its first output.
+
+        An input is a wire, None if absent, or a number, dim or list, which takes the dtype that the op expects there.
+        """
+        return self.op_outputs(1, op_type, *inputs, **attributes)[0]
+
+    def op_outputs(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[Wire]:
+        """`op`, for a node with `count` outputs."""
+        try:
+            schema = _schema(op_type, self.opset)
+        except onnx.defs.SchemaError:
+            since = [s.since_version for s in _history() if s.name == op_type and s.since_version > self.opset]
+            raise UnsupportedOpError(f"it needs opset {min(since)}" if since else f"ONNX has no {op_type}") from None
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        for name in attributes.keys() - schema.attributes.keys():
+            raise UnsupportedOpError(f"{op_type} has no attribute {name} at opset {self.opset}")
+        letters = [_formal(schema.inputs, place).type_str for place in range(len(inputs))]
+        bound = {letter: x.dtype for letter, x in zip(letters, inputs, strict=True) if isinstance(x, Wire)}
+        wires = [
+            self._operand(x, bound.get(t), _formal(schema.inputs, n))
+            for n, (t, x) in enumerate(zip(letters, inputs, strict=True))
+        ]
+        bound = {letter: x.dtype for letter, x in zip(letters, wires, strict=True) if x is not None}
+        working = {letter: runtimes.working_dtype(schema, letter, dtype) for letter, dtype in bound.items()}
+        wires = [x and self.cast(x, working[letter]) for letter, x in zip(letters, wires, strict=True)]
+        formals = [_formal(schema.outputs, place) for place in range(count)]
+        made = self._add(op_type, wires, [_output_dtype(f, working, attributes) for f in formals], attributes)
+        return [self.cast(y, bound.get(formal.type_str, y.dtype)) for y, formal in zip(made, formals, strict=True)]
+
+    def constant(self, value: Any, dtype: DTypeLike | None = None) -> Wire:
+        """A constant from an array, a number, a dim or a formula of dims."""
+        if isinstance(value, Symbolic):
+            return self.cast(sizes.scalar(self, value), dtype or dtypes.int64)
+        array = np.asarray(value, None if dtype is None else dtypes.as_dtype(dtype))
+        is_small = array.nbytes <= _MOST_COMPARED_BYTES
+        key, owner = (key_of(array), self) if is_small else (id(array), self._root)
+        if key not in owner._constants:
+            wire = owner._constants[key] = self._wire(TensorType(dtypes.as_dtype(array.dtype), array.shape))
+            owner._nodes.append(Written("Constant", (), [wire], {"value": array}))
+            self._values[wire] = array
+        return owner._constants[key]
+
+    def value_of(self, wire: Wire) -> NDArray | None:
+        """The value of a constant, and None for any other wire."""
+        return self._values.get(wire)
+
+    def sizes(self, shape: Sequence[Size]) -> Wire:
+        """An int64 vector of numbers and dims."""
+        runs = itertools.groupby(shape, key=lambda size: isinstance(size, Symbolic))
+        pieces = [
+            piece
+            for is_dim, run in runs
+            for piece in (
+                [self.op("Unsqueeze", self.constant(size), [0]) for size in run]
+                if is_dim
+                else [self.constant(list(run), "int64")]
+            )
+        ] or [self.constant([], "int64")]
+        return pieces[0] if len(pieces) == 1 else self.op("Concat", *pieces, axis=0)
+
+    def cast(self, x: Wire, dtype: DTypeLike) -> Wire:
+        dtype = dtypes.as_dtype(dtype)
+        if x.dtype == dtype:
+            return x
+        return Wire(self._add("Cast", [x], [dtype], {"to": ELEMENT_TYPES[dtype]})[0].number, dtype, x.shape)
+
+    def reshape(self, x: Wire, shape: Sequence[Size]) -> Wire:
+        """`x` in a shape of numbers and dims, any of which may be 0."""
+        shape = tuple(shape)
+        if x.shape == shape:
+            return x
+        open_axes = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        if len(open_axes) == 1 and 0 not in shape:  # a constant operand lets runtimes plan ahead
+            reshaped = self.op("Reshape", x, [-1 if axis in open_axes else size for axis, size in enumerate(shape)])
+        else:
+            may_be_empty = self.opset >= 14 and (bool(open_axes) or 0 in shape)
+            reshaped = self.op("Reshape", x, self.sizes(shape), allowzero=1 if may_be_empty else None)
+        return Wire(reshaped.number, x.dtype, shape)
+
+    def expand(self, x: Wire, shape: Sequence[Size]) -> Wire:
+        """`x` broadcast to a shape of numbers and dims."""
+        if x.shape == tuple(shape):
+            return x
+        return Wire(self.op("Expand", x, self.sizes(shape)).number, x.dtype, tuple(shape))
+
+    def _operand(self, value: Any, dtype: DType | None, formal: Any) -> Wire | None:
+        if value is None or isinstance(value, Wire):
+            return value
+        if isinstance(value, np.ndarray | np.generic):
+            return self.constant(value, dtype)
+        if dtype is None:
+            choices = (dtypes.int64, dtypes.float32, *dtypes.ALL_DTYPES)
+            dtype = next(choice for choice in choices if type_name(choice) in formal.types)
+        if isinstance(value, list | tuple) and any(isinstance(item, Symbolic) for item in value):
+            return self.cast(self.sizes(value), dtype)
+        return self.constant(value, dtype)
+
+    def _wire(self, type_: TensorType) -> Wire:
+        return Wire(next(self._numbers), *type_)
+
+    def _add(
+        self, op_type: str, inputs: Sequence[Wire | None], results: Sequence[DType], attributes: dict[str, Any]
+    ) -> list[Wire]:
+        key = (op_type, *inputs, len(results), key_of(freeze(op_type, attributes)))
+        if key not in self._made or op_type.startswith(_RANDOM):
+            self._made[key] = [Wire(next(self._numbers), dtype) for dtype in results]
+            self._nodes.append(Written(op_type, inputs, self._made[key], attributes))
+        made: list[Wire] = self._made[key]
+        return made
+
+    def _add_typed(self, node: Written, types: Sequence[TensorType]) -> list[Wire]:
+        """Add a node as it is, with new outputs."""
+        node.outputs = outputs = list(map(self._wire, types))
+        self._nodes.append(node)
+        return outputs
+
+    def _inner(self) -> Writer:
+        return Writer(self.opset, self.training, self)
+
+    def _close(self, inputs: Sequence[Wire], outputs: Sequence[Wire]) -> Subgraph:
+        """A subgraph's outputs must be its own, and distinct."""
+        copies = [self._add_typed(Written("Identity", [y], (), {}), [TensorType(y.dtype, y.shape)])[0] for y in outputs]
+        return Subgraph(inputs, self._nodes, copies)
+
+
+@functools.cache
+def _schema(op_type: str, opset: int) -> Any:
+    return onnx.defs.get_schema(op_type, opset)
+
+
+def _history() -> list[Any]:
+    return onnx.defs.get_all_schemas_with_history()
+
+
+def _formal(formals: Sequence[Any], place: int) -> Any:
+    return formals[min(place, len(formals) - 1)]  # the last may be a list
+
+
+def _output_dtype(formal: Any, bound: dict[str, DType], attributes: dict[str, Any]) -> DType:
+    if formal.type_str in bound:
+        return bound[formal.type_str]
+    if code := attributes.get("to") or attributes.get("dtype") or attributes.get("output_datatype"):
+        return dtype_of(code)
+    if "value" in attributes:
+        return dtypes.as_dtype(attributes["value"].dtype)
+    choices = (dtypes.float32, dtypes.int64, *dtypes.ALL_DTYPES)
+    for choice in (choice for choice in choices if type_name(choice) in formal.types):
+        return choice
+    raise ArgumentError(f"the output {formal.name} is not a tensor of numbers")
