@@ -5,9 +5,10 @@ The names in `__all__` are the public API. Everything in the subpackages is inte
 
 from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
 from anydiff._checking import check_gradients
-from anydiff._files import from_onnx, onnx_rule
+from anydiff._files import from_onnx, load, onnx_rule
 from anydiff._graph import Graph
 from anydiff._op_checking import check_op
+from anydiff._profiling import Profile
 from anydiff._running import CompiledFunction, Results
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, Dim, Op, Variable, derivative, kernel_op, op
 from anydiff.ir.errors import (
@@ -19,14 +20,30 @@ from anydiff.ir.errors import (
     FormatError,
     GradientError,
     IndexRangeError,
+    NotFiniteError,
     ShapeError,
     SignatureError,
     UnknownNameError,
     UnsupportedOpError,
 )
 from anydiff.ir.registry import registered_ops
+from anydiff.training.history import History
+from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
+from anydiff.training.metrics import Classification, Regression
 from anydiff.training.step import TrainStep
-from anydiff.training.updaters import Adam, Sgd
+from anydiff.training.updaters import (
+    AdaBelief,
+    AdaDelta,
+    AdaGrad,
+    Adam,
+    AdaMax,
+    AdamW,
+    AMSGrad,
+    Nadam,
+    Nesterovs,
+    RmsProp,
+    Sgd,
+)
 
 __version__ = "0.1.0"
 
@@ -35,20 +52,39 @@ __all__ = [
     "FLOATS",
     "INTEGERS",
     "NUMBERS",
+    "AMSGrad",
+    "AdaBelief",
+    "AdaDelta",
+    "AdaGrad",
+    "AdaMax",
     "Adam",
+    "AdamW",
     "ArgumentError",
+    "Checkpoint",
+    "Classification",
     "CompiledFunction",
+    "CsvLog",
     "DTypeError",
     "DeviceError",
     "Dim",
+    "EarlyStopping",
     "Error",
     "FeedError",
     "FormatError",
     "GradientError",
     "Graph",
+    "History",
     "IndexRangeError",
+    "Listener",
+    "Nadam",
+    "Nesterovs",
+    "NotFiniteError",
     "Op",
+    "Profile",
+    "Regression",
     "Results",
+    "RmsProp",
+    "Run",
     "Sgd",
     "ShapeError",
     "SignatureError",
@@ -62,6 +98,7 @@ __all__ = [
     "from_onnx",
     "init",
     "kernel_op",
+    "load",
     "onnx_rule",
     "op",
     "registered_ops",

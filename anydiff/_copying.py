@@ -10,7 +10,7 @@ from anydiff._storage import aligned_empty
 from anydiff.ir import Variable
 from anydiff.ir.frame import Frame
 from anydiff.ir.node import Function, Node, map_slots, upstream
-from anydiff.ir.tracing import new_frame
+from anydiff.ir.tracing import cache_body, has_cached_body, new_frame
 from anydiff.ir.variable import serials
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def copy_into(new: Graph, old: Graph) -> None:
         twins.variable(leaf)
     twins.add_nodes(upstream(old._names))
     for variable in old._names:
-        new._names.add(twins.variable(variable))
+        new._names.add(twins.variable(variable), generated=not old._names.was_chosen(variable))
     new._nodes = [twins.nodes[node] for node in old._nodes]
     sources = old._root.size_sources.items()
     new._root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if v._node in twins.nodes}
@@ -37,7 +37,7 @@ def copy_into(new: Graph, old: Graph) -> None:
 
 class _Twins:
     def __init__(self, new: Graph, old: Graph) -> None:
-        self._new = new
+        self._new, self._old = new, old
         self.nodes: dict[Node, Node] = {}
         self._variables = {old._training: new._training, old._run_key: new._run_key}
         self._functions: dict[Function, Function] = {}
@@ -71,12 +71,15 @@ class _Twins:
             _key=None if old._key is None else self.variable(old._key),
             _body=None if old._body is None else self._function(old._body),
             _sized_by=tuple(map(self.variable, old._sized_by)),
+            _serves=self.nodes.get(old._serves) if isinstance(old._serves, Node) else None,
             _serial=next(serials),
         )
         twin.outputs = tuple(map(self.variable, old.outputs))
         twin._results = map_slots(old._results, lambda _, variable: self.variable(variable))
         for output in twin.outputs:
             output._node = twin
+        if has_cached_body(self._old, old):
+            cache_body(self._new, twin)
         return twin
 
     def _function(self, old: Function) -> Function:

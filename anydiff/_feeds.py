@@ -31,16 +31,16 @@ def read_feeds(sd: Builder, feeds: Any) -> dict[Variable, NDArray]:
             or placeholder._kind != "placeholder"
             or placeholder._frame is not sd._root
         ):
-            placeholder = _find_placeholder(sd, key)
+            placeholder = find_placeholder(sd, key)
         if placeholder in arrays:
-            raise _about(placeholder, "it is fed twice, by name and as a variable")
+            raise about(placeholder, "it is fed twice, by name and as a variable")
         if type(value) is not np.ndarray or value.dtype != placeholder.dtype or not value.flags.carray:
             value = _converted(placeholder, value)
         arrays[placeholder] = value
     return arrays
 
 
-def _find_placeholder(sd: Builder, key: Any) -> Variable:
+def find_placeholder(sd: Builder, key: Any) -> Variable:
     if key is sd.training:
         raise FeedError("sd.training is not fed; pass training=True or training=False")
     if isinstance(key, str) and sd._names.get(key) is None:
@@ -53,7 +53,7 @@ def _find_placeholder(sd: Builder, key: Any) -> Variable:
         raise FeedError(f"a feed's key: {error}") from None
     if variable.kind != "placeholder":
         hint = "use sd.substitute to replace it" if variable.kind == "array" else "set its .value instead"
-        raise _about(variable, f"only placeholders are fed; {hint}")
+        raise about(variable, f"only placeholders are fed; {hint}")
     return variable
 
 
@@ -61,11 +61,11 @@ def _converted(placeholder: Variable, value: Any) -> NDArray:
     try:
         array = exact_cast(host_array(value), placeholder.dtype)
     except Error as error:
-        raise _about(placeholder, f"the feed cannot be used: {error}") from None
+        raise about(placeholder, f"the feed cannot be used: {error}") from None
     return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
 
 
-def _about(variable: Variable, reason: str, *fed: str) -> FeedError:
+def about(variable: Variable, reason: str, *fed: str) -> FeedError:
     lines = [f"declared: {variable._type}", *fed]
     return FeedError(reason)._locate(f'{variable.kind} "{variable.name}"', lines, variable._source)
 
@@ -74,7 +74,7 @@ def require_fed(needed: Iterable[Variable], arrays: Mapping[Variable, NDArray]) 
     missing = [placeholder for placeholder in needed if placeholder not in arrays]
     if missing:
         others = ", ".join(f'"{placeholder.name}"' for placeholder in missing[1:])
-        raise _about(missing[0], "it is needed, but not fed" + (f"; nor are {others}" if others else ""))
+        raise about(missing[0], "it is needed, but not fed" + (f"; nor are {others}" if others else ""))
 
 
 def bind_sizes(sd: Builder, shapes: Mapping[Variable, Sequence[int]], needed: Iterable[Symbol]) -> Bindings:
@@ -98,10 +98,10 @@ def bind_sizes(sd: Builder, shapes: Mapping[Variable, Sequence[int]], needed: It
         if symbol not in sizes:
             holders = [v for v in sd._names if v.kind == "placeholder" and symbol.dim() in v.shape]
             if holders:
-                raise _about(holders[0], f"its dim {symbol} is needed, but it is not fed")
+                raise about(holders[0], f"its dim {symbol} is needed, but it is not fed")
             raise FeedError(f"the dim {symbol} is needed, but no placeholder has it")
     return sizes
 
 
 def _misfit(placeholder: Variable, shape: Sequence[int], reason: str) -> FeedError:
-    return _about(placeholder, reason, f"fed:      {TensorType(placeholder.dtype, tuple(shape))}")
+    return about(placeholder, reason, f"fed:      {TensorType(placeholder.dtype, tuple(shape))}")

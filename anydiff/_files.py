@@ -11,6 +11,7 @@ from anydiff.ir import Op
 from anydiff.ir.errors import SignatureError
 from anydiff.ir.registry import find_op
 from anydiff.ir.shapes import require_mapping
+from anydiff.serialization.files import PathLike
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -35,6 +36,13 @@ def onnx_rule(op: Op | str) -> Callable[[Rule], Rule]:
         return write
 
     return declare
+
+
+def load(path: PathLike, executor: str = "auto") -> Graph:
+    """The graph that `sd.save` wrote. No code in the file is run, since it holds none."""
+    from anydiff.serialization import saving
+
+    return saving.load(path, executor)
 
 
 def from_onnx(

@@ -41,6 +41,8 @@ from anydiff.ir.source import user_line
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind
 from anydiff.serialization.files import PathLike
+from anydiff.training import evaluating, fitting
+from anydiff.training.history import History
 from anydiff.training.step import TrainStep
 from anydiff.training.updater import Updater
 
@@ -75,6 +77,7 @@ class Graph(Builder):
         self._seed = secrets.randbits(63) if seed is None else int(seed)
         self._executor = check_executor(executor)
         self._values = ValueLock()
+        self._writes = 0  # counts the changes of stored values that no step made
         self._runs = 0  # of those that drew random numbers
         self._runs_lock = threading.Lock()
         self._reusing = False
@@ -246,7 +249,11 @@ class Graph(Builder):
         return self._values.reading(np.array, _storage.stored_array(variable))
 
     def _write(self, variable: Variable, value: Any) -> None:
-        self._values.writing(_storage.store, {variable: _storage.new_value(variable, value)})
+        self._store({variable: _storage.new_value(variable, value)})
+
+    def _store(self, arrays: Mapping[Variable, NDArray]) -> None:
+        self._writes += bool(arrays)
+        self._values.writing(_storage.store, arrays)
 
     def set_values(self, mapping: Mapping[Any, Any], strict: bool = True) -> Mismatches:
         """Set many stored values, all or nothing.
@@ -255,7 +262,7 @@ class Graph(Builder):
         Without it, those that match are set, and the `missing` and `unknown` names are returned.
         """
         arrays, missing, unknown = _storage.checked_values(self, mapping, self.variables("variable"), strict)
-        self._values.writing(_storage.store, arrays)
+        self._store(arrays)
         return Mismatches(missing, unknown)
 
     def convert_to_constant(self, variable: VariableOrName) -> Variable:
@@ -390,7 +397,7 @@ class Graph(Builder):
             declared = "is not a derivative op" if rule._forward is None else f"is declared for {rule._forward!r}"
             raise SignatureError(f"{rule.name} cannot be the derivative of {forward!r}: it {declared}")
         with self._build_lock:
-            self._derivatives.pop(forward, None)
+            self._derivatives = {op: r for op, r in self._derivatives.items() if forward not in (op, op._original)}
             self._derivatives.update({} if rule is None else {forward: rule})
             self._forget_derivatives()
 
@@ -467,12 +474,86 @@ class Graph(Builder):
             self._steps[step.name] = step
             return step
 
+    def fit(
+        self,
+        data: Any,
+        updater: Updater | TrainStep | None = None,
+        *,
+        wrt: Any = None,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        validation: Any = None,
+        listeners: Any = (),
+        metrics: tuple[VariableOrName, VariableOrName] | None = None,
+        progress: bool | None = None,
+        distributed: Any = False,
+        reduction: str | None = None,
+    ) -> History:
+        """Train on the loss variables for `epochs` more passes over `data`.
+
+        `data` and `validation` are dicts of arrays, cut into batches of `batch_size` (by default, one batch),
+        or iterables of feeds, or functions that return one. `metrics=(predictions, labels)` scores those on
+        the validation data. A later call, with no updater or an equal one, carries on where the last stopped.
+        With `distributed`, true or an MPI communicator, the ranks share each batch; `reduction` then says
+        whether the loss is a "mean" or a "sum" over examples, which by default is found by trying.
+        """
+        team = fitting.Team()
+        if distributed is not False and distributed is not None:
+            from anydiff.training.distributed import Ranks
+
+            team = Ranks(distributed, reduction)
+        return fitting.fit(
+            self,
+            data,
+            updater,
+            wrt=wrt,
+            epochs=epochs,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            validation=validation,
+            listeners=listeners,
+            metrics=metrics,
+            progress=progress,
+            team=team,
+        )
+
+    def evaluate(
+        self,
+        data: Any,
+        predictions: VariableOrName | None = None,
+        labels: VariableOrName | None = None,
+        *,
+        batch_size: int | None = None,
+        kind: str | None = None,
+        axis: int | None = -1,
+        threshold: float | None = None,
+        ignore_index: int | None = None,
+    ) -> Any:
+        """Score `predictions` against `labels`, a variable or a key of `data`, which is as for `fit`.
+
+        Returns an `ad.Classification` or an `ad.Regression`, as `kind` says or else as the first batch suggests.
+        By default the predictions are the one variable in `sd.outputs`, and the labels what they do not need.
+        """
+        options = {"kind": kind, "axis": axis, "threshold": threshold, "ignore_index": ignore_index}
+        return evaluating.evaluate(self, data, predictions, labels, batch_size, **options)
+
     @property
     def steps(self) -> Mapping[str, TrainStep]:
         """The training steps by name."""
         return MappingProxyType(self._steps)
 
     # Files
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole graph, with its values, steps and random state, for `ad.load`.
+
+        If that fails, a file that was at `path` is left as it was.
+        """
+        from anydiff.serialization import saving  # slow to import
+
+        with self._build_lock:
+            self._values.reading(saving.save, self, path)
 
     def to_onnx(
         self,
@@ -495,6 +576,25 @@ class Graph(Builder):
         arguments = self, path, variables, opset, shapes.as_flag(training, "training"), external_data
         with self._build_lock:
             return self._values.reading(export_graph, *arguments)
+
+    # Pictures
+
+    def to_dot(self, outputs: Any = None) -> str:
+        """The graph, or what `outputs` are computed from, in Graphviz's language."""
+        from anydiff import _pictures
+
+        return _pictures.to_dot(self, outputs)
+
+    def to_svg(self, outputs: Any = None) -> str:
+        """A picture of the graph, or of what `outputs` are computed from."""
+        from anydiff import _pictures
+
+        return _pictures.to_svg(self, outputs)
+
+    def _repr_html_(self) -> str:
+        from anydiff import _pictures
+
+        return _pictures.to_html(self)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self._names)} variables and {len(self._nodes)} ops, executor {self._executor}>"

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anydiff._feeds import bind_sizes, read_feeds, require_fed
+from anydiff._profiling import KernelTime, Profile
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Executable, Job, is_worth_compiling, make_executable
 from anydiff.executors.program import Bindings, Program, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import Variable
+from anydiff.ir import Variable, shapes
 from anydiff.ir.errors import UnknownNameError
 from anydiff.ir.node import Function, free_variables, upstream
 
@@ -125,6 +126,26 @@ class Runner:
             self._executables[executor] = make_executable(executor, self._job)
         return self._executables[executor]
 
+    def profile(self, feeds: Any, repeats: int) -> Profile:
+        repeats = shapes.as_ints(repeats, 1, "repeats")[0]
+        arrays = read_feeds(self._sd, feeds)
+        executable, sizes = self._prepared(arrays)
+        fed = [arrays[p] for p in self._placeholders] + [np.zeros((), np.uint64)] * self._takes_key
+
+        def timed_runs() -> list[list[KernelTime]]:
+            before = {place: np.array(self._job.stored[place]) for place in self._job.updated}
+            runs = []
+            for _ in range(repeats + 1):
+                try:
+                    runs.append(executable.profile(fed, sizes))
+                finally:
+                    for place, array in before.items():
+                        self._job.stored[place][...] = array
+            return runs[1:]  # the first warms the caches
+
+        alike = zip(*self._lock(timed_runs), strict=False)
+        return Profile(times[0]._replace(seconds=float(np.median([t.seconds for t in times]))) for times in alike)
+
     def explain(self, feeds: Any) -> str:
         if feeds is not None:
             executable, sizes = self._prepared(read_feeds(self._sd, feeds))
@@ -148,6 +169,10 @@ class CompiledFunction:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
         return deepcopy(self._runner._sd, memo).compile(deepcopy(self._outputs, memo), training=self._training)
+
+    def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
+        """The time that each kernel takes."""
+        return self._runner.profile(feeds, repeats)
 
     def explain(self, feeds: Any = None) -> str:
         """The kernels, buffers and memory for the shapes of `feeds`, or for those of the latest call."""

@@ -30,7 +30,10 @@ class Schedule(ABC):
     def __call__(self, updates: int) -> float:
         """The rate of the update that follows `updates` earlier ones."""
         _require_count(updates, "updates", 0)
-        return float(_as_graph(self).eval({"done": float(updates)}))
+        return self._value(self._base, updates)
+
+    def _value(self, base: float, updates: int) -> float:
+        return float(_as_graph(self).eval({"base": base, "done": float(updates)}))
 
     @property
     @abstractmethod
@@ -47,7 +50,7 @@ def _as_graph(schedule: Schedule) -> Variable:
     from anydiff._graph import Graph  # which imports this module
 
     sd = Graph(seed=0, executor="numpy")
-    return schedule._rate(sd, sd.as_variable(schedule._base, "float64"), sd.placeholder("done", (), "float64"))
+    return schedule._rate(sd, sd.placeholder("base", (), "float64"), sd.placeholder("done", (), "float64"))
 
 
 def _require_count(value: int, what: str, least: int = 1) -> None:

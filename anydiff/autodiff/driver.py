@@ -69,7 +69,10 @@ class _Sweep:
             node = self._pending.pop()
             arriving = {at: self.flows[y] for at, y in positions(node._results) if y in self.flows}
             if arriving:
-                with self._sd._setting("_source", node._source or self._sd._source):
+                with (
+                    self._sd._setting("_source", node._source or self._sd._source),
+                    self._sd._setting("_serving", node),
+                ):
                     self._visit(node, arriving)
 
     def _visit(self, node: Node, arriving: dict[Position, _Flow]) -> None:

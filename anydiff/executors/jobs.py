@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
+from anydiff._profiling import KernelTime
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Bindings, Program, Step, Value
 from anydiff.ir import forms
@@ -40,7 +43,32 @@ class Executable(Protocol):
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         """The job's results, as new arrays. Its updates are stored if, and only if, the run succeeds."""
 
+    def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
+        """Run once, and time each kernel."""
+
     def explain(self, sizes: Bindings) -> str: ...
+
+
+class Stopwatch(Interpreter):
+    """Times each primitive that it runs."""
+
+    def __init__(self, sizes: Bindings, **options: Any) -> None:
+        super().__init__(sizes, **options)
+        self._seconds: dict[Step, float] = defaultdict(float)
+
+    def _kernel(self, step: Step, inputs: list[NDArray], types: Any) -> list[NDArray]:
+        began = time.perf_counter()
+        results = super()._kernel(step, inputs, types)
+        self._seconds[step] += time.perf_counter() - began
+        return results
+
+    def times(self) -> list[KernelTime]:
+        return [
+            KernelTime(
+                step.node.op.name, str(step.outputs[0].type.substitute(self.sizes)), (step.origin._label,), spent
+            )
+            for step, spent in self._seconds.items()
+        ]
 
 
 class Interpreted:
@@ -50,11 +78,16 @@ class Interpreted:
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         return finish(self._job, Interpreter(sizes).run(self._job.program, [*feeds, *self._job.stored]))
 
+    def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
+        stopwatch = Stopwatch(sizes)
+        stopwatch.run(self._job.program, [*feeds, *self._job.stored])
+        return stopwatch.times()
+
     def explain(self, sizes: Bindings) -> str:
         rows = [("primitive", "result", "for")]
         for step in self._job.program.steps:
             types = ", ".join(str(output.type.substitute(sizes)) for output in step.outputs)
-            rows.append((step.node.op.name, printable(types), printable(step.origin.name)))
+            rows.append((step.node.op.name, printable(types), printable(step.origin._label)))
         return f"{table(rows)}\n\n{len(rows) - 1} NumPy kernels; each buffer is freed after its last use"
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from anydiff._profiling import KernelTime
 from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.jobs import Executable, Job, finish
+from anydiff.executors.jobs import Executable, Job, Stopwatch, finish
 from anydiff.executors.program import Bindings, Program, Step, Value
 
 
@@ -61,20 +63,33 @@ class _Staged:
             needed |= inputs
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
-        arrays = dict(zip(self._job.program.inputs, [*feeds, *self._job.stored], strict=True))
         interpreter = Interpreter(sizes, run_inner=self._run_inner)
+        return finish(self._job, self._outputs(feeds, interpreter, lambda stage, *given: stage.run(*given)))
+
+    def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
+        stopwatch, times = Stopwatch(sizes, run_inner=self._run_inner), list[KernelTime]()
+
+        def run(stage: Executable, arrays: Sequence[NDArray], known: Bindings) -> list[NDArray]:
+            times.extend(stage.profile(arrays, known))
+            return stage.run(arrays, known)
+
+        self._outputs(feeds, stopwatch, run)
+        return times + stopwatch.times()
+
+    def _outputs(self, feeds: Sequence[NDArray], interpreter: Interpreter, run: Callable[..., Any]) -> list[NDArray]:
+        arrays = dict(zip(self._job.program.inputs, [*feeds, *self._job.stored], strict=True))
 
         def arrays_of(values: Sequence[Value]) -> list[NDArray]:
             return [_plain(arrays[value] if value.constant is None else value.constant) for value in values]
 
         for stage in self._stages:
             if stage.program.steps:
-                results = stage.executable.run(arrays_of(stage.program.inputs), dict(interpreter.sizes))
+                results = run(stage.executable, arrays_of(stage.program.inputs), dict(interpreter.sizes))
                 arrays.update(zip(stage.program.outputs, results, strict=True))
             if stage.cut is not None:
                 results = interpreter.run_step(stage.cut, arrays_of(stage.cut.inputs))
                 arrays.update(zip(stage.cut.outputs, results, strict=True))
-        return finish(self._job, arrays_of(self._job.program.outputs))
+        return arrays_of(self._job.program.outputs)
 
     def explain(self, sizes: Bindings) -> str:
         cuts = ", ".join(f'"{stage.cut.origin.name}"' for stage in self._stages if stage.cut)

@@ -40,6 +40,7 @@ class Builder(namespaces.ArrayOps, ABC):
         self._root = self._frame = Frame(lambda: self._run_key)
         self._listed = True  # whether new nodes of the root frame get a name and appear in `ops()`
         self._source: Source | None = None  # the line that new nodes inherit
+        self._serving: Node | Variable | None = None  # what new nodes are for, to name them in profiles
         self._derivatives: dict[Op, Op] = {}  # those chosen in place of the defaults
         self._bodies: dict[Hashable, tracing.Body] = {}
         self._scalars: dict[tuple[int, bytes], Variable] = {}
@@ -142,7 +143,7 @@ class Builder(namespaces.ArrayOps, ABC):
         visible = listed or len(self._frame.visible) > 1
         source = self._source or (user_line() if visible else like._source if like else None)
         node = Node(op, attributes, inputs, arguments, key, request, source, body, elementwise)
-        node._new_symbols = new_symbols
+        node._new_symbols, node._serves = new_symbols, self._serving
         node._results = map_slots(types, lambda _, type_: self._output(node, type_, listed))
         node.outputs = present(node._results)
         self._link_sizes(node)
@@ -267,11 +268,15 @@ class Builder(namespaces.ArrayOps, ABC):
         return self._setting("_listed", False)
 
     def _derivative_of(self, op: Op) -> Op | None:
-        return self._derivatives.get(op) or op.derivative
+        return self._chosen_derivative(op) or op.derivative
+
+    def _chosen_derivative(self, op: Op) -> Op | None:
+        """A choice made for a user's op holds for its loaded twin too."""
+        return self._derivatives.get(op) or (op._original and self._derivatives.get(op._original))
 
     def _gradient_ports(self, op: Op) -> Collection[str]:
         """The inputs of `op` that get a gradient in this graph."""
-        rule = self._derivatives.get(op) or op._default_derivative
+        rule = self._chosen_derivative(op) or op._default_derivative
         return op._differentiable if rule is None else rule._gradient_of.values()
 
     @overload

@@ -144,7 +144,7 @@ def _blank_derivative(
     )
 
 
-def derive(forward: Op) -> Op:
+def derive(forward: Op, *, register: bool = True) -> Op:
     """The `_bp` op that differentiates `forward`'s body."""
     taken = {*forward.inputs, *forward.attributes}
 
@@ -187,7 +187,7 @@ def derive(forward: Op) -> Op:
     new._body, new._derived, new._gradient_of = body, True, gradient_of
     new._picks = {name: Pick("input", name) for name in forward.inputs}
     new._picks |= {name: Pick("gradient", port) for name, port in seeds.items()}
-    if registry.is_registered(forward):
+    if register and registry.is_registered(forward):
         registry.register(new)
     return new
 

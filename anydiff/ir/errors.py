@@ -65,6 +65,10 @@ class DeviceError(Error):
     """An executor cannot run here."""
 
 
+class NotFiniteError(Error, FloatingPointError):
+    """A step's loss or one of its gradients is NaN or infinite."""
+
+
 class ArgumentError(Error, ValueError):
     """An argument has a value that the call does not accept."""
 

@@ -41,10 +41,12 @@ class Names:
     def was_chosen(self, variable: Variable) -> bool:
         return self.holds(variable) and variable not in self._generated
 
-    def add(self, variable: Variable) -> None:
+    def add(self, variable: Variable, *, generated: bool = False) -> None:
         self._require_free(variable._name)
         self._by_name[variable._name] = variable
         self._in_order.append(variable)
+        if generated:
+            self._generated.add(variable)
 
     def add_unnamed(self, variable: Variable) -> None:
         """Name it after its op. The colon keeps such names away from those that people choose."""
@@ -52,8 +54,7 @@ class Names:
         while f"{stem}:{number}" in self._by_name or f"{stem}:{number}" in self.reserved:
             number += 1
         variable._name = f"{stem}:{number}"
-        self.add(variable)
-        self._generated.add(variable)
+        self.add(variable, generated=True)
 
     def rename(self, variable: Variable, name: str) -> None:
         if _checked(name) != variable._name:

@@ -75,6 +75,7 @@ class Node:
     outputs: tuple[Variable, ...] = ()
     _new_symbols: tuple[Symbol, ...] = ()  # sizes that this node finds in its data
     _sized_by: tuple[Variable, ...] = ()  # outputs of the nodes that find the sizes in the attributes
+    _serves: Node | Variable | None = None  # the node that it differentiates, or the weight that it updates
     _serial: int = field(default_factory=serials.__next__)
 
     @property
@@ -82,11 +83,26 @@ class Node:
         return self.outputs[0].name if self.outputs else self.op.name
 
     @property
+    def _is_named(self) -> bool:
+        return any(output.graph._names.holds(output) for output in self.outputs[:1])
+
+    @property
+    def _label(self) -> str:
+        """Its name or, if it has none that the user could know, what it is for."""
+        node: Node | Variable = self
+        primes = 0
+        while isinstance(node, Node) and node._serves is not None and not node._is_named:
+            node, primes = node._serves, primes + 1
+        if isinstance(node, Variable):
+            return f"update of {node.name}"
+        return "gradient of " * primes + node.name
+
+    @property
     def _regions(self) -> list[Function]:
         return [value for value in self.attributes.values() if isinstance(value, Function)]
 
     def _blame(self, error: Error, sizes: Sizes | None = None) -> Error:
-        return error._locate(f'{self.op.name} "{self.name}"', describe_slots(self._arguments, sizes), self._source)
+        return error._locate(f'{self.op.name} "{self._label}"', describe_slots(self._arguments, sizes), self._source)
 
     def __repr__(self) -> str:
         return f'<{self.op.name} "{self.name}">'

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -54,9 +54,26 @@ def new_frame(sd: Builder, parent: Frame | None = None, request: Request | None 
     return frame
 
 
-def body_of(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, Any], request: Request | None) -> Body:
+def body_key(op: Op, arguments: Slots, attributes: Mapping[str, Any], request: Request | None) -> Hashable:
     kinds = map_slots(arguments, lambda _, variable: (variable._type, variable._holds_state))
-    key = (op, tuple(kinds.values()), key_of(tuple(attributes.values())), request)
+    return op, tuple(kinds.values()), key_of(tuple(attributes.values())), request
+
+
+def has_cached_body(sd: Builder, node: Node) -> bool:
+    cached = node._body and sd._bodies.get(body_key(node.op, node._arguments, node.attributes, node._request))
+    return cached is not None and cached.function is node._body
+
+
+def cache_body(sd: Builder, node: Node) -> None:
+    """For a node that was copied or loaded. A derivative that traced its body anew would run its loops again."""
+    assert node._body is not None
+    types = map_slots(node._results, lambda _, result: result._type)
+    body = Body(node._body, types, node._key is not None, node._elementwise, node.op._forward is not None)
+    sd._bodies[body_key(node.op, node._arguments, node.attributes, node._request)] = body
+
+
+def body_of(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, Any], request: Request | None) -> Body:
+    key = body_key(op, arguments, attributes, request)
     body = sd._bodies.get(key)
     if body is None:
         body = _trace_body(sd, op, arguments, attributes, request)
@@ -81,7 +98,7 @@ def _trace_body(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, 
         keeps_dtype = isinstance(value, Variable) and base not in narrow
         return sd.as_variable(value, None if keeps_dtype else bound.get(base))
 
-    with sd._setting("_frame", frame), sd._setting("_source", None):
+    with sd._setting("_frame", frame), sd._setting("_source", None), sd._setting("_serving", None):
         wanted = {"wanted": request.wanted if request else None} if op._takes_wanted else {}
         returned = op._body(sd, **with_lists(map_slots(parameters, widen)), **attributes, **wanted)
         slots = _gradient_slots(op, returned, arguments, request) if op._forward else _output_slots(op, returned)

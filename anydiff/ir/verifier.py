@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from anydiff.ir import dtypes, forms, shapes
 from anydiff.ir.errors import Error
 from anydiff.ir.inference import bind_dtypes
 from anydiff.ir.node import Function, Node, present
+from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable
 
 
@@ -26,7 +28,7 @@ def _verify(function: Function, done: set[Function]) -> None:
         try:
             for variable in node.inputs + node._sized_by:
                 require_defined(variable)
-            _verify_types(node)
+            verify_types(node)
         except Error as error:
             raise node._blame(error) from None
         defined.update(node.outputs)
@@ -38,7 +40,7 @@ def _verify(function: Function, done: set[Function]) -> None:
         require_defined(result)
 
 
-def _verify_types(node: Node) -> None:
+def verify_types(node: Node) -> None:
     bind_dtypes(node.op, node._arguments)
     if node._body is not None:
         if [v._type for v in node._body.parameters] != [v._type for v in node.inputs]:
@@ -46,7 +48,30 @@ def _verify_types(node: Node) -> None:
         inferred = [result._type for result in node._body.results]
     else:
         assert node.op._infer is not None
+        if isinstance(node.op._traits.form, forms.Control):
+            _verify_regions(node, node.op._traits.form.kind)
         inferred = list(present(node.op._infer(node._arguments, node.attributes)))
     for type_, output in zip(inferred, node.outputs, strict=True):
         if None not in type_.shape and type_ != output._type:
             raise Error(f"an output is {output._type}, but is inferred as {type_}")
+
+
+def _types(variables: Sequence[Variable]) -> list[TensorType]:
+    return [variable._type for variable in variables]
+
+
+def _verify_regions(node: Node, kind: str) -> None:
+    slots, regions, flag = node._arguments, node._regions, [TensorType(dtypes.bool_, ())]
+    if kind == "branch":
+        given, (first, second) = _types(slots["operands"]), regions
+        results = [(_types([slots["pred"]]), flag), (_types(first.results), _types(second.results))]
+    elif kind == "while":
+        given, (condition, body) = _types(slots["constants"] + slots["init"]), regions
+        results = [(_types(condition.results), flag), (_types(body.results), _types(slots["init"]))]
+    else:
+        shapes.as_size(node.attributes["length"], "length")
+        items = [TensorType(sequence.dtype, sequence.shape[1:]) for sequence in slots["sequences"]]
+        given, (body,) = _types(slots["constants"] + slots["init"]) + items, regions
+        results = [(_types(body.results[: len(slots["init"])]), _types(slots["init"]))]
+    if any(a != b for a, b in [*results, *((_types(region.parameters), given) for region in regions)]):
+        raise Error("its bodies were traced for other types")

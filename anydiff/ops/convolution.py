@@ -22,10 +22,14 @@ from anydiff.ir import (
 from anydiff.ops._families import Declare, composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.slicing import pad_with
-from anydiff.ops.windows import add_windows, window_count, window_view
+from anydiff.ops.windows import add_windows, require_steps, window_count, window_view
 
 
 def _output_shape(x: Shape, weight: Shape, stride: Any, padding: Any, dilation: Any, groups: int) -> Shape:
+    require_steps(len(x) - 2, stride, dilation)
+    require_steps(1, [groups])
+    shapes.as_shape([width for pair in padding for width in pair])
+    shapes.require_rank(weight, "weight", len(x))
     if 0 in weight[2:]:
         raise ShapeError(f"the kernel {shapes.show(weight[2:])} is empty")
     if isinstance(weight[0], int) and weight[0] % groups:
@@ -51,6 +55,7 @@ def _input_rule(y: Shape, weight: Shape, size: Shape, **geometry: Any) -> list[S
 
 
 def _weight_rule(x: Shape, y: Shape, kernel: Shape, **geometry: Any) -> list[Shape]:
+    require_steps(1, [geometry["groups"]])
     weight = (y[1], x[1] // geometry["groups"], *kernel)
     _require_output(x, weight, y, geometry)
     return [weight]

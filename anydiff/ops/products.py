@@ -10,6 +10,8 @@ from anydiff.ops.conversion import with_shape
 
 
 def _product_shape(a: Shape, b: Shape, trans_a: bool, trans_b: bool) -> list[Shape]:
+    shapes.as_flag(trans_a, "trans_a")
+    shapes.as_flag(trans_b, "trans_b")
     shapes.require_rank(a, "a", 1, or_more=True)
     shapes.require_rank(b, "b", 1, or_more=True)
     *rows, inner_a = a[-2:][:: -1 if trans_a else 1]

@@ -18,8 +18,16 @@ def window_count(size: Size, kernel: Size, stride: int, dilation: int) -> Size:
     return spare // stride + 1
 
 
+def require_steps(rank: int, *steps: Any) -> None:
+    """Kernels turn strides and dilations into addresses, and a file may hold anything."""
+    for each in steps:
+        if not rank or len(each) != rank or not all(shapes.is_int(step) and step > 0 for step in each):
+            raise ShapeError(f"expected {rank} strides and dilations, each at least 1, not {each!r:.60}")
+
+
 def _windowed_shape(x: Shape, kernel: Shape, stride: tuple[int, ...], dilation: tuple[int, ...]) -> Shape:
     shapes.require_rank(x, "x", len(kernel), or_more=True)
+    require_steps(len(kernel), stride, dilation)
     lead = len(x) - len(kernel)
     return (*x[:lead], *map(window_count, x[lead:], kernel, stride, dilation), *kernel)
 

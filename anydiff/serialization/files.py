@@ -55,14 +55,19 @@ def naming(source: Any) -> Iterator[None]:
         raise error._locate(os.fspath(source) if isinstance(source, str | os.PathLike) else "the model") from None
 
 
-@contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is complete and on the disk."""
+def writable_path(path: PathLike) -> Path:
     target = Path(os.path.realpath(as_path(path)))  # a link stays a link
     if target.exists() and not target.is_file():
         raise ArgumentError(f"cannot write {path}: it is a folder or a device")
     if not target.parent.is_dir():
         raise ArgumentError(f"cannot write {path}: there is no folder {target.parent}")
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is complete and on the disk."""
+    target = writable_path(path)
     partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:

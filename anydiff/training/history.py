@@ -26,7 +26,8 @@ class History:
     As with a table, `len` counts the epochs, and iterating gives the keys.
     """
 
-    def __init__(self, records: Iterable[Mapping[str, float]]) -> None:
+    def __init__(self, records: Iterable[Mapping[str, float]], first_epoch: int = 1) -> None:
+        self._first_epoch = first_epoch
         self._records = [{key: float(value) for key, value in record.items()} for record in records]
 
     def keys(self) -> list[str]:
@@ -45,8 +46,8 @@ class History:
 
     @property
     def epochs(self) -> list[int]:
-        """The epochs' numbers, from 1."""
-        return list(range(1, len(self) + 1))
+        """The epochs' numbers. They carry on from those of an earlier call of `fit`."""
+        return list(range(self._first_epoch, self._first_epoch + len(self)))
 
     @property
     def loss(self) -> list[float]:
@@ -107,7 +108,7 @@ class History:
         if _VALIDATION + name in self:
             axes.legend(frameon=False)
         axes.set_title(name.replace("_", " "), parse_math=False)
-        axes.set(xlabel="epoch", xlim=(0.5, len(self) + 0.5))
+        axes.set(xlabel="epoch", xlim=(self.epochs[0] - 0.5, self.epochs[-1] + 0.5))
         axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)

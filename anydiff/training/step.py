@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -10,17 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anydiff._profiling import Profile
 from anydiff._running import Results, Runner, key_base
 from anydiff._storage import stored_array
-from anydiff._substitution import substitute
-from anydiff.autodiff.transforms import float_variable, loss_gradients, warn_of_unreached
+from anydiff.autodiff.transforms import float_variable
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, DType, DTypeError, Variable, dtypes, shapes
-from anydiff.ir.node import upstream
+from anydiff.ir.errors import IndexRangeError
 from anydiff.ops.conversion import with_shape
 from anydiff.schedules import Schedule
-from anydiff.training.state_updates import add_updates
+from anydiff.serialization.files import PathLike
+from anydiff.training import finiteness
 from anydiff.training.updater import Moments, Updater
+from anydiff.training.updating import Update, build_update
 
 if TYPE_CHECKING:
     from anydiff._graph import Graph
@@ -30,6 +33,19 @@ class StepResults(Results):
     """A step's loss and outputs by name. `.loss` is the sum of the loss's elements, before the update."""
 
     loss: float
+
+
+@dataclass
+class Place:
+    """How far `fit` has come with a step."""
+
+    epoch: int = 0  # those that are finished
+    examples: int = 0  # in the data of the epoch under way; 0 if it comes from an iterable
+    position: int = 0  # in that epoch: examples, or an iterable's batches
+    loss_total: float = 0.0
+    loss_weight: float = 0.0
+    turn: int = 0  # the step that `fit` used last has the highest; 0 if it has never used this one
+    chose_weights: bool = False  # whether `fit` was given `wrt`
 
 
 @dataclass(eq=False, repr=False)
@@ -42,10 +58,13 @@ class TrainStep:
     _losses: list[Variable]
     _outputs: list[Variable]
     _moments: dict[Variable, Moments]  # for each weight
+    _groups: dict[Variable, tuple[int, ...]]  # for each weight, the updater's groups that it is in
     _updates: dict[Variable, Variable]
     _count: Variable
     _rate: Variable
-    _built: tuple[int, Runner] | None = field(default=None, init=False)
+    _group_rates: dict[int, Variable]  # of the groups that have their own
+    _place: Place
+    _built: tuple[Any, Runner, Update] | None = field(default=None, init=False)
 
     @classmethod
     def _create(
@@ -61,19 +80,21 @@ class TrainStep:
         if not isinstance(updater, Updater):
             raise ArgumentError(f"updater must be an updater such as ad.Adam(1e-3), not {updater!r:.60}")
         shapes.require_mapping(updates, "updates")
-        if name is None:
-            candidates = itertools.chain(["step"], (f"step_{number}" for number in itertools.count(1)))
-            name = next(name for name in candidates if sd._names.scoped(f"{name}/count") not in sd)
+        name = free_name(sd, "step") if name is None else name
         if sd._names.scoped(name) in sd.steps:
             raise ArgumentError(f'there is already a step named "{name}"; it is sd.steps["{sd._names.scoped(name)}"]')
         losses = [float_variable(sd, variable, "the loss") for variable in sd._all(loss)]
         if not losses:
             raise ArgumentError("loss is empty")
-        weights = _weights(sd, losses, wrt)
+        groups = _groups_of(sd, updater, weights_of(sd, losses, wrt))
 
         def state(suffix: str, value: Any, shape: Any, dtype: DType) -> Variable:
             with sd._setting("_reusing", False):
                 return sd.state(f"{name}/{suffix}", value, shape=shape, dtype=dtype)
+
+        def moments(weight: Variable) -> Moments:
+            kept = updater._of_groups(groups[weight])._states(weight, updater.accumulate > 1)
+            return {key: state(f"{weight.name}/{key}", 0, shape, dtype) for key, (dtype, shape) in kept.items()}
 
         step = cls(
             sd,
@@ -81,87 +102,110 @@ class TrainStep:
             updater,
             losses,
             sd._all(() if outputs is None else outputs),
-            {
-                w: {m: state(f"{w.name}/{m}", 0, w.shape, dtypes.widened(w.dtype)) for m in updater._moments}
-                | {m: state(f"{w.name}/{m}", 0, (), dtypes.float64) for m in updater._scalars}
-                for w in weights
-            },
+            {weight: moments(weight) for weight in groups},
+            groups,
             dict(_checked_update(sd, target, new) for target, new in updates.items()),
             state("count", 0, (), dtypes.int64),
-            state("learning_rate", getattr(updater.learning_rate, "_base", updater.learning_rate), (), dtypes.float64),
+            state("learning_rate", updater._base_rate, (), dtypes.float64),
+            {n: state(f"learning_rate/{n}", rate, (), dtypes.float64) for n, rate in updater._group_rates().items()},
+            Place(),
         )
         step._runner()  # so that a missing or wrong derivative is reported here, and leaves nothing behind
         return step
 
     def __call__(self, feeds: Any = None) -> StepResults:
-        arrays = self._runner()(feeds)
+        """Take one step. If the loss or a gradient is not finite, it stores nothing and raises `NotFiniteError`."""
+        arrays = self._run(*self._runner(), feeds)
         results = StepResults(zip([v._name for v in self._losses + self._outputs], arrays, strict=True))
-        results.loss = sum(map(_total, arrays[: len(self._losses)]))
+        results.loss = sum(map(total, arrays[: len(self._losses)]))
         return results
+
+    def _run(self, runner: Runner, update: Update, feeds: Any) -> list[NDArray]:
+        try:
+            return runner(feeds)
+        except IndexRangeError as error:
+            if error._reason != finiteness.MESSAGE:
+                raise
+        raise finiteness.diagnose(self._sd, update.watched, feeds, runner._next_key())
 
     @property
     def count(self) -> int:
-        """How many steps have been taken."""
-        return int(self._count.value)
+        """How many times it has been called."""
+        return int(stored_array(self._count))
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs `fit` has finished with it."""
+        return self._place.epoch
 
     @property
     def learning_rate(self) -> float:
-        """Assign to it to change the rate. Nothing is compiled again."""
+        """The rate, or a schedule's base. Assign to it to change all groups' in proportion, without compiling again."""
         return float(self._rate.value)
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        shapes.require_range(rate, "learning_rate", 0)
-        self._rate.value = rate
+        shapes.require_range(rate, "learning_rate", 0, np.finfo(float).max)
+        declared, own = self.updater._base_rate, self.updater._group_rates()
+        scaled = {state: own[group] * (rate / declared) for group, state in self._group_rates.items() if declared}
+        self._sd.set_values({self._rate: rate, **scaled}, strict=False)
+
+    @property
+    def scheduled_rate(self) -> float:
+        """The rate of the next update, outside any group."""
+        schedule = self.updater.learning_rate
+        if not isinstance(schedule, Schedule):
+            return self.learning_rate
+        return schedule._value(self.learning_rate, self.count // self.updater.accumulate)
 
     def explain(self, feeds: Any = None) -> str:
         """The kernels, buffers and memory for the shapes of `feeds`, or for those of the latest call."""
-        return self._runner().explain(feeds)
+        return self._runner()[0].explain(feeds)
 
-    def _runner(self) -> Runner:
+    def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
+        """The time that each kernel takes. No stored value is changed."""
+        return self._runner()[0].profile(feeds, repeats)
+
+    def to_onnx(
+        self, path: PathLike | None = None, opset: int | None = None, *, external_data: bool | None = None
+    ) -> Any:
+        """The whole step as a `ModelProto`, also written to `path` if one is given.
+
+        Each stored value `N` that it changes is an input, with its present value as initializer, and has an
+        output `N.next` to feed back. The step's own results come first.
+        """
+        from anydiff.serialization.onnx_export import export_step  # slow to import
+
+        with self._sd._build_lock:
+            stored = build_update(self, checked=False).stored
+            return self._sd._values.reading(export_step, self, stored, path, opset, external_data)
+
+    @property
+    def _key_base(self) -> int:
+        return key_base(self._sd.seed, f"step/{self.name}")
+
+    def _runner(self) -> tuple[Runner, Update]:
         sd = self._sd
         if self._built is None or self._built[0] != sd._revision():
-            with sd._unlisted():
-                stored = self._new_values()
-            base, count = key_base(sd.seed, f"step/{self.name}"), stored_array(self._count)
-            outputs = self._losses + self._outputs
-            runner = Runner(sd, outputs, training=True, eager=True, updates=stored, next_key=lambda: base + int(count))
-            self._built = sd._revision(), runner
-        return self._built[1]
+            update = build_update(self)
+            self._built = sd._revision(), self._runner_of(update, self._losses + self._outputs), update
+        return self._built[1:]
 
-    def _new_values(self) -> dict[Variable, Variable]:
-        sd = self._sd
-        weights = [weight for weight in self._moments if weight.kind == "variable"]  # some may be frozen by now
-        gradients, unreached = loss_gradients(sd, self._losses, weights)
-        warn_of_unreached(unreached)
-        new: dict[Variable, Variable] = {}
-        add_updates(sd, upstream(self._losses + self._outputs), new)
-        new[self._count] = self._count + 1
-        count = new[self._count].astype("float64")
-        schedule = self.updater.learning_rate
-        rate = schedule._rate(sd, self._rate, count - 1) if isinstance(schedule, Schedule) else self._rate
-        for weight, gradient in zip(weights, gradients, strict=True):
-            wide, old = dtypes.widened(weight.dtype), self._moments[weight]
-            value, moments = self.updater._update(
-                sd, sd.as_variable(weight, wide), sd.as_variable(gradient, wide), old, rate, count
-            )
-            new[weight] = sd.as_variable(value, weight.dtype)
-            new.update((old[name], moment) for name, moment in moments.items())
-        targets = [target for target in self._updates if target.kind != "constant"]
-        return new | dict(zip(targets, substitute(sd, [self._updates[t] for t in targets], new), strict=True))
+    def _runner_of(self, update: Update, results: list[Variable], key_offset: int = 0) -> Runner:
+        base, count = self._key_base + key_offset, stored_array(self._count)
+        return Runner(
+            self._sd, results, training=True, eager=True, updates=update.stored, next_key=lambda: base + int(count)
+        )
 
     def _copy(self, sd: Graph, twin: Callable[[Variable], Variable]) -> TrainStep:
-        return TrainStep(
-            sd,
-            self.name,
-            self.updater,
-            list(map(twin, self._losses)),
-            list(map(twin, self._outputs)),
-            {twin(w): {name: twin(m) for name, m in moments.items()} for w, moments in self._moments.items()},
-            {twin(target): twin(new) for target, new in self._updates.items()},
-            twin(self._count),
-            twin(self._rate),
-        )
+        def copied(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {copied(key): copied(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(copied, value))
+            return twin(value) if isinstance(value, Variable) else deepcopy(value)
+
+        return TrainStep(sd, *(copied(getattr(self, f.name)) for f in dataclasses.fields(self)[1:] if f.init))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TrainStep:
         return deepcopy(self._sd, memo).steps[self.name]
@@ -170,11 +214,16 @@ class TrainStep:
         return f'<step "{self.name}" of {len(self._moments)} weights, {self.updater}>'
 
 
-def _total(loss: NDArray) -> float:
+def total(loss: NDArray) -> float:
     return float(loss.sum(dtype=np.float64) if loss.shape else loss)
 
 
-def _weights(sd: Graph, losses: list[Variable], wrt: Any) -> list[Variable]:
+def free_name(sd: Graph, stem: str) -> str:
+    candidates = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+    return next(name for name in candidates if sd._names.scoped(f"{name}/count") not in sd)
+
+
+def weights_of(sd: Graph, losses: list[Variable], wrt: Any) -> list[Variable]:
     weights = sd.variables("variable", upstream_of=losses) if wrt is None else list(dict.fromkeys(sd._all(wrt)))
     if not weights:
         raise ArgumentError(
@@ -184,6 +233,18 @@ def _weights(sd: Graph, losses: list[Variable], wrt: Any) -> list[Variable]:
         if weight.kind != "variable":
             raise ArgumentError(f'wrt holds the {weight.kind} "{weight.name}", but only an sd.var can be trained')
     return weights
+
+
+def _groups_of(sd: Graph, updater: Updater, weights: list[Variable]) -> dict[Variable, tuple[int, ...]]:
+    found: dict[Variable, list[int]] = {weight: [] for weight in weights}
+    for number, (names, _) in enumerate(updater.groups):
+        for name in names:
+            members = [sd[name]] if name in sd and sd[name]._array is not None else sd.variables(scope=name)
+            if not any(member._array is not None for member in members):
+                raise ArgumentError(f'groups names "{name}", which is neither a weight nor a scope that holds one')
+            for member in members:
+                found.get(member, []).append(number)
+    return {weight: tuple(dict.fromkeys(numbers)) for weight, numbers in found.items()}
 
 
 def _checked_update(sd: Graph, target: Any, new: Any) -> tuple[Variable, Variable]:

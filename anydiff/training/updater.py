@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
-from anydiff.ir import ArgumentError, Builder, Variable, shapes
+from anydiff._fields import make_plain
+from anydiff.ir import ArgumentError, Builder, Variable, dtypes, shapes
+from anydiff.ir.types import TensorType
 from anydiff.schedules import Schedule
 
 Moments = dict[str, Variable]
@@ -26,7 +29,8 @@ class Updater(ABC):
     weight by the share `learning_rate * weight_decay` instead of adding the first of those.
 
     `groups` maps a weight, a name scope or a tuple of them to the settings that differ there, as in
-    `{"encoder": {"learning_rate": 1e-5}}`. Where several match, the later ones win.
+    `{"encoder": {"learning_rate": 1e-5}}`. Where several match, the later ones win. Under a schedule,
+    a number given as a group's rate is that schedule's base there.
     """
 
     learning_rate: float | Schedule = 1e-3
@@ -42,8 +46,10 @@ class Updater(ABC):
     _scalars: ClassVar[tuple[str, ...]] = ()  # like `_moments`, but one float64 number for each weight
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "groups", _frozen_groups(self.groups))
+        make_plain(self)
         if not isinstance(self.learning_rate, Schedule):
-            shapes.require_range(self.learning_rate, "learning_rate", 0)
+            shapes.require_range(self.learning_rate, "learning_rate", 0, sys.float_info.max)
         shapes.require_range(self.weight_decay, "weight_decay", 0)
         shapes.require_range(self.l1, "l1", 0)
         shapes.as_flag(self.decoupled_weight_decay, "decoupled_weight_decay")
@@ -52,9 +58,8 @@ class Updater(ABC):
                 shapes.require_range(getattr(self, name), name, 0)
         if not shapes.is_int(self.accumulate) or self.accumulate < 1:
             raise ArgumentError(f"accumulate must be an integer of at least 1, not {self.accumulate!r}")
-        object.__setattr__(self, "groups", _frozen_groups(self.groups))
-        for _, settings in self.groups:
-            self._changed(dict(settings))
+        for number in range(len(self.groups)):
+            self._of_groups([number])
 
     @property
     @abstractmethod
@@ -70,13 +75,32 @@ class Updater(ABC):
         `rate` and `count`, the number of this update from 1, are float64 scalars.
         """
 
-    def _changed(self, settings: Mapping[str, Any]) -> Self:
-        """The updater of a group."""
+    @property
+    def _base_rate(self) -> float:
+        return _base_of(self.learning_rate)
+
+    def _group_rates(self) -> dict[int, float]:
+        """The base rate of each group that has its own."""
+        rates = (dict(settings).get("learning_rate") for _, settings in self.groups)
+        return {number: _base_of(rate) for number, rate in enumerate(rates) if rate is not None}
+
+    def _of_groups(self, numbers: Sequence[int]) -> Self:
+        """The updater of a weight that is in these groups."""
+        settings = dict(setting for number in numbers for setting in self.groups[number][1])
         allowed = [field.name for field in dataclasses.fields(self) if field.name not in _OF_THE_WHOLE_STEP]
         for name in settings:
             if name not in allowed:
                 raise ArgumentError(f"a group cannot set {name!r}; it can set: {', '.join(allowed)}")
-        return dataclasses.replace(self, groups=(), **settings)
+        changed = dataclasses.replace(self, groups=(), **settings) if numbers else self
+        if isinstance(self.learning_rate, Schedule) and not isinstance(changed.learning_rate, Schedule):
+            return dataclasses.replace(changed, learning_rate=self.learning_rate)  # the number is its base
+        return changed
+
+    def _states(self, weight: Variable, accumulates: bool) -> dict[str, TensorType]:
+        """What a step keeps for the weight."""
+        arrays = (*self._moments, *["accumulated"] * accumulates)
+        kept = dict.fromkeys(arrays, TensorType(dtypes.widened(weight.dtype), weight.shape))
+        return kept | dict.fromkeys(self._scalars, TensorType(dtypes.float64, ()))
 
     def _update(
         self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable, count: Variable
@@ -94,6 +118,10 @@ class Updater(ABC):
         changed = [f.name for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default]
         settings = [repr(self.learning_rate), *(f"{name}={getattr(self, name)!r}" for name in changed)]
         return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def _base_of(rate: float | Schedule) -> float:
+    return rate._base if isinstance(rate, Schedule) else rate
 
 
 def _frozen_groups(groups: Any) -> tuple[Any, ...]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from anydiff._fields import make_plain
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
 from anydiff.schedules import Schedule
 from anydiff.training.updater import Moments, Updater
@@ -50,7 +49,6 @@ class Sgd(Updater):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        make_plain(self)
         shapes.require_range(self.momentum, "momentum", 0)
         shapes.require_range(self.dampening, "dampening", 0, 1)
         if shapes.as_flag(self.nesterov, "nesterov") and (not self.momentum or self.dampening):
@@ -87,7 +85,6 @@ class _AdamFamily(Updater):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        make_plain(self)
         shapes.require_range(self.epsilon, "epsilon", 0)
         if not isinstance(self.betas, tuple) or len(self.betas) != 2 or not all(map(_is_decay, self.betas)):
             raise ArgumentError(f"betas must be two numbers from 0 up to 1, not {self.betas!r}")
@@ -219,7 +216,6 @@ class AdaGrad(Updater):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        make_plain(self)
         for name in ("lr_decay", "initial_accumulator_value", "epsilon"):
             shapes.require_range(getattr(self, name), name, 0)
 
@@ -246,7 +242,6 @@ class AdaDelta(Updater):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        make_plain(self)
         shapes.require_range(self.rho, "rho", 0, 1)
         shapes.require_range(self.epsilon, "epsilon", 0)
 
@@ -275,7 +270,6 @@ class RmsProp(Updater):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        make_plain(self)
         shapes.require_range(self.alpha, "alpha", 0, 1)
         shapes.require_range(self.epsilon, "epsilon", 0)
         shapes.require_range(self.momentum, "momentum", 0)

@@ -48,10 +48,10 @@ def _runtime() -> Source:
 @dataclass(eq=False)
 class Code:
     words: np.ndarray[Any, Any]
-    run: Callable[[int, Any, int], int]
+    run: Callable[[int, Any, int, int | None], int]
     slot_count: int
     workspace_bytes: int
-    stops: dict[int, p.Launch]  # by position: the launches at which the runtime may return to Python
+    launches: dict[int, p.Launch]  # by the position of their instructions
     address: Callable[[p.Strided], tuple[int, int]]
     arrays: list[Any]  # whose addresses are in the words
 
@@ -64,7 +64,7 @@ class Assembler:
         self._slot_count = FIRST_FREE_SLOT + feeds + results
         self._words: list[int] = []
         self._kernels: dict[int, Source] = {}  # by the position of the word for its address
-        self._stops: dict[int, p.Launch] = {}
+        self._launches: dict[int, p.Launch] = {}
         self._windows: dict[p.Buffer, int] = {}
         self._arrays: list[Any] = []
         self._tables = Tables()
@@ -76,9 +76,11 @@ class Assembler:
         found = library.addresses(toolchain, [_runtime(), *self._kernels.values()])
         for position, source in self._kernels.items():
             self._words[position] = found[source]
-        run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(found[_runtime()])
+        run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(
+            found[_runtime()]
+        )
         words = np.array(self._words, np.int64)
-        return Code(words, run, self._slot_count, self._workspace_bytes, self._stops, self._address, self._arrays)
+        return Code(words, run, self._slot_count, self._workspace_bytes, self._launches, self._address, self._arrays)
 
     def _address(self, place: p.Strided | Workspace | np.ndarray[Any, Any]) -> tuple[int, int]:
         if isinstance(place, Workspace):
@@ -109,6 +111,8 @@ class Assembler:
 
     def _block(self, launches: Sequence[p.Launch]) -> None:
         for launch in launches:
+            if not launch.blocks:
+                self._launches[len(self._words)] = launch
             if isinstance(launch, p.Sweep):
                 self._call(sweep_call(launch, self._declared, self._target))
             elif isinstance(launch, p.Contraction):
@@ -120,11 +124,9 @@ class Assembler:
             elif isinstance(launch, p.Branch):
                 self._branch(launch)
             elif isinstance(launch, p.Check):
-                self._stops[len(self._words)] = launch
                 least, greatest = map(self._address, launch.reads)
                 self._instruction(Opcode.CHECK, *least, *greatest, -launch.limit * launch.wrap, launch.limit)
             else:
-                self._stops[len(self._words)] = launch
                 self._instruction(Opcode.HOST)
 
     def _call(self, call: Call) -> None:
@@ -152,7 +154,7 @@ class Assembler:
         if loop.flag is None:
             leave = self._instruction(Opcode.JUMP_IF_ZERO, 0, remaining)
         else:
-            self._stops[start] = loop
+            self._launches[start] = loop
             self._instruction(Opcode.WHILE)
             self._block(loop.test)
             leave = self._instruction(Opcode.JUMP_IF_FALSE, 0, *self._address(loop.flag))

@@ -6,12 +6,14 @@ import ctypes
 import math
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from anydiff._profiling import KernelTime
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
@@ -20,7 +22,7 @@ from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain
 from anydiff.executors.planner import make_plan
 from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT
-from anydiff.executors.planner.report import report
+from anydiff.executors.planner.report import kernel_time, report
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.stages import inner_runner
 from anydiff.ir.errors import DeviceError, index_out_of_range
@@ -58,16 +60,27 @@ class _Specialized:
         self._slots = ctypes.c_int64 * self._code.slot_count
         self.memory_bytes = SCRATCH_BYTES + self.plan.arena_bytes + self._code.workspace_bytes
 
-    def run(self, feeds: Sequence[NDArray], memory: _Memory) -> list[NDArray]:
+    def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None) -> list[NDArray]:
+        """Each kernel's time is added to `spent`, if there is one."""
         code, results = self._code, [np.empty(shape, dtype) for dtype, shape in self._results]
         arena = memory.address + SCRATCH_BYTES
         fixed = 0, memory.address, arena, arena + self.plan.arena_bytes
         slots = self._slots(*fixed, *map(_address_of, feeds), *map(_address_of, results))
-        position = code.run(self._start, slots, 0)
+        clock = None if spent is None else spent.ctypes.data
+        position = code.run(self._start, slots, 0, clock)
         while position >= 0:
-            self._attend(code.stops[position], slots)
-            position = code.run(self._start, slots, position + int(code.words[position + 1]))
+            began = time.perf_counter()
+            self._attend(code.launches[position], slots)
+            if spent is not None:
+                spent[position] += time.perf_counter() - began
+            position = code.run(self._start, slots, position + int(code.words[position + 1]), clock)
         return results
+
+    def profile(self, feeds: Sequence[NDArray], memory: _Memory) -> list[KernelTime]:
+        spent = np.zeros(len(self._code.words))
+        self.run(feeds, memory, spent)
+        kernels = ((at, launch) for at, launch in self._code.launches.items() if not launch.blocks)
+        return [kernel_time(launch, float(spent[position])) for position, launch in kernels]
 
     def _array(self, place: p.Strided, slots: Any) -> NDArray:
         slot, offset = self._code.address(place)
@@ -127,16 +140,26 @@ class Compiled:
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         specialized = self._specialized(sizes)
+        memory = self._memory(specialized.memory_bytes)
+        try:
+            return specialized.run(feeds, memory, None)
+        finally:
+            self._idle.append(memory)
+
+    def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
+        specialized = self._specialized(sizes)
+        memory = self._memory(specialized.memory_bytes)
+        try:
+            return specialized.profile(feeds, memory)
+        finally:
+            self._idle.append(memory)
+
+    def _memory(self, size: int) -> _Memory:
         try:
             memory = self._idle.pop()
         except IndexError:
-            memory = _Memory(specialized.memory_bytes)
-        if memory.size < specialized.memory_bytes:
-            memory = _Memory(specialized.memory_bytes)
-        try:
-            return specialized.run(feeds, memory)
-        finally:
-            self._idle.append(memory)
+            return _Memory(size)
+        return memory if memory.size >= size else _Memory(size)
 
     def explain(self, sizes: Bindings) -> str:
         return report(make_plan(self._job, sizes, self._toolchain.vector_bytes))

@@ -136,8 +136,9 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
 
 /* Runs from the instruction at `position`. Returns -1 at the end, or the position of an instruction that
    needs Python: a HOST, a failed CHECK, or a WHILE that has run long enough to look for Ctrl-C.
-   Each instruction is its opcode, its length, and its arguments. */
-int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position) {
+   Each instruction is its opcode, its length, and its arguments. Unless `spent` is null, each kernel's
+   time is added to it, at the instruction's position. */
+int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent) {
   char *pointers[MOST_POINTERS];
   double began = 0;
   for (;;) {
@@ -149,8 +150,10 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position) {
         const int64_t *sizes = arguments + 5 + 2 * arguments[4];
         char *scratch = (char *)(intptr_t)slots[SCRATCH_SLOT];
         for (int64_t i = 0; i < arguments[4]; i++) pointers[i] = ADDRESS(arguments + 5 + 2 * i);
+        if (spent) spent[position] -= seconds();
         share_out(kernel, pointers, sizes, arguments[1], arguments[2], scratch);
         if (arguments[3]) kernel(pointers, sizes, -1, 0, scratch);
+        if (spent) spent[position] += seconds();
         break;
       }
       case CHECK: { /* address of the least index, of the greatest, the lowest allowed, the limit */

@@ -104,6 +104,7 @@ class _Scheduler:
     def __init__(self, roots: dict[Tensor, _Expression], late: Container[Tensor]) -> None:
         self._roots, self._late = roots, late
         self._waiting = {root: {need for need in own.near | own.far if need in roots} for root, own in roots.items()}
+        self._risks = {root for root in roots if isinstance(root, t.RangeCheck | t.HostCall)}
         self._dependents: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._readers: dict[View, dict[Tensor, None]] = defaultdict(dict)
         self._ready: list[tuple[int, int, Tensor]] = []
@@ -132,6 +133,7 @@ class _Scheduler:
         return kernels
 
     def _finish(self, done: Collection[Tensor]) -> None:
+        self._risks.difference_update(done)
         for root in done:
             del self._waiting[root]
             for stream in self._roots[root].streams:
@@ -155,6 +157,8 @@ class _Scheduler:
                 continue
             if not self._waiting[root] <= members or not own.far.isdisjoint(members):
                 continue
+            if root in self._late and first not in self._late and self._risks:
+                continue  # it could not be stored in place, since a check might yet fail
             if isinstance(root, t.Fold) and kernel.axes not in (None, root.axes):
                 continue
             streams = touched | {view.base for view in own.streams} | {root}

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from anydiff._profiling import KernelTime, list_names
 from anydiff.executors.planner import plan as p
-from anydiff.ir.printer import printable, table
+from anydiff.ir.printer import table
 from anydiff.ir.shapes import show
-
-_MOST_NAMES = 4
 
 
 def report(plan: p.Plan) -> str:
@@ -37,14 +36,17 @@ def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: st
 
     for launch in launches:
         kind, extent = describe(launch)
-        yield indent + kind, extent, names(launch.reads), names(launch.writes), owners(launch)
+        yield indent + kind, extent, names(launch.reads), names(launch.writes), list_names(owners(launch))
         for block in launch.blocks:
             yield from _rows(block, numbers, indent + "  ")
 
 
-def owners(launch: p.Launch) -> str:
-    names = list(dict.fromkeys(printable(step.origin.name) for step in launch.origins))
-    return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
+def owners(launch: p.Launch) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(step.origin._label for step in launch.origins))
+
+
+def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:
+    return KernelTime(*describe(launch), owners(launch), seconds)
 
 
 def describe(launch: p.Launch) -> tuple[str, str]:

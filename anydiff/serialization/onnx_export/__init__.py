@@ -17,6 +17,7 @@ from anydiff.ir.errors import ArgumentError, UnsupportedOpError
 from anydiff.ir.node import Function, free_variables, upstream
 from anydiff.ir.source import warn
 from anydiff.ir.types import TensorType
+from anydiff.serialization import embedding
 from anydiff.serialization.files import PathLike
 from anydiff.serialization.onnx_common import NEWEST_OPSET
 from anydiff.serialization.onnx_export import runtimes, sizes
@@ -27,6 +28,7 @@ from anydiff.serialization.onnx_export.writer import Subgraph, Wire, Writer, Wri
 
 if TYPE_CHECKING:
     from anydiff._graph import Graph
+    from anydiff.training.step import TrainStep
 
 DEFAULT_OPSET = 18  # the first with bitwise ops, which the random generator needs
 OLDEST_OPSET = 13
@@ -41,6 +43,25 @@ def export_graph(
     external_data: bool | None,
 ) -> ModelProto:
     export = Export(sd, {output.name: output for output in outputs}, opset, training)
+    embedding.note_derivatives(export.model, sd, outputs)
+    if not training:  # otherwise the file computes what the graph does not, unless it is told to
+        embedding.embed(export.model, sd, list(dict.fromkeys(outputs)), export.initializers)
+    return export.finish(path, external_data)
+
+
+def export_step(
+    step: TrainStep,
+    stored: Mapping[Variable, Variable],
+    path: PathLike | None,
+    opset: int | None,
+    external_data: bool | None,
+) -> ModelProto:
+    results = {result.name: result for result in step._losses + step._outputs}
+    for variable, new in stored.items():
+        if f"{variable.name}.next" in step._sd:
+            raise ArgumentError(f'the name "{variable.name}.next" is needed for an output; rename that variable')
+        results[f"{variable.name}.next"] = new
+    export = Export(step._sd, results, opset, True, list(stored), (step._key_base, step._count))
     return export.finish(path, external_data)
 
 
@@ -127,7 +148,7 @@ class Export:
 
     @property
     def initializers(self) -> Mapping[str, Any]:
-        return self._assembler.arrays
+        return {name: array for name, (array, _) in self._assembler.arrays.items()}
 
     def finish(self, path: PathLike | None, external_data: bool | None) -> ModelProto:
         self._assembler.finish(self.model, path, external_data)

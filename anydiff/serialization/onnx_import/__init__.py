@@ -8,6 +8,7 @@ from typing import Any
 from anydiff._graph import Graph
 from anydiff.ir.errors import UnsupportedOpError
 from anydiff.ir.source import user_line
+from anydiff.serialization import embedding
 from anydiff.serialization.files import naming
 from anydiff.serialization.onnx_import.functions import unsupported_ops
 from anydiff.serialization.onnx_import.importer import Importer
@@ -21,6 +22,11 @@ def import_model(source: Any, executor: str, seed: int | None, shapes: Mapping[s
     with naming(source):
         model, path = read_model(source)
         check_structure(model)
+        exact = None if shapes else embedding.restored(model, Tensors(path).array, executor)
+        if exact is not None:
+            exact._seed = exact.seed if seed is None else sd.seed
+            return exact
+        embedding.warn_of_lost_derivatives(model)
         model = with_functions_inlined(model)
         missing = unsupported_ops(model)
         if missing:

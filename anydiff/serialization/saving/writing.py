@@ -1,0 +1,204 @@
+"""A graph as a Graph message, and the arrays that go with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import anydiff
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import Op, Variable, dtypes, tracing
+from anydiff.ir.errors import UnsupportedOpError
+from anydiff.ir.node import Function, Node, Slots, free_variables, upstream
+from anydiff.ir.source import Source
+from anydiff.serialization.saving import schema, user_ops
+from anydiff.serialization.saving.schema import encoded
+from anydiff.serialization.saving.values import ValueWriter, is_plain
+
+if TYPE_CHECKING:
+    from anydiff._graph import Graph
+    from anydiff.training.step import TrainStep
+
+Numbers = dict[Variable, int]
+
+
+class GraphWriter:
+    """With `outputs`, only what those are computed from is written, and no steps."""
+
+    def __init__(self, sd: Graph, outputs: Sequence[Variable] | None = None) -> None:
+        self._sd = sd
+        self.message = schema.Graph(written_by=anydiff.__version__, runs=sd._runs, streams=sd._root.streams)
+        self.arrays: list[NDArray] = []  # of the message's tensors
+        self._places: dict[Hashable, int] = {}
+        self._values = ValueWriter(self.message, self._tensor)
+        self._listed = set(sd._nodes)
+        self._write(outputs)
+
+    def _write(self, outputs: Sequence[Variable] | None) -> None:
+        sd, graph = self._sd, self.message
+        steps = list(sd.steps.values()) if outputs is None else []
+        ends = list(outputs) if outputs is not None else [*sd._names, *sd._losses, *sd._outputs]
+        ends += [v for step in steps for v in (*step._losses, *step._outputs, *step._updates.values())]
+        nodes = upstream(ends)
+        leaves = [leaf for leaf in free_variables(ends, nodes) if leaf._frame is not None]
+        if outputs is not None:  # any placeholder may have to supply a dim
+            needed = Function((), tuple(nodes), ()).symbols.difference(*(leaf._type.symbols for leaf in leaves))
+            leaves += [x for x in sd.inputs if not needed.isdisjoint(x._type.symbols)]
+        numbers = self._fill(graph.main, Function((sd._run_key, *leaves), tuple(nodes), ()), is_main=True)
+        for specimen in user_ops.specimens(sd, nodes):
+            self._function(specimen)
+        for variable in (variable for variable in sd._names if variable in numbers):
+            generated = not sd._names.was_chosen(variable)
+            graph.names.add(variable=numbers[variable], name=encoded(variable.name), generated=generated)
+        graph.losses.extend(self._all(sd._losses, numbers) if all(loss in numbers for loss in sd._losses) else ())
+        graph.outputs.extend(self._all(sd._outputs if outputs is None else outputs, numbers))
+        for op, rule in sd._derivatives.items():
+            if op._kernel is None or op._builtin or op in self._places:  # an unused kernel op need not be there
+                graph.derivatives.add(op=self._op(op), derivative=self._op(rule))
+        for step in steps:
+            self._step(step, numbers)
+        graph.seed = self._values.add(sd.seed)
+        self._values.finish()
+
+    def _tensor(self, array: NDArray) -> int:
+        if id(array) not in self._places:
+            self._places[id(array)] = len(self.arrays)
+            self.arrays.append(array)
+            self.message.tensors.add(dtype=array.dtype.name, shape=array.shape)
+        return self._places[id(array)]
+
+    def _source(self, source: Source | None) -> dict[str, int] | None:
+        if source is None:
+            return None
+        name = os.path.basename(source.path)
+        if name not in self._places:
+            self._places[name] = len(self.message.source_files)
+            self.message.source_files.append(encoded(name))
+        return {"file": self._places[name], "line": source.line or 0}
+
+    def _op(self, op: Op) -> int:
+        if op not in self._places:
+            fields: dict[str, Any] = {"name": encoded(op.name)}
+            if op._forward is not None and (op._derived or not op._builtin):
+                fields |= {"forward": self._op(op._forward), "is_default": op._forward._default_derivative is op}
+            if op._derived:
+                fields["kind"] = schema.DERIVED
+            elif not op._builtin:
+                fields |= {"kind": schema.KERNEL if op._body is None else schema.BODY, **user_ops.signature_of(op)}
+            if op not in self._places:  # its forward op may have added it
+                self._places[op] = len(self.message.ops)
+                self.message.ops.add(**fields)
+            rule = op._default_derivative
+            if rule is not None and not op._builtin and not rule._derived:
+                self._op(rule)  # without it, the body would be differentiated instead
+        return self._places[op]
+
+    def _function(self, function: Function) -> int:
+        if function not in self._places:
+            message = type(self.message.main)()
+            self._fill(message, function)
+            self._places[function] = len(self.message.functions)
+            self.message.functions.append(message)
+        return self._places[function]
+
+    def _reference(self, variable: Variable | None, numbers: Numbers) -> int:
+        if variable is None:
+            return schema.ABSENT
+        if variable in numbers:
+            return numbers[variable]
+        if variable is self._sd.training:
+            return schema.TRAINING
+        assert variable._array is not None and variable._is_literal
+        return schema.FIRST_LITERAL - self._tensor(variable._array)
+
+    def _all(self, variables: Any, numbers: Numbers) -> list[int]:
+        return [self._reference(variable, numbers) for variable in variables]
+
+    def _fill(self, message: Any, function: Function, is_main: bool = False) -> Numbers:
+        count = len(function.parameters)
+        numbers = {parameter: number for number, parameter in enumerate(function.parameters, 1)}
+        for parameter in function.parameters:
+            fields = {"name": encoded(parameter.name), "dtype": parameter.dtype.name}
+            saved = message.parameters.add(
+                **fields, shape=self._values.add(parameter.shape), holds_state=parameter._holds_state
+            )
+            if is_main and parameter._frame is not None:
+                stored = None if parameter._array is None else self._tensor(parameter._array)
+                kind, source = schema.KINDS.index(parameter.kind), self._source(parameter._source)
+                saved.MergeFrom(type(saved)(kind=kind, tensor=stored, fixed=parameter._is_fixed, source=source))
+        for node in function.nodes:
+            message.nodes.add(**self._node(node, numbers))
+            for number, output in enumerate(node.outputs, count + 1):
+                numbers.setdefault(output, number)
+            count += len(node.outputs)
+        message.results.extend(self._all(function.results, numbers))
+        return numbers
+
+    def _node(self, node: Node, numbers: Numbers) -> dict[str, Any]:
+        def slots(held: Slots, refer: Any) -> list[dict[str, Any]]:
+            return [
+                {
+                    "port": port,
+                    "is_list": type(slot) is tuple,
+                    "variables": refer(slot if type(slot) is tuple else [slot]),
+                }
+                for port, slot in held.items()
+            ]
+
+        requests, request = [], node._request
+        while request is not None:
+            ports, places = zip(*sorted(request.wanted), strict=True) if request.wanted else ((), ())
+            requests.append({"ports": ports, "places": places, "elementwise": request.elementwise})
+            request = request.of_forward
+        return {
+            "op": self._op(node.op),
+            "inputs": slots(node._arguments, lambda variables: self._all(variables, numbers)),
+            "outputs": slots(node._results, lambda variables: [int(v is not None) for v in variables]),
+            "attributes": [self._attribute(node, name, value) for name, value in node.attributes.items()],
+            "body": None if node._body is None else self._function(node._body),
+            "body_is_shared": tracing.has_cached_body(self._sd, node),
+            "key": self._reference(node._key, numbers),
+            "requests": requests,
+            "new_symbols": [] if node._body or node._regions else list(map(self._values.symbol, node._new_symbols)),
+            "sized_by": self._all(node._sized_by, numbers),
+            "elementwise": node._elementwise,
+            "listed": node in self._listed,
+            "holding_state": [place for place, output in enumerate(node.outputs) if output._holds_state],
+            "source": self._source(node._source),
+        }
+
+    def _attribute(self, node: Node, name: str, value: Any) -> dict[str, Any]:
+        if isinstance(value, Function):
+            return {"name": encoded(name), "function": self._function(value)}
+        if node.op._builtin and isinstance(value, type):
+            value = dtypes.as_dtype(value)
+        if node.op._kernel is not None and not is_plain(value):
+            reason = f"its attribute {name}, {value!r:.60}, cannot be saved; use numbers, text, arrays and tuples"
+            raise node._blame(UnsupportedOpError(reason))
+        return {"name": encoded(name), "value": self._values.add(value)}
+
+    def _step(self, step: TrainStep, numbers: Numbers) -> None:
+        weights = [
+            {
+                "variable": numbers[weight],
+                "moment_names": list(moments),
+                "moments": self._all(moments.values(), numbers),
+                "groups": step._groups[weight],
+            }
+            for weight, moments in step._moments.items()
+        ]
+        self.message.steps.add(
+            name=encoded(step.name),
+            updater=self._values.add(step.updater),
+            losses=self._all(step._losses, numbers),
+            outputs=self._all(step._outputs, numbers),
+            weights=weights,
+            update_targets=self._all(step._updates, numbers),
+            update_values=self._all(step._updates.values(), numbers),
+            count=numbers[step._count],
+            learning_rate=numbers[step._rate],
+            group_rates={group: numbers[state] for group, state in step._group_rates.items()},
+            place=dataclasses.asdict(step._place),
+        )

@@ -1,0 +1,169 @@
+"""Data sets as batches of feeds: arrays that we cut up, or an iterable that someone else has."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anydiff._feeds import about, find_placeholder
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import ArgumentError, Builder, Dim, Variable, shapes
+from anydiff.ir.errors import Error, FeedError
+from anydiff.ir.operands import host_array
+
+_BATCH_NAMES = ("batch", "batch_size")
+
+Key = Variable | str  # a placeholder, or the name of an array that is not fed
+
+
+class Batch(NamedTuple):
+    arrays: dict[Key, NDArray]
+    size: int
+    end: int  # the position after it
+
+
+class Columns:
+    """Arrays that run over the same examples: along the dim named "batch", or else along their first."""
+
+    def __init__(self, sd: Builder, data: Any, what: str, unfed: Collection[str]) -> None:
+        if not hasattr(data, "items"):
+            raise FeedError(f"each batch of {what} must be a dict from placeholders' names to arrays, not {data!r:.60}")
+        self.arrays: dict[Key, NDArray] = {}
+        for name, value in data.items():
+            key = name if isinstance(name, str) and name in unfed else find_placeholder(sd, name)
+            if key in self.arrays:
+                raise FeedError(f'{what} gives "{_name(key)}" twice, by name and as a variable')
+            try:
+                self.arrays[key] = host_array(value)
+            except Error as error:
+                raise FeedError(f'"{_name(key)}" in {what} cannot be used: {error}') from None
+            if isinstance(key, Variable) and self.arrays[key].ndim != key.ndim:
+                raise about(key, f"in {what} it has shape {shapes.show(self.arrays[key].shape)}")
+        self.axes = self._example_axes()
+        lengths = {_name(key): self.arrays[key].shape[axis] for key, axis in self.axes.items()}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
+            raise FeedError(f"the arrays in {what} differ in length: {listed}")
+        self.count = next(iter(lengths.values()), 1)
+
+    def _example_axes(self) -> dict[Key, int]:
+        axes: dict[Key, int] = {}
+        for key, array in self.arrays.items():
+            declared = key.shape if isinstance(key, Variable) else ()
+            named = [axis for axis, size in enumerate(declared) if isinstance(size, Dim) and size in _BATCH_NAMES]
+            axes |= {key: named[0] if named else 0} if array.ndim else {}
+        # One that is given at its whole declared size, beside others that are cut up, is a setting such as a mask.
+        whole = {key for key in axes if isinstance(key, Variable) and key.shape == self.arrays[key].shape}
+        return {key: axis for key, axis in axes.items() if key not in whole} or axes
+
+    def declared_size(self) -> int | None:
+        sizes = (key.shape[axis] for key, axis in self.axes.items() if isinstance(key, Variable))
+        return next((size for size in sizes if isinstance(size, int)), None)
+
+    def take(self, rows: slice | NDArray) -> dict[Key, NDArray]:
+        # `take` would first copy all of an array that is not in row-major order.
+        return self.arrays | {key: self.arrays[key][(slice(None),) * axis + (rows,)] for key, axis in self.axes.items()}
+
+
+def _name(key: Key) -> str:
+    return key if isinstance(key, str) else key.name
+
+
+class DataSet:
+    """`unfed` are names in the data that are not placeholders'. `passes` is how often it will be read."""
+
+    def __init__(
+        self, sd: Builder, data: Any, batch_size: int | None, what: str, passes: int, unfed: Collection[str] = ()
+    ) -> None:
+        self._sd, self._data, self._what, self._unfed = sd, data, what, unfed
+        self._columns: Columns | None = None
+        self._has_been_read = False
+        if batch_size is not None and (not shapes.is_int(batch_size) or batch_size < 1):
+            raise ArgumentError(f"batch_size must be an integer of at least 1, not {batch_size!r}")
+        if holds_arrays(data):
+            self._columns = Columns(sd, data, what, unfed)
+            self._size = self._checked_size(self._columns, batch_size)
+        elif batch_size is not None:
+            raise ArgumentError(f"batch_size is for a dict of arrays, but {what} is already in batches")
+        elif isinstance(data, str | bytes | np.ndarray) or not (_is_iterable(data) or callable(data)):
+            raise ArgumentError(f"{what} must be a dict of arrays or an iterable of feeds, not {data!r:.60}")
+        elif isinstance(data, Iterator) and passes > 1:
+            raise FeedError(
+                f"{what} is a generator or an iterator, which would be used up after one epoch; "
+                "pass a list, or a function that makes a new one"
+            )
+
+    def _checked_size(self, columns: Columns, batch_size: int | None) -> int:
+        if not columns.count or not columns.arrays:
+            raise FeedError(f"{self._what} is empty")
+        declared = columns.declared_size()
+        size = int(batch_size or declared or columns.count)
+        if declared is not None and (min(size, columns.count) != declared or columns.count % declared):
+            raise FeedError(
+                f"the placeholders take batches of exactly {declared}, which {columns.count} examples in batches of "
+                f'{size} do not make; declare that dim as "batch"'
+            )
+        return size
+
+    @property
+    def examples(self) -> int:
+        """0 for an iterable."""
+        return self._columns.count if self._columns else 0
+
+    def batches_left(self, position: int) -> int | None:
+        if self._columns:
+            return len(range(position, self._columns.count, self._size))
+        try:
+            return max(len(self._data) - position, 0) if isinstance(self._data, Sized) else None
+        except TypeError:  # a loader over a stream has `__len__`, but no length
+            return None
+
+    def batches(self, position: int = 0, shuffle_seed: Any = None, share: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
+        """One pass, from `position`. With `share`, (rank, ranks), each batch holds only that rank's examples.
+
+        A rank that has none is given one, so that it can take the step like the others.
+        """
+        if self._columns is None:
+            yield from self._from_iterable(position, share)
+            return
+        count = self._columns.count
+        is_shuffled = shuffle_seed is not None and self._size < count
+        order = np.random.default_rng(shuffle_seed).permutation(count) if is_shuffled else None
+        for start in range(position, count, self._size):
+            size = min(self._size, count - start)
+            rows = _rows(start, size, share)
+            yield Batch(self._columns.take(rows if order is None else order[rows]), size, start + size)
+
+    def _from_iterable(self, position: int, share: tuple[int, int]) -> Iterator[Batch]:
+        end, had_been_read = 0, self._has_been_read
+        source = self._data if _is_iterable(self._data) else self._data()
+        for end, feeds in zip(itertools.count(1), source):
+            self._has_been_read = True
+            if end > position:
+                columns = Columns(self._sd, feeds, self._what, self._unfed)
+                if not columns.count:
+                    raise FeedError(f"batch {end} of {self._what} is empty")
+                yield Batch(columns.take(_rows(0, columns.count, share)), columns.count, end)
+        if not end:
+            used_up = " this time: it was used up after one epoch" if had_been_read else ", or has been used up"
+            raise FeedError(f"{self._what} is empty{used_up}")
+
+
+def holds_arrays(data: Any) -> bool:
+    return isinstance(data, Mapping) or (hasattr(data, "items") and hasattr(data, "keys"))
+
+
+def _is_iterable(data: Any) -> bool:
+    return hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+
+
+def share_size(size: int, rank: int, ranks: int) -> int:
+    return size * (rank + 1) // ranks - size * rank // ranks
+
+
+def _rows(start: int, size: int, share: tuple[int, int]) -> slice:
+    first = start + size * share[0] // share[1]
+    return slice(first, first + max(share_size(size, *share), 1))

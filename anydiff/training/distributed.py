@@ -1,0 +1,202 @@
+"""Data-parallel training over MPI. Every rank holds the whole graph, and takes its share of each batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from anydiff._running import Runner
+from anydiff.executors.interpreter import NDArray
+from anydiff.ir import FLOATS, ArgumentError, Builder, Op, Variable, dtypes, shapes
+from anydiff.ir.declare import make_op
+from anydiff.ir.errors import DeviceError, FeedError, NotFiniteError
+from anydiff.ir.inference import infer_from_shapes
+from anydiff.ir.types import TensorType
+from anydiff.training.batches import Batch, Columns, DataSet, share_size
+from anydiff.training.fitting import Team
+from anydiff.training.listeners import Run
+from anydiff.training.step import TrainStep, total
+from anydiff.training.updating import Pass, Update, build_update
+
+_RANK_KEY_GAP = 2**48  # between two ranks' random keys; no run takes that many steps
+_MOST_BYTES_IN_A_MESSAGE = 2**30
+
+
+def _import_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(f"distributed training needs mpi4py and an MPI, which the extra `mpi` has: {error}") from None
+    return MPI
+
+
+def _all_reduce_op(team: Ranks) -> Op:
+    """It is not registered, since it belongs to one communicator and is never saved."""
+
+    def all_reduce(xp: Any, x: NDArray) -> NDArray:
+        return team.summed(x)
+
+    op = make_op(all_reduce, {"x": "T"}, {"y": "T"}, {"T": FLOATS}, "x")
+    op._kernel, op._infer = all_reduce, infer_from_shapes(op, lambda x: [x])
+    return op
+
+
+class Ranks(Team):
+    """`reduction` says how the loss combines a batch's examples: "mean", "sum", or None to find out."""
+
+    def __init__(self, communicator: Any, reduction: str | None) -> None:
+        self._mpi = _import_mpi()
+        shapes.require_choice(reduction, "reduction", None, "mean", "sum")
+        self._comm = self._mpi.COMM_WORLD if communicator is True else communicator
+        if not isinstance(self._comm, self._mpi.Intracomm):
+            raise ArgumentError(f"distributed must be True, False or an MPI communicator, not {communicator!r:.60}")
+        self.share = self._comm.rank, self._comm.size
+        self._reduction = reduction
+        self._built: tuple[int, Runner, Update, Variable] | None = None
+        _abort_on_uncaught_errors(self._mpi.COMM_WORLD)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFiniteError:
+            raise  # all ranks see the same sum, so all raise this at the same step
+        except BaseException:
+            if self._comm.size == 1:
+                raise
+            print(f"Rank {self._comm.rank} failed, which ends all ranks:\n{traceback.format_exc()}", file=sys.stderr)
+            _abort(self._comm)
+
+    def summed(self, array: NDArray) -> NDArray:
+        result, piece = np.empty(array.shape, array.dtype), _MOST_BYTES_IN_A_MESSAGE // array.itemsize
+        for start in range(0, array.size, piece):
+            self._comm.Allreduce(np.array(array[start : start + piece]), result[start : start + piece])
+        return result
+
+    def _require_same(self, value: Any, complaint: str) -> None:
+        values = self._comm.allgather(value)
+        if any(other != values[0] for other in values):
+            raise FeedError(complaint.format(values))
+
+    def begin(self, step: TrainStep, data: DataSet) -> None:
+        sd = step._sd
+        layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None]
+        self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
+        self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
+        sd._seed, sd._runs, place = self._comm.bcast((sd._seed, sd._runs, dataclasses.asdict(step._place)))
+        vars(step._place).update(place)
+        sd._edits += 1  # the steps' keys follow from the seed
+        self._share_values(step._sd)
+
+    def _share_values(self, sd: Any) -> None:
+        for variable in (v for v in sd._names if v._array is not None and not v._is_fixed):
+            array = variable.value
+            data = array.reshape(-1).view(np.uint8)
+            for start in range(0, data.size, _MOST_BYTES_IN_A_MESSAGE):
+                self._comm.Bcast(data[start : start + _MOST_BYTES_IN_A_MESSAGE])
+            variable.value = array
+
+    def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in itertools.chain(batches, [None]):
+            complaint = "each rank must be given the same batches, but the next ones have the sizes {}"
+            self._require_same(batch and batch.size, complaint)
+            yield from () if batch is None else [batch]
+
+    def on_first(self, run: Run, action: Callable[[], None]) -> None:
+        writes = run.sd._writes
+        if self._comm.rank == 0:
+            action()
+        run._stopped, figures, has_written = self._comm.bcast((run._stopped, run.figures, run.sd._writes != writes))
+        run.figures.update(figures)
+        if has_written:
+            self._share_values(run.sd)
+
+    def take_step(self, step: TrainStep, batch: Batch) -> float:
+        if self._built is None or self._built[0] != step._sd._revision():
+            self._built = self._build(step, batch)
+        _, runner, update, share = self._built
+        feeds = {**batch.arrays, share: np.array(share_size(batch.size, *self.share) / batch.size)}
+        return float(step._run(runner, update, feeds)[0])
+
+    def _build(self, step: TrainStep, batch: Batch) -> tuple[int, Runner, Update, Variable]:
+        sd = step._sd
+        share = Variable(sd, "<share of the batch>", "placeholder", TensorType(dtypes.float64, ()), sd._root)
+        are_sums = [self._reduction == "sum"] * len(step._losses)
+        if self._reduction is None and self._comm.size > 1:
+            are_sums = self._comm.bcast(_which_are_sums(step, batch) if self._comm.rank == 0 else None)
+        results: list[Variable] = []
+
+        def combine(own: Pass) -> Pass:
+            moving = {state: new for state, new in own.states.items() if dtypes.is_float(state.dtype)}
+            changes = [(new - state) * share.astype(state.dtype) for state, new in moving.items()]
+            sums = iter(self._summed_together(sd, [*own.losses, *own.gradients.values(), *changes], share > 0))
+            losses = [next(sums) for _ in own.losses]
+            results.append(sd.stack([loss.astype("float64") for loss in losses]).sum())
+            gradients = {weight: next(sums) for weight in own.gradients}
+            return Pass(losses, gradients, own.states | {state: state + next(sums) for state in moving})
+
+        with sd._unlisted():
+            wide = [sd.as_variable(loss, dtypes.widened(loss.dtype)).sum() for loss in step._losses]
+            scaled = [
+                loss if is_sum else loss * share.astype(loss.dtype) for loss, is_sum in zip(wide, are_sums, strict=True)
+            ]
+        update = build_update(step, losses=scaled, combine=combine)
+        return sd._revision(), step._runner_of(update, results, self._comm.rank * _RANK_KEY_GAP), update, share
+
+    def _summed_together(self, sd: Builder, values: list[Variable], counts: Variable) -> list[Variable]:
+        """The sum of each value over the ranks where `counts` holds, through one flat buffer."""
+        dtype = dtypes.common_dtype([dtypes.float32, *(value.dtype for value in values)])
+        flat = sd.concat([sd.where(counts, sd.as_variable(value, dtype), 0).flatten() for value in values])
+        ends = list(itertools.accumulate(int(value.size) for value in values))
+        pieces = sd.split(sd.apply(_all_reduce_op(self), flat), ends[:-1])
+        return [sd.as_variable(piece.reshape(v.shape), v.dtype) for piece, v in zip(pieces, values, strict=True)]
+
+
+def _which_are_sums(step: TrainStep, batch: Batch) -> list[bool]:
+    """Whether each loss doubles when every example is given twice. A mean stays as it is."""
+    sd, keys = step._sd, itertools.count()
+    runner = Runner(sd, step._losses, training=False, eager=False, next_key=lambda: next(keys))
+    columns = Columns(sd, batch.arrays, "the data", ())
+    rows = np.arange(columns.count)
+    once, again, twice = ([*map(total, runner(columns.take(taken)))] for taken in (rows, rows, np.tile(rows, 2)))
+    found = []
+    for loss, first, second, doubled in zip(step._losses, once, again, twice, strict=True):
+        noise = 0.3 if first != second else 1e-2 if dtypes.is_narrow(loss.dtype) else 1e-5
+        fits = [math.isclose(doubled, first * times, rel_tol=noise) for times in (1, 2)]
+        if math.isfinite(first) and sum(fits) != 1 and (first or loss.shape):
+            raise ArgumentError(
+                f'the loss "{loss.name}" is neither a mean nor a sum over the examples, so the ranks cannot be weighed; '
+                'make each part a loss variable of its own, or pass reduction="mean" or "sum"'
+            )
+        found.append(fits[1] and not fits[0])
+    return found
+
+
+def _abort(communicator: Any) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.1)  # the launcher drops output that it has not read yet
+    communicator.Abort(1)
+
+
+def _abort_on_uncaught_errors(world: Any) -> None:
+    """Otherwise a rank that fails between two calls of `fit` would wait at exit for the others, and they for it."""
+    shown = sys.excepthook
+    if world.size == 1 or getattr(shown, "aborts", False):
+        return
+
+    def hook(*error: Any) -> None:
+        shown(*error)
+        _abort(world)
+
+    hook.aborts = True  # type: ignore[attr-defined]
+    sys.excepthook = hook

@@ -1,0 +1,126 @@
+"""Stopping a step whose loss or gradients are not finite, and finding the op that is to blame."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from anydiff._feeds import bind_sizes, read_feeds
+from anydiff._running import program_for, sizes_needed
+from anydiff.executors.interpreter import Interpreter, NDArray
+from anydiff.executors.program import Bindings, Program, Step, Value
+from anydiff.ir import Builder, Variable, dtypes
+from anydiff.ir.errors import NotFiniteError
+from anydiff.ir.node import Node
+from anydiff.ops.gathering import zeros_if_all
+
+if TYPE_CHECKING:
+    from anydiff._graph import Graph
+
+MESSAGE = "the loss or a gradient is not finite"
+
+
+def zero_if_finite(sd: Builder, values: Sequence[Variable]) -> Variable:
+    """An int64 zero, whose computation fails with `MESSAGE` unless all of `values` are finite."""
+    traces = (sd.as_variable((value - value).sum(), dtypes.float32) for value in values)  # each is 0 or NaN
+    return zeros_if_all(sd, functools.reduce(operator.add, traces) == 0, MESSAGE)
+
+
+class _Cause(NamedTuple):
+    maker: Node | Variable | None  # an op, or a feed or stored value; None is whatever a body was given
+    is_nan: bool
+    infinity: _Cause | None = None  # that the NaN was made from
+
+
+def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
+    """Where it is NaN and where it is infinite, or None if it is finite."""
+    if not dtypes.is_float(array.dtype) or np.isfinite(array).all():
+        return None
+    return np.isnan(array), np.isinf(array)
+
+
+class _Tracer(Interpreter):
+    """Follows each NaN and infinity from its maker. Many are harmless, such as those that a `where` drops."""
+
+    def __init__(self, sizes: Bindings) -> None:
+        super().__init__(sizes)
+        self.causes: dict[Value, _Cause] = {}
+        self._from_bodies: list[list[_Cause]] = []
+
+    def _run(self, program: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
+        for value, array in zip(program.inputs, inputs, strict=True) if self._from_bodies else ():
+            self._note(value, array, _Cause(None, False))
+        results = super()._run(program, inputs)
+        if self._from_bodies:
+            self._from_bodies[-1] += [self.causes[value] for value in program.outputs if value in self.causes]
+        return results
+
+    def _note(self, value: Value, array: NDArray, cause: _Cause) -> None:
+        masks = _masks(array)
+        if masks is None:
+            self.causes.pop(value, None)
+        else:
+            self.causes[value] = cause._replace(is_nan=bool(masks[0].any()))
+
+    def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
+        self._from_bodies.append([])
+        results = super()._run_step(step, inputs)
+        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None]
+        for value, array in zip(step.outputs, results, strict=True):
+            self.causes.pop(value, None)
+            if (masks := _masks(array)) is not None:
+                self.causes[value] = self._cause(step, inputs, masks, inner)
+        return results
+
+    def _cause(self, step: Step, inputs: list[NDArray], masks: tuple[NDArray, NDArray], inner: list[_Cause]) -> _Cause:
+        is_nan = bool(masks[0].any())
+        bad = masks[0] if is_nan else masks[1]
+
+        def reaches(array: NDArray) -> bool:
+            return not step.node._elementwise or bool((bad & ~np.isfinite(array)).any())
+
+        pairs = zip(step.inputs, inputs, strict=True)
+        given = [self.causes[value] for value, array in pairs if value in self.causes and reaches(array)] + inner
+        alike = next((cause for cause in given if cause.is_nan == is_nan), None)
+        return alike or _Cause(step.origin, is_nan, next(iter(given), None) if is_nan else None)
+
+
+def diagnose(sd: Graph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:
+    """Run the step's forward and backward passes again, on NumPy, and name the first op that made the trouble."""
+    program, leaves = program_for(list(watched), training=True)
+    fed = read_feeds(sd, feeds) | {sd._run_key: np.array(key % 2**64, np.uint64)}
+    arrays = [fed[leaf] if leaf._array is None else leaf.value for leaf in leaves]
+    shapes = {leaf: array.shape for leaf, array in fed.items()}
+    tracer = _Tracer(bind_sizes(sd, shapes, sizes_needed(program)))
+    for leaf, value, array in zip(leaves, program.inputs, arrays, strict=True):
+        tracer._note(value, array, _Cause(leaf, False))
+    tracer.run(program, arrays)
+    for what, value in zip(watched.values(), program.outputs, strict=True):
+        if value in tracer.causes:
+            return _error(tracer.causes[value], what, tracer.sizes)
+    return NotFiniteError(
+        f"{MESSAGE}, so nothing was stored. It is finite in NumPy's order of summing, or on this rank"
+    )
+
+
+def _error(cause: _Cause, what: str, sizes: Bindings) -> NotFiniteError:
+    kind, maker = "a NaN" if cause.is_nan else "an infinity", cause.maker
+    outcome = f"that reached {what}, so nothing was stored"
+    if isinstance(maker, Variable):
+        return NotFiniteError(f"it holds {kind} {outcome}")._locate(_label(maker), source=maker._source)
+    assert maker is not None
+    error = NotFiniteError(f"it made {kind} {outcome}")
+    maker._blame(error, sizes)
+    earlier = cause.infinity.maker if cause.infinity else None
+    if earlier is not None and earlier is not maker:
+        where = f", built at {earlier._source}" if earlier._source else ""
+        error._operands += (f"from an infinity of {_label(earlier)}{where}",)
+    return error
+
+
+def _label(maker: Node | Variable) -> str:
+    return f'{maker.kind} "{maker.name}"' if isinstance(maker, Variable) else f'{maker.op.name} "{maker._label}"'

@@ -1,0 +1,201 @@
+"""The loop over epochs and batches."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from anydiff._running import key_base
+from anydiff.ir import ArgumentError, Variable, shapes
+from anydiff.ir.errors import GradientError
+from anydiff.training.batches import Batch, DataSet, holds_arrays
+from anydiff.training.evaluating import Evaluation
+from anydiff.training.history import History
+from anydiff.training.listeners import Listener, Run
+from anydiff.training.progress import Progress
+from anydiff.training.step import TrainStep, free_name, weights_of
+
+if TYPE_CHECKING:
+    from anydiff._graph import Graph
+
+_HOOKS = ("on_start", "on_step", "on_epoch", "on_end")
+Hooks = dict[str, list[Callable[[Run], Any]]]
+
+
+class Team:
+    """The processes that train together. This one is alone; `distributed.py` has the other kind."""
+
+    share = 0, 1  # this process's rank, and the number of them
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def begin(self, step: TrainStep, data: DataSet) -> None:
+        """Bring all to the same state."""
+
+    def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return batches
+
+    def take_step(self, step: TrainStep, batch: Batch) -> float:
+        return step(batch.arrays).loss
+
+    def on_first(self, run: Run, action: Callable[[], None]) -> None:
+        """Do it on rank 0, and hand its effects to the others."""
+        action()
+
+
+def fit(
+    sd: Graph,
+    data: Any,
+    updater: Any,
+    *,
+    wrt: Any,
+    epochs: int,
+    batch_size: int | None,
+    shuffle: bool,
+    validation: Any,
+    listeners: Any,
+    metrics: Any,
+    progress: bool | None,
+    team: Team,
+) -> History:
+    with team.failing_together():
+        epochs = shapes.as_ints(epochs, 1, "epochs", least=0)[0]
+        shuffle, hooks = shapes.as_flag(shuffle, "shuffle"), _hooks(listeners)
+        if metrics is not None and (validation is None or not isinstance(metrics, tuple | list) or len(metrics) != 2):
+            raise ArgumentError("metrics must be (predictions, labels), and they are scored on the validation data")
+        is_cut_elsewhere = not holds_arrays(data) and holds_arrays(validation)
+        training = DataSet(sd, data, None if is_cut_elsewhere else batch_size, "the data", epochs)
+        unfed = Evaluation(sd, [], *(metrics or (None, None))).unfed
+        size = batch_size if holds_arrays(validation) else None
+        held_out = None if validation is None else DataSet(sd, validation, size, "the validation data", epochs, unfed)
+        step = _step_to_use(sd, updater, wrt)
+        team.begin(step, training)
+        scoring = held_out and (Evaluation(sd, step._losses, *(metrics or (None, None))), held_out)
+        shown = Progress(progress if team.share[0] == 0 else False, step.epoch + epochs)
+        try:
+            return _Loop(Run(sd, step), team, hooks, shown, scoring).run(training, epochs, shuffle)
+        finally:
+            shown.close()
+
+
+def _hooks(listeners: Any) -> Hooks:
+    hooks: Hooks = {name: [] for name in _HOOKS}
+    for listener in listeners if isinstance(listeners, Iterable) else [listeners] if listeners else []:
+        own = {name: getattr(listener, name) for name in _HOOKS if hasattr(listener, name)}
+        if isinstance(listener, type) or not (own or callable(listener)):
+            raise ArgumentError(f"each listener must be an ad.Listener or a function of the run, not {listener!r:.60}")
+        for name, hook in (own or {"on_epoch": listener}).items():
+            if getattr(hook, "__func__", None) is not getattr(Listener, name):
+                hooks[name].append(hook)
+    return hooks
+
+
+def _step_to_use(sd: Graph, updater: Any, wrt: Any) -> TrainStep:
+    used = sorted((step for step in sd.steps.values() if step._place.turn), key=lambda step: -step._place.turn)
+    if isinstance(updater, TrainStep):
+        if updater._sd is not sd or wrt is not None:
+            raise ArgumentError("a step given to fit must be this graph's, and has chosen its weights already")
+        step = updater
+    elif updater is None and not used:
+        raise ArgumentError("the first call of fit needs an updater, such as ad.Adam(1e-3)")
+    elif updater is None and wrt is None and not used[0].name.rpartition("/")[2].startswith("fit"):
+        step = used[0]
+    else:
+        step = _own_step(sd, used, updater, wrt)
+    if not used or step is not used[0]:
+        step._place.turn = 1 + (used[0]._place.turn if used else 0)
+    return step
+
+
+def _own_step(sd: Graph, used: list[TrainStep], updater: Any, wrt: Any) -> TrainStep:
+    """The latest step that has this updater, loss and weights, or else a new one."""
+    if not sd._losses:
+        raise GradientError("the graph has no loss; choose one with sd.set_loss_variables")
+
+    def trained(step: TrainStep) -> set[Variable]:
+        return {weight for weight in step._moments if weight.kind == "variable"}
+
+    if updater is None and wrt is None and used[0]._place.chose_weights:
+        wrt = [weight for weight in used[0]._moments if weight.kind == "variable"]
+    updater, weights = used[0].updater if updater is None else updater, weights_of(sd, sd._losses, wrt)
+    for step in used:
+        if (
+            step.updater == updater
+            and list(map(id, step._losses)) == list(map(id, sd._losses))
+            and trained(step) == set(weights)
+        ):
+            break
+    else:
+        step = sd.train_step(sd._losses, updater, weights, name=free_name(sd, "fit"))
+    step._place.chose_weights = wrt is not None
+    return step
+
+
+class _Loop:
+    def __init__(
+        self, run: Run, team: Team, hooks: Hooks, shown: Progress, scoring: tuple[Evaluation, DataSet] | None
+    ) -> None:
+        self._run, self._team, self._hooks, self._shown, self._scoring = run, team, hooks, shown, scoring
+
+    def _tell(self, name: str) -> None:
+        def call_all() -> None:
+            for hook in self._hooks[name]:
+                hook(self._run)
+
+        if self._hooks[name]:
+            self._team.on_first(self._run, call_all)
+
+    def run(self, data: DataSet, epochs: int, shuffle: bool) -> History:
+        run = self._run
+        self._tell("on_start")
+        for _ in range(epochs):
+            if not run._stopped:
+                self._epoch(data, shuffle)
+        self._tell("on_end")
+        return run.history
+
+    def _epoch(self, data: DataSet, shuffle: bool) -> None:
+        run, step, place, began = self._run, self._run.step, self._run.step._place, time.perf_counter()
+        if place.examples != data.examples:  # other data, so there is nothing to carry on with
+            place.examples, place.position, place.loss_total, place.loss_weight = data.examples, 0, 0.0, 0.0
+        seed = [key_base(run.sd.seed, f"shuffle/{step.name}"), place.epoch] if shuffle else None
+        rate = step.scheduled_rate
+        self._shown.begin_epoch(run, data.batches_left(place.position))
+        for batch in self._team.in_step(data.batches(place.position, seed, self._team.share)):
+            self._take_step(batch)
+            self._shown.advance(run)
+            self._tell("on_step")
+            if run._stopped and data.batches_left(place.position) != 0:
+                return
+        run.figures = {"loss": place.loss_total / place.loss_weight if place.loss_weight else math.nan}
+        if self._scoring:
+            self._team.on_first(run, self._validate)
+        run.figures |= {"learning_rate": rate, "seconds": time.perf_counter() - began}
+        place.epoch, place.position, place.loss_total, place.loss_weight = place.epoch + 1, 0, 0.0, 0.0
+        run._records.append(run.figures)
+        self._shown.end_epoch(run)
+        self._tell("on_epoch")
+
+    def _take_step(self, batch: Batch) -> None:
+        run, place, count = self._run, self._run.step._place, self._run.step.count
+        try:
+            run.loss = self._team.take_step(run.step, batch)
+            place.loss_total, place.loss_weight = (
+                place.loss_total + run.loss * batch.size,
+                place.loss_weight + batch.size,
+            )
+            place.position = batch.end
+        except KeyboardInterrupt:
+            if run.step.count != count:  # it came just after the step was stored
+                place.position = batch.end
+            raise
+
+    def _validate(self) -> None:
+        assert self._scoring is not None
+        loss, scores = self._scoring[0].run(self._scoring[1])
+        figures: dict[str, Any] = {"loss": loss, **({} if scores is None else scores.scalars())}
+        self._run.figures |= {f"validation_{key}": value for key, value in figures.items() if key != "count"}

@@ -1,0 +1,199 @@
+"""What `fit` tells listeners, and the listeners that come with it."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from anydiff.ir import ArgumentError, shapes
+from anydiff.ir.errors import FormatError, UnknownNameError
+from anydiff.serialization.files import PathLike, as_path, replacing, writable_path
+from anydiff.training.history import History
+
+if TYPE_CHECKING:
+    from anydiff._graph import Graph
+    from anydiff.training.step import TrainStep
+
+_BETTER_WHEN_HIGHER = ("accuracy", "precision", "recall", "f1", "auroc", "r2")
+
+
+class Run:
+    """One call of `fit`, as listeners see it."""
+
+    def __init__(self, sd: Graph, step: TrainStep) -> None:
+        self.sd, self.step = sd, step
+        self.loss = math.nan  # of the latest batch
+        self.figures: dict[str, float] = {}  # of the latest epoch; a listener may add its own
+        self._records: list[dict[str, float]] = []
+        self._first_epoch = step.epoch + 1
+        self._stopped = False
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished, those of earlier calls included."""
+        return self.step.epoch
+
+    @property
+    def history(self) -> History:
+        return History(self._records, self._first_epoch)
+
+    def stop(self) -> None:
+        """End the call before the next batch. A later call carries on from there."""
+        self._stopped = True
+
+
+class Listener:
+    """Subclass it, and override what you need. A plain function of the `Run` is called after each epoch."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first batch."""
+
+    def on_step(self, run: Run) -> None:
+        """After each batch."""
+
+    def on_epoch(self, run: Run) -> None:
+        """After each epoch, and its validation."""
+
+    def on_end(self, run: Run) -> None:
+        """After the last epoch, or a stop. It is not called after an error."""
+
+
+class _Best:
+    def __init__(self, monitor: str | None, mode: str | None, min_delta: float) -> None:
+        shapes.require_choice(mode, "mode", None, "min", "max")
+        shapes.require_range(min_delta, "min_delta", 0)
+        self._monitor, self._min_delta = monitor, min_delta
+        self._sign = -1 if mode == "max" or (mode is None and str(monitor).endswith(_BETTER_WHEN_HIGHER)) else 1
+        self._least = math.inf
+
+    def is_beaten(self, run: Run) -> bool:
+        key = self._monitor or ("validation_loss" if "validation_loss" in run.figures else "loss")
+        if key not in run.figures:
+            raise UnknownNameError(f"there is no {key!r} to monitor; the figures are: {', '.join(run.figures)}")
+        value = self._sign * run.figures[key]
+        is_better = value < self._least - self._min_delta
+        self._least = value if is_better else self._least
+        return is_better
+
+
+class Checkpoint(Listener):
+    """Saves the graph after each epoch, and after `every_steps` batches too if that is given.
+
+    `{epoch}` and `{step}` in the path are replaced by their counts. With `monitor`, such as
+    "validation_loss", it saves only after an epoch that is the best so far.
+    """
+
+    def __init__(
+        self, path: PathLike, *, every_steps: int | None = None, monitor: str | None = None, mode: str | None = None
+    ) -> None:
+        if every_steps is not None and monitor is not None:
+            raise ArgumentError("give every_steps or monitor, not both: a figure is only known after an epoch")
+        self._path = os.fspath(as_path(path))
+        self._every = None if every_steps is None else shapes.as_ints(every_steps, 1, "every_steps")[0]
+        self._best = None if monitor is None else _Best(monitor, mode, 0)
+
+    def _target(self, run: Run) -> Path:
+        target = Path(self._path.replace("{epoch}", str(run.epoch)).replace("{step}", str(run.step.count)))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target
+
+    def on_start(self, run: Run) -> None:
+        writable_path(self._target(run))
+
+    def on_step(self, run: Run) -> None:
+        if self._every and run.step.count % self._every == 0:
+            run.sd.save(self._target(run))
+
+    def on_epoch(self, run: Run) -> None:
+        if self._best is None or self._best.is_beaten(run):
+            run.sd.save(self._target(run))
+
+
+class EarlyStopping(Listener):
+    """Stops once `patience` epochs in a row have not improved on the best `monitor` by more than `min_delta`.
+
+    By default that is the validation loss, or else the loss. `mode` is "min" or "max", by default as the
+    name suggests. With `restore_best`, the call ends with the variables and states of the best epoch.
+    """
+
+    def __init__(
+        self,
+        patience: int = 3,
+        *,
+        monitor: str | None = None,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+        restore_best: bool = False,
+    ) -> None:
+        self._patience = shapes.as_ints(patience, 1, "patience", least=0)[0]
+        self._settings, self._restores = (monitor, mode, min_delta), shapes.as_flag(restore_best, "restore_best")
+        self._start()
+
+    def _start(self) -> None:
+        self._best, self._waited = _Best(*self._settings), 0
+        self._values: dict[Any, Any] = {}
+        self.best_epoch: int | None = None
+
+    def on_start(self, run: Run) -> None:
+        self._start()
+
+    def on_epoch(self, run: Run) -> None:
+        if self._best.is_beaten(run):
+            self._waited, self.best_epoch = 0, run.epoch
+            stored = run.sd.variables("variable") + run.sd.variables("state") if self._restores else []
+            self._values = {variable: variable.value for variable in stored}
+        else:
+            self._waited += 1
+            if self._waited >= self._patience:
+                run.stop()
+
+    def on_end(self, run: Run) -> None:
+        run.sd.set_values(self._values, strict=False)
+
+
+class CsvLog(Listener):
+    """Writes a row of figures for each epoch. The rows of a file that is there already are kept."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = as_path(path)
+
+    def on_start(self, run: Run) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        writable_path(self._path)
+        self._read()
+
+    def _read(self) -> tuple[list[list[str]], str]:
+        """The rows, and the delimiter, which a spreadsheet may have changed."""
+        data = self._path.read_bytes() if self._path.exists() else b""
+        try:
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            for delimiter in ",;\t":
+                rows = [row for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter) if any(row)]
+                if not rows or rows[0][0].strip().lower() == "epoch":
+                    return rows, delimiter
+        except (UnicodeError, csv.Error):
+            pass
+        raise FormatError(f'{self._path} is not a log of epochs, in UTF-8 with "epoch" first; choose another path')
+
+    def on_epoch(self, run: Run) -> None:
+        rows, delimiter = self._read()
+        header, *body = rows or [["epoch"]]
+        figures = {_as_text(key): value for key, value in {"epoch": run.epoch, **run.figures}.items()}
+        columns = [name.strip() for name in ["epoch", *header[1:]]]
+        added = [name for name in figures if name not in columns]
+        text = io.StringIO()
+        padded = [row + [""] * (len(header) + len(added) - len(row)) for row in body]
+        table: list[list[Any]] = [header + added, *padded, [figures.get(name, "") for name in columns + added]]
+        csv.writer(text, delimiter=delimiter).writerows(table)
+        with replacing(self._path) as file:
+            file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def _as_text(cell: Any) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    text = str(cell).strip()
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
