@@ -2,31 +2,125 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 from anydiff.ir import Builder, Variable, dtypes
 from anydiff.serialization.onnx_import.table import Call, rule
 
+_LOWER_CASE = (
+    *("Abs", "Sign", "Ceil", "Floor", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Add", "Equal", "Less", "Greater"),
+)
 _SAME_AS_OURS = {
-    "Add": "add",
+    **{op_type: op_type.lower() for op_type in _LOWER_CASE},
     "Sub": "subtract",
     "Mul": "multiply",
-    "Equal": "equal",
+    "Neg": "negative",
+    "Round": "rint",
+    "LessOrEqual": "less_equal",
+    "GreaterOrEqual": "greater_equal",
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "logical_xor",
+    "Not": "logical_not",
 }
 
 
 @rule(*_SAME_AS_OURS)
 def same_as_ours(sd: Builder, node: Call, *operands: Variable) -> Variable:
-    result: Variable = sd.apply(_SAME_AS_OURS[node.op_type], *operands)
+    result: Variable = getattr(sd.math, _SAME_AS_OURS[node.op_type])(*operands)
     return result
+
+
+def as_float(x: Variable) -> Variable:
+    """`x` in a dtype that is safe for intermediate results."""
+    return x.graph.as_variable(x, dtypes.widened(x.dtype) if dtypes.is_float(x.dtype) else dtypes.float64)
+
+
+@rule("Erf")
+def erf(sd: Builder, node: Call, x: Variable) -> Variable:
+    return sd.as_variable(sd.math.erf(as_float(x)), x.dtype)
+
+
+@rule("IsInf")
+def is_infinite(sd: Builder, node: Call, x: Variable) -> Variable:
+    if node["detect_negative"] and node["detect_positive"]:
+        return sd.math.isinf(x)
+    if node["detect_negative"] or node["detect_positive"]:
+        return sd.math.equal(x, math.inf if node["detect_positive"] else -math.inf)
+    return sd.zeros_like(x, "bool")
+
+
+def _cannot_be_negative(node: Call, x: Variable) -> bool:
+    return dtypes.kind_of(x.dtype) == "uint" or node.is_nonnegative(x)
+
+
+def truncated_quotient(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+    """ONNX rounds an integer division toward zero, and we round it down."""
+    if not _cannot_be_negative(node, b):
+        return a // b + sd.as_variable((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
+    if _cannot_be_negative(node, a):
+        return a // b
+    # With no comparison in it, this stays a dim if `a` is one.
+    return sd.math.maximum(a, 0) // b + (sd.math.minimum(a, 0) + (b - 1)) // b
 
 
 @rule("Div")
 def divide(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
-    if dtypes.is_float(a.dtype):
-        return a / b
-    floored = a // b
-    if dtypes.kind_of(a.dtype) == "uint" or (node.is_nonnegative(a) and node.is_nonnegative(b)):
-        return floored
-    return sd.where((floored < 0) & (floored * b != a), floored + 1, floored)  # ONNX rounds toward zero
+    return a / b if dtypes.is_float(a.dtype) else truncated_quotient(sd, node, a, b)
+
+
+@rule("Mod")
+def modulo(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+    if not node.choice("fmod", 0, 1):
+        return a % b
+    if not dtypes.is_float(a.dtype):
+        return a - truncated_quotient(sd, node, a, b) * b
+    sign = sd.as_variable(sd.where(a < 0, -1, 1), a.dtype)
+    return sign * ((sign * a) % abs(b))
+
+
+@rule("Pow")
+def power(sd: Builder, node: Call, x: Variable, exponent: Variable) -> Variable:
+    known = node.peek(exponent) if exponent.size == 1 and exponent.ndim <= x.ndim else None
+    if known is not None and abs(number := float(known.item())) <= 64 and x.dtype.type(abs(number)) == abs(number):
+        return x ** (number if dtypes.is_float(x.dtype) else int(number))  # small powers compile to products
+    if x.dtype == exponent.dtype:
+        return x**exponent
+    wide = dtypes.float64 if dtypes.is_float(x.dtype) or dtypes.is_float(exponent.dtype) else dtypes.int64
+    return sd.as_variable(sd.as_variable(x, wide) ** sd.as_variable(exponent, wide), x.dtype)
+
+
+@rule("Min", "Max")
+def extreme(sd: Builder, node: Call, *operands: Variable) -> Variable:
+    return functools.reduce(sd.math.minimum if node.op_type == "Min" else sd.math.maximum, operands)
+
+
+@rule("Sum", "Mean")
+def total(sd: Builder, node: Call, *operands: Variable) -> Variable:
+    result = functools.reduce(sd.math.add, (sd.as_variable(x, dtypes.widened(x.dtype)) for x in operands))
+    return sd.as_variable(result / len(operands) if node.op_type == "Mean" else result, operands[0].dtype)
+
+
+@rule("Clip")
+def clip(sd: Builder, node: Call, x: Variable, low: Variable | None, high: Variable | None) -> Variable:
+    def bound(name: str, operand: Variable | None) -> Variable | None:
+        if name in node:
+            return sd.as_variable(sd.as_variable(node[name], "float32"), x.dtype)
+        return None if operand is None else as_scalar(operand)
+
+    low, high = bound("min", low), bound("max", high)
+    if dtypes.is_float(x.dtype):
+        return sd.math.clip(x, low, high)
+    x = x if low is None else sd.math.maximum(x, low)  # these, unlike `clip`, keep a dim a dim
+    return x if high is None else sd.math.minimum(x, high)
+
+
+def as_scalar(operand: Variable) -> Variable:
+    """Files often hold a vector of one element where ONNX asks for a scalar."""
+    return operand.reshape(()) if operand.ndim else operand
 
 
 @rule("Cast")

@@ -1,0 +1,39 @@
+"""Matrix products and determinants."""
+
+from __future__ import annotations
+
+from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.serialization.onnx_import.rules.arithmetic import as_float
+from anydiff.serialization.onnx_import.table import Call, rule
+
+
+@rule("MatMul")
+def matmul(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+    return sd.as_variable(a @ b, a.dtype)
+
+
+def _scaled(x: Variable, factor: float) -> Variable:
+    if factor == 1:
+        return x
+    return x * int(factor) if dtypes.kind_of(x.dtype) == "int" and factor.is_integer() else as_float(x) * factor
+
+
+@rule("Gemm")
+def gemm(sd: Builder, node: Call, a: Variable, b: Variable, c: Variable | None) -> Variable:
+    shapes.require_rank(a.shape, "A", 2)
+    shapes.require_rank(b.shape, "B", 2)
+    left, right = (sd.as_variable(x, dtypes.widened(x.dtype)) for x in (a, b))
+    y = _scaled(sd.matmul(left, right, trans_a=bool(node["transA"]), trans_b=bool(node["transB"])), node["alpha"])
+    if c is not None and node["beta"] != 0:
+        y = y + sd.broadcast_to(_scaled(c, node["beta"]), y.shape)
+    return sd.as_variable(y, a.dtype)
+
+
+@rule("Einsum")
+def einsum(sd: Builder, node: Call, *operands: Variable) -> Variable:
+    return sd.as_variable(sd.einsum(node["equation"], *operands), operands[0].dtype)
+
+
+@rule("Det")
+def determinant(sd: Builder, node: Call, x: Variable) -> Variable:
+    return sd.as_variable(sd.linalg.det(as_float(x)), x.dtype)
