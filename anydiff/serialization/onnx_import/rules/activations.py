@@ -1,0 +1,106 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.ops.conversion import with_shape
+from anydiff.ops.creation import positions_along
+from anydiff.serialization.onnx_import.rules.shapes import as_matrix
+from anydiff.serialization.onnx_import.table import Call, rule
+
+# From here on, softplus(x) is x in float64.
+SOFTPLUS_IS_LINEAR = 40.0
+
+# Our op, and the attributes that it takes in order.
+_SAME_AS_OURS = {
+    "Relu": ("relu",),
+    "Sigmoid": ("sigmoid",),
+    "HardSwish": ("hard_swish",),
+    "Softsign": ("softsign",),
+    "Mish": ("mish",),
+    "Elu": ("elu", "alpha"),
+    "Celu": ("celu", "alpha"),
+    "LeakyRelu": ("leaky_relu", "alpha"),
+    "Gelu": ("gelu", "approximate"),
+}
+
+
+def widened(x: Variable) -> Variable:
+    """A formula of several ops runs in float32 when given a narrower float, and is rounded once at the end."""
+    return x.graph.as_variable(x, dtypes.widened(x.dtype))
+
+
+@rule(*_SAME_AS_OURS)
+def same_as_ours(sd: Builder, node: Call, x: Variable) -> Variable:
+    name, *attributes = _SAME_AS_OURS[node.op_type]
+    result: Variable = getattr(sd.nn, name)(x, *(node[attribute] for attribute in attributes))
+    return result
+
+
+@rule("Softplus")
+def softplus(sd: Builder, node: Call, x: Variable) -> Variable:
+    return sd.nn.softplus(x, threshold=SOFTPLUS_IS_LINEAR)
+
+
+@rule("Selu")
+def selu(sd: Builder, node: Call, x: Variable) -> Variable:
+    return sd.as_variable(sd.nn.elu(widened(x), node["alpha"]) * node["gamma"], x.dtype)
+
+
+@rule("PRelu")
+def prelu(sd: Builder, node: Call, x: Variable, slope: Variable) -> Variable:
+    if node.opset < 7 and slope.ndim == 1:  # one for each channel
+        return sd.nn.prelu(x, slope)
+    return sd.where(x > 0, x, x * sd.broadcast_to(slope, x.shape))
+
+
+def hard_sigmoid_of(x: Variable, alpha: float, beta: float) -> Variable:
+    return x.graph.as_variable(x.graph.nn.hard_tanh(widened(x) * alpha + beta, 0, 1), x.dtype)
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(sd: Builder, node: Call, x: Variable) -> Variable:
+    return hard_sigmoid_of(x, node["alpha"], node["beta"])
+
+
+@rule("ThresholdedRelu")
+def thresholded_relu(sd: Builder, node: Call, x: Variable) -> Variable:
+    return sd.where(widened(x) > node["alpha"], x, 0)
+
+
+@rule("Shrink")
+def shrink(sd: Builder, node: Call, x: Variable) -> Variable:
+    real = widened(x) if dtypes.is_float(x.dtype) else x.astype("float64")
+    bias, limit = node["bias"], node["lambd"]
+    return sd.as_variable(sd.where(real < -limit, real + bias, sd.where(real > limit, real - bias, 0)), x.dtype)
+
+
+def _swish(sd: Builder, x: Variable, alpha: float) -> Variable:
+    return sd.nn.silu(x) if alpha == 1 else x * sd.nn.sigmoid(x * alpha)
+
+
+@rule("Swish")
+def swish(sd: Builder, node: Call, x: Variable) -> Variable:
+    return sd.as_variable(_swish(sd, widened(x), node["alpha"]), x.dtype)
+
+
+@rule("SwiGLU", "GeGLU")
+def gated_unit(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+    x = widened(a)
+    gate = _swish(sd, x, node["alpha"]) if node.op_type == "SwiGLU" else sd.nn.gelu(x, node["approximate"])
+    return sd.as_variable(gate * widened(with_shape(sd, b, a.shape, "B")), a.dtype)
+
+
+def _hardmax(x: Variable, axis: int) -> Variable:
+    sd, axis = x.graph, shapes.as_axis(axis, x.ndim)
+    if x.shape[axis] == 0:
+        return x
+    return (positions_along(sd, x.shape[axis], axis, x.ndim) == sd.argmax(x, axis, keepdims=True)).astype(x.dtype)
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax")
+def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
+    along = {"Softmax": sd.nn.softmax, "LogSoftmax": sd.nn.log_softmax}.get(node.op_type) or _hardmax
+    if node.opset >= 13 or node["axis"] in (-1, x.ndim - 1):
+        return along(x, node["axis"])
+    return along(as_matrix(x, node["axis"]), 1).reshape(x.shape)  # older opsets take all the axes from there on
