@@ -6,6 +6,7 @@ import functools
 import math
 
 from anydiff.ir import Builder, Variable, dtypes
+from anydiff.serialization.onnx_import.rules.activations import widened
 from anydiff.serialization.onnx_import.table import Call, rule
 
 _LOWER_CASE = (
@@ -36,7 +37,7 @@ def same_as_ours(sd: Builder, node: Call, *operands: Variable) -> Variable:
 
 def as_float(x: Variable) -> Variable:
     """`x` in a dtype that is safe for intermediate results."""
-    return x.graph.as_variable(x, dtypes.widened(x.dtype) if dtypes.is_float(x.dtype) else dtypes.float64)
+    return widened(x) if dtypes.is_float(x.dtype) else x.astype("float64")
 
 
 @rule("Erf")
@@ -100,7 +101,7 @@ def extreme(sd: Builder, node: Call, *operands: Variable) -> Variable:
 
 @rule("Sum", "Mean")
 def total(sd: Builder, node: Call, *operands: Variable) -> Variable:
-    result = functools.reduce(sd.math.add, (sd.as_variable(x, dtypes.widened(x.dtype)) for x in operands))
+    result = functools.reduce(sd.math.add, map(widened, operands))
     return sd.as_variable(result / len(operands) if node.op_type == "Mean" else result, operands[0].dtype)
 
 

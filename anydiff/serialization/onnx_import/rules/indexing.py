@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from anydiff.ir import Builder, Variable, shapes
+from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.ir.errors import FormatError
+from anydiff.ops._families import to_wide_integer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range, indices_along
@@ -28,15 +29,30 @@ def gather_elements(sd: Builder, node: Call, x: Variable, indices: Variable) -> 
     return sd._core.gather_at(x, _element_places(sd, node, x, indices))
 
 
-def _scatter_mode(node: Call) -> str:
-    mode: str = node.choice("reduction", "none", "add", "mul", "min", "max")
-    return "set" if mode == "none" else mode
+def _scattered_mean(sd: Builder, x: Variable, places: list[Variable], updates: Variable) -> Variable:
+    """Each element of `x` counts once, with all the updates that reach it."""
+    exact = dtypes.float64 if dtypes.is_float(x.dtype) else to_wide_integer(x.dtype)
+    x, updates = sd.as_variable(x, exact), sd.as_variable(updates, exact)
+    counts = sd._core.scatter_at(sd.ones_like(x), places, sd.as_variable(1, exact), "add")
+    if dtypes.is_float(exact):
+        return sd._core.scatter_at(x, places, updates, "add") / counts
+    # Quotients and remainders are added apart, so that no sum overflows.
+    divisors = sd._core.gather_at(counts, places)
+    wholes = sd._core.scatter_at(x // counts, places, updates // divisors, "add")
+    return wholes + sd._core.scatter_at(x % counts, places, updates % divisors, "add") // counts
+
+
+def _scattered(sd: Builder, node: Call, x: Variable, places: list[Variable], updates: Variable) -> Variable:
+    mode = node.choice("reduction", "none", "add", "mul", "min", "max", "mean")
+    if mode == "mean":
+        return sd.as_variable(_scattered_mean(sd, x, places, updates), x.dtype)
+    return sd._core.scatter_at(x, places, updates, "set" if mode == "none" else mode)
 
 
 @rule("Scatter", "ScatterElements")
 def scatter_elements(sd: Builder, node: Call, x: Variable, indices: Variable, updates: Variable) -> Variable:
     updates = with_shape(sd, updates, indices.shape, "updates")
-    return sd._core.scatter_at(x, _element_places(sd, node, x, indices), updates, _scatter_mode(node))
+    return _scattered(sd, node, x, _element_places(sd, node, x, indices), updates)
 
 
 def _with_depth(sd: Builder, indices: Variable, depth: int) -> Variable:
@@ -51,11 +67,12 @@ def gather_nd(sd: Builder, node: Call, x: Variable, indices: Variable) -> Variab
 
 @rule("ScatterND")
 def scatter_nd(sd: Builder, node: Call, x: Variable, indices: Variable, updates: Variable) -> Variable:
-    depth = indices.shape[-1]
-    if not isinstance(depth, int):
-        depth = x.ndim + indices.ndim - 1 - updates.ndim
+    depth = x.ndim + indices.ndim - 1 - updates.ndim
+    indices = _with_depth(sd, indices, depth)
     updates = with_shape(sd, updates, indices.shape[:-1] + x.shape[depth:], "updates")
-    return sd.scatter_nd(x, _with_depth(sd, indices, depth), updates, mode=_scatter_mode(node))
+    if depth == 0:  # each update is for the whole of `x`
+        return _scattered(sd, node, x.expand_dims(0), [sd.zeros(indices.shape[:-1], "int64")], updates)[0]
+    return _scattered(sd, node, x, sd.unstack(indices, -1), updates)
 
 
 @rule("TensorScatter")

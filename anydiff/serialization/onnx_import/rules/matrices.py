@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.serialization.onnx_import.rules.activations import widened
 from anydiff.serialization.onnx_import.rules.arithmetic import as_float
 from anydiff.serialization.onnx_import.table import Call, rule
 
@@ -20,10 +21,10 @@ def _scaled(x: Variable, factor: float) -> Variable:
 
 @rule("Gemm")
 def gemm(sd: Builder, node: Call, a: Variable, b: Variable, c: Variable | None) -> Variable:
-    shapes.require_rank(a.shape, "A", 2)
+    shapes.require_rank(a.shape, "A", 2 if node.opset < 29 else 1, or_more=node.opset >= 29)
     shapes.require_rank(b.shape, "B", 2)
-    left, right = (sd.as_variable(x, dtypes.widened(x.dtype)) for x in (a, b))
-    y = _scaled(sd.matmul(left, right, trans_a=bool(node["transA"]), trans_b=bool(node["transB"])), node["alpha"])
+    product = sd.matmul(widened(a), widened(b), bool(node["transA"] and a.ndim > 1), bool(node["transB"]))
+    y = _scaled(product, node["alpha"])
     if c is not None and node["beta"] != 0:
         y = y + sd.broadcast_to(_scaled(c, node["beta"]), y.shape)
     return sd.as_variable(y, a.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from anydiff.ir import Builder, Dim, Variable, dtypes, shapes
 from anydiff.ops.reductions import count_over
+from anydiff.serialization.onnx_import.rules.activations import widened
 from anydiff.serialization.onnx_import.rules.arithmetic import as_float, truncated_quotient
 from anydiff.serialization.onnx_import.rules.shapes import axes_of, length_of
 from anydiff.serialization.onnx_import.table import Call, rule, same_rank
@@ -27,10 +28,6 @@ def _reduced_axes(node: Call, x: Variable, axes: Variable | None) -> tuple[int, 
     if not given:
         return () if node["noop_with_empty_axes"] else tuple(range(x.ndim))
     return tuple(sorted({shapes.as_axis(axis, x.ndim) for axis in given}))
-
-
-def _widened(x: Variable) -> Variable:
-    return x.graph.as_variable(x, dtypes.widened(x.dtype))
 
 
 def _mean(sd: Builder, node: Call, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
@@ -68,7 +65,7 @@ _REDUCTIONS: dict[str, _Reduce] = {
     "ReduceMin": _extreme,
     "ReduceL1": lambda sd, node, x, *how: abs(x).sum(*how),
     "ReduceL2": _length,
-    "ReduceSumSquare": lambda sd, node, x, *how: sd.math.square(_widened(x)).sum(*how),
+    "ReduceSumSquare": lambda sd, node, x, *how: sd.math.square(widened(x)).sum(*how),
     "ReduceLogSum": lambda sd, node, x, *how: sd.math.log(as_float(x).sum(*how)),
     "ReduceLogSumExp": lambda sd, node, x, *how: sd.math.logsumexp(as_float(x), *how),
 }
