@@ -2,6 +2,7 @@
 
 It works on our primitives, so no ONNX op needs a second, symbolic rule. A value is an ordinary array
 if all of it is known, and otherwise an array of objects: numbers, dims, ratios and `UNKNOWN`.
+A truth that depends on sizes is a dim that is 0 or 1.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ class _Ratio(NamedTuple):
 
 def _is_small(variable: Variable) -> bool:
     return all(isinstance(size, int) for size in variable.shape) and (
-        math.prod(max(size, 1) for size in variable.shape) <= _MOST_ELEMENTS  # type: ignore[misc]
+        math.prod(max(size, 1) for size in variable.shape) <= _MOST_ELEMENTS
     )
 
 
@@ -53,13 +54,14 @@ class Evaluator:
         self._known: dict[Variable, Known | None] = {}
         self.sizes: set[Dim] = set()  # those of some array, and so not negative
         self._elementwise: dict[str, Callable[..., Any]] = {
-            "add": _on_sizes(operator.add),
-            "subtract": _on_sizes(operator.sub),
+            "add": functools.partial(_add, operator.add),
+            "subtract": functools.partial(_add, operator.sub),
             "negative": _on_sizes(operator.neg),
             "floor_divide": _on_sizes(operator.floordiv),
             "mod": _on_sizes(operator.mod),
             "multiply": _multiply,
             "divide": _divide,
+            "power": _on_sizes(lambda x, b: x**b if isinstance(b, int) and 0 <= b <= 4 else UNKNOWN),
             "floor": lambda x: _Ratio(x.size // x.denominator) if isinstance(x, _Ratio) else UNKNOWN,
             "ceil": lambda x: _Ratio(-(-x.size // x.denominator)) if isinstance(x, _Ratio) else UNKNOWN,
             "maximum": _on_sizes(dims.maximum),
@@ -70,10 +72,12 @@ class Evaluator:
             "less_equal": _on_sizes(lambda a, b: self._less(a, b + 1)),
             "greater_equal": _on_sizes(lambda a, b: self._less(b, a + 1)),
             "equal": _on_sizes(self._equal),
-            "not_equal": _on_sizes(lambda a, b: _negated(self._equal(a, b))),
-            "logical_and": lambda a, b: False if a is False or b is False else UNKNOWN,
-            "logical_or": lambda a, b: True if a is True or b is True else UNKNOWN,
-            "where": lambda chosen, a, b: (a if a == b else UNKNOWN) if chosen is UNKNOWN else a if chosen else b,
+            "not_equal": _on_sizes(lambda a, b: 1 - self._equal(a, b)),
+            "logical_not": _on_sizes(lambda x: 1 - x),
+            "logical_and": lambda a, b: False if False in (a, b) else _on_sizes(operator.mul)(a, b),
+            "logical_or": lambda a, b: True if True in (a, b) else _on_sizes(dims.maximum)(a, b),
+            "logical_xor": _on_sizes(lambda a, b: a + b - 2 * a * b),
+            "where": _where,
         }
 
     def value(self, variable: Variable) -> Known | None:
@@ -92,10 +96,12 @@ class Evaluator:
         return dims._never_negative(size) or size in self.sizes or (whole in self.sizes and size - whole >= 0)
 
     def _less(self, a: Any, b: Any) -> Any:
-        return True if self.is_nonnegative(b - a - 1) else False if self.is_nonnegative(a - b) else UNKNOWN
+        if self.is_nonnegative(b - a - 1):
+            return True
+        return False if self.is_nonnegative(a - b) else dims.minimum(dims.maximum(b - a, 0), 1)
 
     def _equal(self, a: Any, b: Any) -> Any:
-        return True if a == b else False if self._less(a, b) is True or self._less(b, a) is True else UNKNOWN
+        return False if True in (orders := (self._less(a, b), self._less(b, a))) else 1 - sum(orders)
 
     def _evaluate(self, nodes: Sequence[Node], known: dict[Variable, Known | None]) -> None:
         for node in nodes:
@@ -153,7 +159,7 @@ class Evaluator:
         if not any(map(_is_symbolic, items)):
             arrays = [np.asarray(item, x.dtype) for item, x in zip(items, node.inputs, strict=True)]
             return _kernel(node, arrays, {}).item()
-        return self._elementwise.get(node.op.name, lambda *_: UNKNOWN)(*items)
+        return self._elementwise[node.op.name](*items) if node.op.name in self._elementwise else UNKNOWN
 
     def _reduced(self, node: Node, form: forms.Reduce, array: NDArray) -> NDArray | None:
         if dtypes.is_float(node.outputs[0].dtype):
@@ -166,7 +172,7 @@ class Evaluator:
         combine = np.frompyfunc(lambda a, b: (symbolic if _is_symbolic(a) or _is_symbolic(b) else plain)(a, b), 2, 1)
         for axis in node.attributes["axis"]:
             array = combine.reduce(array, axis, keepdims=True)
-        return array.reshape(node.outputs[0].shape)  # type: ignore[arg-type]
+        return array.reshape(node.outputs[0].shape)
 
 
 def _look_up(variable: Variable, known: Mapping[Variable, Known | None]) -> Known | None:
@@ -174,7 +180,7 @@ def _look_up(variable: Variable, known: Mapping[Variable, Known | None]) -> Know
         return None
     if variable.kind == "constant" and variable._array is not None:
         return Known(variable._array, frozenset(() if variable._is_literal else [variable]))
-    return known.get(variable) or Known(np.full(variable.shape, UNKNOWN, object))  # type: ignore[type-var]
+    return known.get(variable) or Known(np.full(variable.shape, UNKNOWN, object))
 
 
 def _objects(array: NDArray) -> Any:
@@ -201,8 +207,24 @@ def _on_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *items: function(*items) if all(isinstance(item, int | Dim) for item in items) else UNKNOWN
 
 
-def _negated(truth: Any) -> Any:
-    return truth if truth is UNKNOWN else not truth
+def _where(chosen: Any, a: Any, b: Any) -> Any:
+    if not _is_symbolic(chosen):
+        return a if chosen else b
+    return a if a == b else _on_sizes(lambda chosen, a, b: b + chosen * (a - b))(chosen, a, b)
+
+
+def _add(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """A sum or a difference."""
+    if not isinstance(a, _Ratio) and not isinstance(b, _Ratio):
+        return _on_sizes(function)(a, b)
+    terms = [(int(x), 1) if isinstance(x, float) and x.is_integer() and abs(x) < 2**16 else x for x in (a, b)]
+    if not all(isinstance(term, tuple) for term in terms):
+        return UNKNOWN
+    (left, under_left), (right, under_right) = terms
+    size, denominator = function(left * under_right, right * under_left), under_left * under_right
+    if denominator & (denominator - 1):  # only a quotient by a power of two is exact
+        return UNKNOWN
+    return _Ratio(size, denominator) if isinstance(size, Dim) else size / denominator
 
 
 def _multiply(a: Any, b: Any) -> Any:
@@ -216,6 +238,8 @@ def _multiply(a: Any, b: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Any:
+    if b in (0.5, 0.25, 0.125):
+        return _multiply(a, 1 / b)
     is_plain = isinstance(a, _Ratio) and a.denominator == 1 and isinstance(b, float) and b >= 1 and b.is_integer()
     return _Ratio(a.size, int(b)) if is_plain else UNKNOWN
 
@@ -229,4 +253,7 @@ def _converted(item: Any, output: Variable, evaluator: Evaluator) -> Any:
     if dtypes.is_float(output.dtype):
         return ratio
     is_exact = ratio.denominator == 1 and dtypes.kind_of(output.dtype) == "int"
-    return ratio.size // ratio.denominator if is_exact or evaluator.is_nonnegative(ratio.size) else UNKNOWN
+    if is_exact or evaluator.is_nonnegative(ratio.size):
+        return ratio.size // ratio.denominator
+    above, below = (dims.maximum(size, 0) // ratio.denominator for size in (ratio.size, -ratio.size))
+    return above - below if dtypes.kind_of(output.dtype) == "int" else UNKNOWN
