@@ -146,7 +146,8 @@ class Importer:
 
     def define(self, name: str, value: Any, scope: Scope) -> None:
         if isinstance(value, Variable):
-            self._static.sizes.update(size for size in value.shape if isinstance(size, Dim))
+            if self.sd._frame is self.sd._root:  # a size in a body that does not run may be negative
+                self._static.sizes.update(size for size in value.shape if isinstance(size, Dim))
             if scope is self.root and scope.stores and not (value._name == name and value in self.sd):
                 holds_state = value._holds_state
                 value = self.sd._named(value if value in self.sd else self.sd.identity(value), name)
