@@ -156,10 +156,13 @@ class Call:
     def sizes(self, variable: Variable) -> tuple[Size, ...]:
         """An operand of counts, none of them negative. One that depends on data becomes a dim that does."""
         flat, sd = variable.reshape(-1), variable.graph
-        return tuple(
-            sd._core.count_up(flat[place].astype("int64")).shape[0] if size is None else size
-            for place, size in enumerate(self.symbolic(variable))
-        )
+
+        def counted(place: int) -> Size:
+            message = f"{self.op_type} cannot take the size {{value}}"
+            count = sd._core.check_index(flat[place].astype("int64"), 2**60, wrap=False, message=message)
+            return sd._core.count_up(count).shape[0]
+
+        return tuple(counted(place) if size is None else size for place, size in enumerate(self.symbolic(variable)))
 
     def offsets(self, variable: Variable) -> tuple[Size, ...]:
         """An integer operand of any sign, as numbers and dims. If it depends on data, this is `ints`."""
