@@ -26,7 +26,7 @@ class _FloatFormat:
     """Between a float and its bits, in int64, by arithmetic that never rounds."""
 
     def __init__(self, sd: Builder, dtype: DType) -> None:
-        info = ml_dtypes.finfo(dtype)
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         self._sd, self._dtype, self._width = sd, dtype, int(info.nmant)
         self._top = 2 ** int(info.nexp) - 1  # the exponent field of infinity and NaN
         self._sign = -(2 ** (8 * dtype.itemsize - 1))

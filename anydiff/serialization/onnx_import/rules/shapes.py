@@ -54,7 +54,7 @@ def as_matrix(x: Variable, axis: int) -> Variable:
 
 def axes_of(node: Call, operand: Variable | None) -> tuple[int, ...] | None:
     """Older opsets have `axes` as an attribute, and newer ones as an input."""
-    return node["axes"] if operand is None else node.ints(operand)  # type: ignore[no-any-return]
+    return node["axes"] if operand is None else node.ints(operand)
 
 
 def _rank_changed_by(sign: int) -> Any:
