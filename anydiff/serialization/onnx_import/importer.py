@@ -221,10 +221,8 @@ class Importer:
         if variable.kind == "constant" and variable._array is not None:
             variable._fix()
             return variable._array
-        if self._evaluate is None:
+        if self._evaluate is None or variable._frame is not self.sd._root:  # the loop around it is then unrolled
             raise NeedsValue
-        if variable._frame is not self.sd._root:
-            raise UnsupportedOpError("an operand that decides a rank or an axis cannot be computed inside a loop")
         return self._evaluate(variable)
 
 

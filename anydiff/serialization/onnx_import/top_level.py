@@ -79,6 +79,7 @@ class _Walk:
         self._importer, self._model, self._scope = importer, importer.model, importer.root
         self._waiting: list[NodeProto] = []
         self._unmade: set[str] = set()
+        self._sequence_makers: list[NodeProto] = []
 
     def run(self, nodes: Sequence[NodeProto]) -> None:
         for node in nodes:
@@ -101,6 +102,8 @@ class _Walk:
             if any(type_ is None for type_ in types.values()):
                 return False
             self._add_part([node], types)
+        if not all(isinstance(self._scope.values[name], Variable) for name in node.output if name):
+            self._sequence_makers.append(node)
         return True
 
     @cached_property
@@ -137,12 +140,20 @@ class _Walk:
         ]
         return (alike[0], (None,) * rank) if alike else None
 
+    def _with_makers_of_sequences(self, nodes: Sequence[NodeProto]) -> list[NodeProto]:
+        """Only tensors can be passed to a part, so it makes again the sequences and optionals that it reads."""
+        wanted, makers = set(self._importer.inputs_of(nodes)), []
+        for maker in reversed(self._sequence_makers):
+            if any(name in wanted and not isinstance(self._scope.values[name], Variable) for name in maker.output):
+                makers.append(maker)
+                wanted.update(names_read(maker))
+        return [*reversed(makers), *nodes]
+
     def _add_part(self, nodes: Sequence[NodeProto], types: Mapping[str, Any]) -> None:
         importer, sd = self._importer, self._importer.sd
+        nodes = self._with_makers_of_sequences(nodes)
         names = importer.inputs_of(nodes)
         operands = importer.results(self._scope, names)
-        if not all(isinstance(operand, Variable) for operand in operands):
-            raise UnsupportedOpError(f"{describe(nodes[0])} needs a fed value, and a sequence with it")
         ends = ([ValueInfoProto(name=name) for name in group] for group in (names, types))
         graph = helper.make_graph(nodes, "part", *ends)
         model = ModelProto(graph=graph, opset_import=self._model.opset_import, functions=self._model.functions)
