@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
@@ -98,9 +100,20 @@ def _hardmax(x: Variable, axis: int) -> Variable:
     return (positions_along(sd, x.shape[axis], axis, x.ndim) == sd.argmax(x, axis, keepdims=True)).astype(x.dtype)
 
 
+def _log_softmax(x: Variable, axis: int) -> Variable:
+    """ONNX asks for full precision near 0. There a log-probability comes from the other classes' probabilities."""
+    sd = x.graph
+    logs = sd.nn.log_softmax(widened(x), axis)
+    is_likely = logs > -0.5
+    others = sd.where(is_likely, 0, sd.math.exp(logs)).sum(axis, keepdims=True)
+    return sd.as_variable(sd.where(is_likely, sd.math.log1p(-sd.where(others < 0.5, others, 0)), logs), x.dtype)
+
+
 @rule("Softmax", "LogSoftmax", "Hardmax")
 def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
-    along = {"Softmax": sd.nn.softmax, "LogSoftmax": sd.nn.log_softmax}.get(node.op_type) or _hardmax
+    along: Callable[[Variable, int], Variable] = {"LogSoftmax": _log_softmax, "Hardmax": _hardmax}.get(
+        node.op_type, sd.nn.softmax
+    )
     if node.opset >= 13 or node["axis"] in (-1, x.ndim - 1):
         return along(x, node["axis"])
     return along(as_matrix(x, node["axis"]), 1).reshape(x.shape)  # older opsets take all the axes from there on

@@ -1,0 +1,43 @@
+"""Losses."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anydiff.ir import Builder, Variable, shapes
+from anydiff.ops.conversion import with_shape
+from anydiff.ops.gathering import in_range
+from anydiff.serialization.onnx_import.rules.activations import widened
+from anydiff.serialization.onnx_import.table import Call, rule
+
+_NO_LABEL = int(np.iinfo("int64").min)
+
+
+@rule("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    sd: Builder, node: Call, scores: Variable, labels: Variable, weights: Variable | None
+) -> tuple[Variable, Variable | None]:
+    reduction, ignored = node.choice("reduction", "mean", "sum", "none"), node.get("ignore_index", _NO_LABEL)
+    loss = sd.loss.sparse_softmax_cross_entropy(
+        scores, labels, weights=weights, reduction=reduction, ignore_index=ignored, axis=1
+    )
+    return loss, sd.nn.log_softmax(scores, 1) if node.wants(1) else None
+
+
+@rule("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    sd: Builder, node: Call, logs: Variable, labels: Variable, weights: Variable | None
+) -> Variable:
+    shapes.require_rank(logs.shape, "input", 2, or_more=True)
+    reduction, (batch, classes, *space) = node.choice("reduction", "mean", "sum", "none"), logs.shape
+    labels = with_shape(sd, labels, (batch, *space), "target").astype("int64")
+    counted = labels != node.get("ignore_index", _NO_LABEL)
+    labels = in_range(sd, sd.where(counted, labels, 0), classes, "target")
+    chosen = sd.squeeze(sd.take_along_axis(widened(logs), labels.expand_dims(1), 1), 1)
+    shares = counted.astype(chosen.dtype)
+    if weights is not None:
+        shares = sd.where(counted, sd.take(widened(with_shape(sd, weights, (classes,), "weight")), labels, 0), 0)
+    losses = sd.where(counted, -chosen, 0) * shares
+    if reduction != "none":
+        losses = losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
+    return sd.as_variable(losses, logs.dtype)
