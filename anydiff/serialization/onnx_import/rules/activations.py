@@ -100,7 +100,7 @@ def _hardmax(x: Variable, axis: int) -> Variable:
     return (positions_along(sd, x.shape[axis], axis, x.ndim) == sd.argmax(x, axis, keepdims=True)).astype(x.dtype)
 
 
-def _log_softmax(x: Variable, axis: int) -> Variable:
+def precise_log_softmax(x: Variable, axis: int) -> Variable:
     """ONNX asks for full precision near 0. There a log-probability comes from the other classes' probabilities."""
     sd = x.graph
     logs = sd.nn.log_softmax(widened(x), axis)
@@ -111,7 +111,7 @@ def _log_softmax(x: Variable, axis: int) -> Variable:
 
 @rule("Softmax", "LogSoftmax", "Hardmax")
 def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
-    along: Callable[[Variable, int], Variable] = {"LogSoftmax": _log_softmax, "Hardmax": _hardmax}.get(
+    along: Callable[[Variable, int], Variable] = {"LogSoftmax": precise_log_softmax, "Hardmax": _hardmax}.get(
         node.op_type, sd.nn.softmax
     )
     if node.opset >= 13 or node["axis"] in (-1, x.ndim - 1):

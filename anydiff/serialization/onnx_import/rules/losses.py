@@ -7,7 +7,7 @@ import numpy as np
 from anydiff.ir import Builder, Variable, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
-from anydiff.serialization.onnx_import.rules.activations import widened
+from anydiff.serialization.onnx_import.rules.activations import precise_log_softmax, widened
 from anydiff.serialization.onnx_import.table import Call, rule
 
 _NO_LABEL = int(np.iinfo("int64").min)
@@ -16,12 +16,10 @@ _NO_LABEL = int(np.iinfo("int64").min)
 @rule("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy(
     sd: Builder, node: Call, scores: Variable, labels: Variable, weights: Variable | None
-) -> tuple[Variable, Variable | None]:
-    reduction, ignored = node.choice("reduction", "mean", "sum", "none"), node.get("ignore_index", _NO_LABEL)
-    loss = sd.loss.sparse_softmax_cross_entropy(
-        scores, labels, weights=weights, reduction=reduction, ignore_index=ignored, axis=1
-    )
-    return loss, sd.nn.log_softmax(scores, 1) if node.wants(1) else None
+) -> tuple[Variable, Variable]:
+    logs = precise_log_softmax(widened(scores), 1)
+    loss = negative_log_likelihood(sd, node, logs, labels, weights)
+    return sd.as_variable(loss, scores.dtype), sd.as_variable(logs, scores.dtype)
 
 
 @rule("NegativeLogLikelihoodLoss")
