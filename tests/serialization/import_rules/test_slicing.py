@@ -1,10 +1,11 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 import anydiff as ad
-from tests.serialization.models import assert_close, on_onnxruntime, session
+from tests.serialization.models import assert_close, assert_imports_as_onnxruntime_runs, on_onnxruntime, session
 from tests.serialization.one_node import case, check, floats, ints, on_reference, one_node, result_of, run
 
 X = floats(3, 4)
@@ -84,3 +85,18 @@ def test_a_whole_axis_keeps_its_dim(start, end, step):
 def test_what_makes_no_sense_is_an_error(op_type, operands, options, fed):
     with pytest.raises(ad.Error):
         result_of(op_type, *operands, fed=fed, **options)
+
+
+def test_a_slice_at_a_loops_counter():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        test (float[rows, 4] x, int64 trips) => (y) <int64[1] zero = {0}, int64[1] two = {2}, float start = {0}> {
+            y = Loop(trips, "", start) <body = b (int64 i, bool go, float old) => (bool on, float new) {
+                on = Identity(go) first = Unsqueeze(i, zero) last = Add(first, two)
+                part = Slice(x, first, last, zero) total = ReduceSumSquare<keepdims=0>(part) new = Add(old, total)
+            }>
+        }""")
+    feeds = [{"x": X, "trips": np.int64(trips)} for trips in (-1, 0, 4)]
+    sd = assert_imports_as_onnxruntime_runs(model, *feeds)
+    assert "onnx_part" not in sd.summary()
+    ad.check_gradients(sd.outputs, sd.inputs[0], feeds[-1], order=2)
