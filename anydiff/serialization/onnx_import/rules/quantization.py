@@ -7,7 +7,7 @@ import numpy as np
 from anydiff.ir import Builder, DType, Size, Variable, dims, dtypes, shapes
 from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
-from anydiff.serialization.onnx_import.rules.convolution import conv, with_bias
+from anydiff.serialization.onnx_import.rules.convolution import conv
 from anydiff.serialization.onnx_import.table import Call, rule
 
 _MOST_FLOAT32_TERMS = 2**24 // 255**2  # a sum of so many products of bytes is exact in float32
@@ -129,5 +129,6 @@ def quantized_matmul(sd: Builder, node: Call, *operands: Variable) -> Variable:
 @rule("QLinearConv")
 def quantized_conv(sd: Builder, node: Call, *operands: Variable) -> Variable:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero_point, bias = operands
-    sums = with_bias(sd, conv_integer(sd, node, x, weight, x_zero, weight_zero), bias)
+    sums = conv_integer(sd, node, x, weight, x_zero, weight_zero)
+    sums = sums if bias is None else sums + _along(sd, bias, sums, 1)
     return _requantized(sd, sums, x_scale.reshape(()), _along(sd, weight_scale, sums, 1), scale, zero_point)

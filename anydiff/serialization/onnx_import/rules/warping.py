@@ -64,7 +64,7 @@ def deform_conv(
         start = positions_along(sd, counts[axis], axis, rank) * windows.stride[axis] - windows.padding[axis][0]
         position = sd.math.clip(shift + (start + tap), -2, windows.size[axis] + 1)  # an infinity has no fraction
         axes.append(_Taps(*neighbours(sd, position, "linear")))
-    samples = _weighted_pixels(sd, images, sd._core.iota((batch * parts,)), axes)
+    samples = _weighted_pixels(sd, images, positions_along(sd, batch * parts, 0, 1 + rank), axes)
     if mask is not None:
         mask = with_shape(sd, mask, (batch, parts * area, *counts), "mask")
         samples = samples * mask.reshape((batch * parts, 1, *windows.kernel, *counts))
