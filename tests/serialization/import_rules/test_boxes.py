@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import check, imported, ints, normal
+from tests.serialization.import_rules.varying_sizes import check, imported
+from tests.serialization.one_node import floats, ints
 
-X = normal(2, 2, 6, 7)
+X = floats(2, 2, 6, 7)
 ROIS = np.float32([[0.7, 1.3, 9.4, 8.2], [-5.1, -3.3, 4.2, 19.1], [3.1, 3.3, 3.6, 3.9], [21, 21, 25, 25]])
 IMAGES = ints(1, 0, 1, 0)
 
@@ -42,17 +43,17 @@ def test_a_box_must_name_an_image():
 @pytest.mark.parametrize("executor", ["numpy", "native"])
 @pytest.mark.parametrize("center_point_box", [0, 1])
 def test_suppression(center_point_box, executor):
-    operands = abs(normal(2, 30, 4)), normal(2, 3, 30), ints(5), np.float32([0.2]), np.float32([0.6])
+    operands = abs(floats(2, 30, 4)), floats(2, 3, 30), ints(5), np.float32([0.2]), np.float32([0.6])
     check("NonMaxSuppression", *operands, center_point_box=center_point_box, fed=2, opset=10, executor=executor)
 
 
 @pytest.mark.parametrize("settings", [(), (ints(2**62),), (ints(-1),), (ints(3), np.float32([1]))], ids=str)
 def test_suppression_defaults(settings):
-    check("NonMaxSuppression", normal(1, 9, 4), normal(1, 2, 9), *settings, fed=2)
+    check("NonMaxSuppression", floats(1, 9, 4), floats(1, 2, 9), *settings, fed=2)
 
 
 def test_suppression_of_nothing():
-    assert imported("NonMaxSuppression", normal(1, 0, 4), normal(1, 2, 0), ints(3), fed=2).shape == (0, 3)
+    assert imported("NonMaxSuppression", floats(1, 0, 4), floats(1, 2, 0), ints(3), fed=2).shape == (0, 3)
 
 
 def test_an_overlap_that_equals_the_threshold_is_kept():

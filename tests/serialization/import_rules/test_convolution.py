@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import check, imported, normal, on_reference
+from tests.serialization.import_rules.varying_sizes import check, imported
+from tests.serialization.one_node import floats, on_reference
 
-X = normal(2, 4, 6, 5)
+X = floats(2, 4, 6, 5)
 
 
 @pytest.mark.parametrize("opset", [7, 22])
@@ -26,8 +27,8 @@ def test_geometry(op, attributes, opset):
     check(
         op,
         X,
-        normal(4, 2, 3, 3 if "auto_pad" in attributes else 2),
-        normal(4),
+        floats(4, 2, 3, 3 if "auto_pad" in attributes else 2),
+        floats(4),
         group=2,
         opset=opset,
         named=(0, 2, 3),
@@ -49,7 +50,7 @@ def test_geometry(op, attributes, opset):
     ids=str,
 )
 def test_transposed_sizes(attributes):
-    check("ConvTranspose", X, normal(4, 3, 3, 3), strides=[2, 3], named=(0,), **attributes)
+    check("ConvTranspose", X, floats(4, 3, 3, 3), strides=[2, 3], named=(0,), **attributes)
 
 
 def test_same_with_a_stride_longer_than_the_kernel_gives_size_times_stride():
@@ -62,9 +63,9 @@ def test_ranks_and_gradients(op, rank):
     pads = [1] * rank + [rank % 3] + [1] * (rank - 1)
     check(
         op,
-        normal(1, 2, *[3] * rank),
-        normal(2, 2, *[2] * rank),
-        normal(2),
+        floats(1, 2, *[3] * rank),
+        floats(2, 2, *[2] * rank),
+        floats(2),
         pads=pads,
         strides=[2] * rank,
         fed=3,
@@ -73,11 +74,11 @@ def test_ranks_and_gradients(op, rank):
 
 
 def test_same_with_dilation():
-    check("Conv", X, normal(3, 4, 2, 2), auto_pad="SAME_LOWER", dilations=[3, 2], oracle=on_reference)
+    check("Conv", X, floats(3, 4, 2, 2), auto_pad="SAME_LOWER", dilations=[3, 2], oracle=on_reference)
 
 
 def test_an_empty_batch():
-    assert imported("Conv", X[:0], normal(3, 4, 2, 2), pads=[1, 0, 0, 0]).shape == (0, 3, 6, 4)
+    assert imported("Conv", X[:0], floats(3, 4, 2, 2), pads=[1, 0, 0, 0]).shape == (0, 3, 6, 4)
 
 
 @pytest.mark.parametrize(
@@ -92,4 +93,4 @@ def test_an_empty_batch():
 )
 def test_bad_attributes(attributes, message):
     with pytest.raises(ad.Error, match=message):
-        imported("Conv", X, normal(3, 4, 2, 2), **attributes)
+        imported("Conv", X, floats(3, 4, 2, 2), **attributes)

@@ -3,7 +3,8 @@ import pytest
 from onnx import TensorProto
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import check, imported, normal
+from tests.serialization.import_rules.varying_sizes import check, imported
+from tests.serialization.one_node import floats
 
 
 def as_parts(z):
@@ -12,7 +13,7 @@ def as_parts(z):
 
 def numpy_oracle(transform, length=None, axis=1):
     def oracle(model, feeds):
-        x = feeds["x0"]
+        x = feeds["in0"]
         return [as_parts(transform(x[..., 0] if x.shape[-1] == 1 else x[..., 0] + 1j * x[..., 1], length, axis))]
 
     return oracle
@@ -30,19 +31,19 @@ KINDS = [
 @pytest.mark.parametrize("length", [2, 67, 400, 1031, 16000])
 @pytest.mark.parametrize(("transform", "parts", "options"), KINDS)
 def test_lengths(transform, parts, options, length):
-    x, named = normal(2, length, parts, dtype="float64"), (0, 1) if length == 67 else ()
+    x, named = floats(2, length, parts, dtype="float64"), (0, 1) if length == 67 else ()
     check("DFT", x, oracle=numpy_oracle(transform), tolerance=1e-13, named=named, **options)
 
 
 @pytest.mark.parametrize("length", [1, 4, 9])
 @pytest.mark.parametrize(("transform", "parts", "options"), KINDS[2:])
 def test_cutting_padding_and_gradients(transform, parts, options, length):
-    x, oracle = normal(2, 6, 3, parts, dtype="float64"), numpy_oracle(transform, length)
-    check("DFT", x, np.int32(length), oracle=oracle, opset=17, gradients=length == 9, **options)
+    x, oracle = floats(2, 6, 3, parts, dtype="float64"), numpy_oracle(transform, length)
+    check("DFT", x, np.int32(length), oracle=oracle, opset=17, gradients=length == 9, also_fed=length != 4, **options)
 
 
 def test_axes():
-    x = normal(3, 4, 5, 2, dtype="float64")
+    x = floats(3, 4, 5, 2, dtype="float64")
     check("DFT", x, oracle=numpy_oracle(np.fft.fft, axis=2), opset=20)
     check("DFT", x, None, np.int64(-4), oracle=numpy_oracle(np.fft.fft, axis=0), opset=20)
     with pytest.raises(ad.Error, match="cannot be the last"):
@@ -52,12 +53,14 @@ def test_axes():
 
 
 def test_short_time_transforms():
-    step, window = np.int64(3), normal(8)
-    check("STFT", normal(2, 21, 1), step, window, named=(0, 1), gradients=True)
-    check("STFT", normal(2, 21), step, window, np.int64(8))
-    check("STFT", normal(1, 21, 2), step, None, np.int64(7), onesided=0)
+    step, window = np.int64(3), floats(8)
+    check("STFT", floats(2, 21, 1), step, window, named=(0, 1), gradients=True)
+    check("STFT", floats(2, 21), step, window, np.int64(8))
+    check("STFT", floats(1, 21, 2), step, None, np.int64(7), onesided=0)
+    with pytest.raises(ad.Error, match="divided by zero"):
+        imported("STFT", floats(2, 21, 1), np.int64(0), window, fed=2)
     with pytest.raises(ad.Error, match="frame_step"):
-        imported("STFT", normal(2, 21, 1), np.int64(0), window)
+        imported("STFT", floats(2, 21, 1), np.int64(0), window)
 
 
 @pytest.mark.parametrize("periodic", [0, 1])

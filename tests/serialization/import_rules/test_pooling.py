@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import check, imported, ints, normal, on_reference, one_node
+from tests.serialization.import_rules.varying_sizes import check, imported, with_dims
+from tests.serialization.one_node import floats, ints, on_reference
 
-X = normal(2, 2, 7, 6)
+X = floats(2, 2, 7, 6)
 POOLS = [
     ("MaxPool", {"outputs": 2}),
     ("MaxPool", {"outputs": 2, "storage_order": 1}),
@@ -36,12 +37,12 @@ def test_geometry(op, options, attributes):
 @pytest.mark.parametrize(("op", "options"), POOLS, ids=str)
 def test_old_opsets_ranks_and_gradients(op, options, shape):
     rank = len(shape) - 2
-    check(op, normal(*shape), kernel_shape=[2] * rank, pads=[1] * rank + [0] * rank, opset=8, gradients=True, **options)
+    check(op, floats(*shape), kernel_shape=[2] * rank, pads=[1] * rank + [0] * rank, opset=8, gradients=True, **options)
 
 
 @pytest.mark.parametrize(("op", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
 def test_four_spatial_axes(op, reduce):
-    x = normal(1, 2, 2, 3, 2, 2)
+    x = floats(1, 2, 2, 3, 2, 2)
     expected = reduce(np.lib.stride_tricks.sliding_window_view(x, (2,) * 4, (2, 3, 4, 5)), (-1, -2, -3, -4))
     check(op, x, kernel_shape=[2] * 4, oracle=lambda *_: [expected], gradients=True)
 
@@ -57,7 +58,7 @@ def test_an_average_never_counts_what_ceil_mode_adds():
 @pytest.mark.parametrize("op", ["MaxPool", "GlobalMaxPool"])
 def test_the_first_of_tied_values_gets_the_gradient(op, rank):
     attributes = {"kernel_shape": [3] * rank, "pads": [1] * rank + [0] * rank} if op == "MaxPool" else {}
-    model, feeds = one_node(op, np.ones((1, 1, *[2] * rank), "float32"), **attributes)
+    model, feeds = with_dims(op, np.ones((1, 1, *[2] * rank), "float32"), **attributes)
     sd = ad.from_onnx(model, "numpy")
     assert sd.grad(sd.outputs[0].sum(), sd.inputs[0]).eval(feeds).ravel().tolist() == [1] + [0] * (2**rank - 1)
 
@@ -73,7 +74,7 @@ def test_global_pools(op):
 
 
 def test_unpooling():
-    x, places = normal(1, 2, 2, 2), ints(0, 3, 9, 15, 16, 18, 29, 30).reshape(1, 2, 2, 2)
+    x, places = floats(1, 2, 2, 2), ints(0, 3, 9, 15, 16, 18, 29, 30).reshape(1, 2, 2, 2)
     check("MaxUnpool", x, places, kernel_shape=[2, 2], strides=[2, 2], opset=9, gradients=True)
     check("MaxUnpool", x, places, kernel_shape=[3, 3], strides=[3, 3], pads=[1, 0, 1, 1])
     check("MaxUnpool", x, places, ints(1, 2, 5, 4), kernel_shape=[2, 2], strides=[2, 2])
@@ -85,12 +86,12 @@ def test_unpooling():
     ("op", "options"), [("DepthToSpace", {"opset": 7}), ("DepthToSpace", {"mode": "CRD"}), ("SpaceToDepth", {})]
 )
 def test_blocks(op, options):
-    check(op, normal(2, 18, 3, 6), blocksize=3, named=(0, 2, 3), **options)
+    check(op, floats(2, 18, 3, 6), blocksize=3, named=(0, 2, 3), **options)
 
 
 def test_columns_to_an_image():
     geometry = {"pads": [1, 0, 0, 2], "strides": [2, 1], "dilations": [1, 2]}
-    check("Col2Im", normal(2, 8, 8), ints(4, 4), ints(2, 2), named=(0,), gradients=True, **geometry)
-    check("Col2Im", normal(1, 4, 8), ints(3, 2, 3), ints(2, 1, 2), oracle=on_reference)
+    check("Col2Im", floats(2, 8, 8), ints(4, 4), ints(2, 2), named=(0,), gradients=True, **geometry)
+    check("Col2Im", floats(1, 4, 8), ints(3, 2, 3), ints(2, 1, 2), oracle=on_reference)
     with pytest.raises(ad.Error, match="for this image_shape"):
-        imported("Col2Im", normal(2, 8, 8), ints(4, 4), ints(2, 2))
+        imported("Col2Im", floats(2, 8, 8), ints(4, 4), ints(2, 2))

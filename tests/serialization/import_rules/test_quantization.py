@@ -4,9 +4,10 @@ import pytest
 from onnx import TensorProto
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import check, imported, normal, on_reference
+from tests.serialization.import_rules.varying_sizes import check, imported
+from tests.serialization.one_node import floats, on_reference
 
-X = 60 * normal(2, 3, 5)
+X = 60 * floats(2, 3, 5)
 
 
 def codes(dtype, *shape):
@@ -20,7 +21,7 @@ def codes(dtype, *shape):
     ids=str,
 )
 def test_granularities(shape, options, dtype):
-    scale, zero_point = abs(normal(*shape)) + np.float32(0.1), codes(dtype, *shape)
+    scale, zero_point = abs(floats(*shape)) + np.float32(0.1), codes(dtype, *shape)
     named = () if "block_size" in options else (0,)
     check("QuantizeLinear", X, scale, zero_point, named=named, **options)
     check("DequantizeLinear", codes(dtype, *X.shape), scale, zero_point, fed=2, gradients=True, tolerance=0, **options)
@@ -63,7 +64,7 @@ def test_zero_points_for_rows_columns_and_filters():
 
 
 def test_quantised_products():
-    given, scales, wanted = (np.float32(0.02), np.uint8(120)), abs(normal(4)) / 50, (np.float32(0.1), np.uint8(99))
+    given, scales, wanted = (np.float32(0.02), np.uint8(120)), abs(floats(4)) / 50, (np.float32(0.1), np.uint8(99))
     zeros = np.full(4, 130, "uint8")
     check("QLinearMatMul", codes("uint8", 2, 3, 9), *given, codes("uint8", 9, 4), scales, zeros, *wanted, named=(0, 1))
     operands = codes("uint8", 2, 4, 5, 5), *given, codes("uint8", 4, 2, 2, 3), scales, zeros, *wanted

@@ -4,15 +4,11 @@ from onnx import TensorProto, helper
 from scipy import stats
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import one_node, run
+from tests.serialization.import_rules.varying_sizes import imported
 from tests.serialization.models import make_model
+from tests.serialization.one_node import run
 
 COUNT = 20000
-
-
-def drawn(op, *inputs, seed=0, **options):
-    model, feeds = one_node(op, *inputs, **options)
-    return run(ad.from_onnx(model, "numpy", seed=seed), feeds)[0]
 
 
 @pytest.mark.parametrize(
@@ -26,9 +22,9 @@ def drawn(op, *inputs, seed=0, **options):
 )
 def test_continuous_laws(op, parameters, law):
     draws = [
-        (drawn(op, shape=[2, COUNT], opset=7, **parameters), "float32"),
-        (drawn(op + "Like", np.zeros((2, COUNT)), named=(1,), **parameters), "float64"),
-        (drawn(op + "Like", np.zeros((2, COUNT), "int32"), dtype=TensorProto.FLOAT, **parameters), "float32"),
+        (imported(op, shape=[2, COUNT], opset=7, **parameters), "float32"),
+        (imported(op + "Like", np.zeros((2, COUNT)), named=(1,), **parameters), "float64"),
+        (imported(op + "Like", np.zeros((2, COUNT), "int32"), dtype=TensorProto.FLOAT, **parameters), "float32"),
     ]
     for y, dtype in draws:
         assert (y.shape, y.dtype) == ((2, COUNT), dtype)
@@ -37,14 +33,14 @@ def test_continuous_laws(op, parameters, law):
 
 def test_bernoulli():
     p = np.float32([0, 0.1, 0.75, 1])
-    y = drawn("Bernoulli", np.tile(p, (COUNT, 1)), named=(0,), dtype=TensorProto.BOOL)
+    y = imported("Bernoulli", np.tile(p, (COUNT, 1)), named=(0,), dtype=TensorProto.BOOL)
     assert y.dtype == bool
     assert (abs(y.mean(0) - p) <= 4 * np.sqrt(p * (1 - p) / COUNT)).all()
 
 
 def test_multinomial():
     logits = np.float32([[1000, 1001, -np.inf, 999], [-np.inf, 0, 2, -np.inf]])
-    y = drawn("Multinomial", logits, sample_size=COUNT, named=(0, 1))
+    y = imported("Multinomial", logits, sample_size=COUNT, named=(0, 1))
     assert (y.shape, y.dtype) == ((2, COUNT), "int32")
     for row, weights in zip(y, np.exp(logits - logits.max(1, keepdims=True)), strict=True):
         p = weights / weights.sum()
@@ -54,7 +50,7 @@ def test_multinomial():
 @pytest.mark.parametrize("row", [[-np.inf, -np.inf], [0, np.nan], [0, np.inf]])
 def test_multinomial_without_a_distribution(row):
     with pytest.raises(ad.Error, match="log-probabilities"):
-        drawn("Multinomial", np.float32([row]))
+        imported("Multinomial", np.float32([row]))
 
 
 def test_draws_differ_between_nodes_and_runs_and_follow_the_seed():

@@ -5,10 +5,11 @@ import pytest
 from onnx import helper
 
 import anydiff as ad
-from tests.serialization.import_rules.one_node import check, imported, ints, normal, on_reference, one_node
+from tests.serialization.import_rules.varying_sizes import check, imported, with_dims
 from tests.serialization.models import assert_imports_as_onnxruntime_runs, make_model
+from tests.serialization.one_node import floats, ints, on_reference
 
-X = normal(2, 2, 5, 8)
+X = floats(2, 2, 5, 8)
 NOTHING = np.float32([])
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 MODES = [
@@ -27,7 +28,7 @@ def scales(*values):
 
 @pytest.mark.parametrize(("transform", "mode"), list(itertools.product(TRANSFORMS, MODES)), ids=str)
 def test_modes(transform, mode):
-    options = {"coordinate_transformation_mode": transform, **mode}
+    options = {"coordinate_transformation_mode": transform, "also_fed": transform == "half_pixel", **mode}
     check("Resize", X, None, scales(3, 0.7), **options)
     check("Resize", X, None, None, ints(1, 16), axes=[-2, -1], oracle=on_reference, **options)
 
@@ -39,8 +40,8 @@ def test_named_sizes_and_gradients(mode, factors):
 
 
 def test_a_size_is_scaled_in_float32():
-    assert imported("Resize", normal(10), None, np.float32([0.7])).shape == (7,)
-    assert imported("Resize", normal(10), None, np.float32([0.7]), named=(0,)).shape == (7,)
+    assert imported("Resize", floats(10), None, np.float32([0.7])).shape == (7,)
+    assert imported("Resize", floats(10), None, np.float32([0.7]), named=(0,)).shape == (7,)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -92,13 +93,13 @@ def test_sizes_from_shape_arithmetic_stay_dims(mode):
         helper.make_node("Resize", ["x", "", "", "sizes"], ["y"], mode=mode),
     ]
     model = make_model(nodes, {"x": X}, stored={"times": ints(1, 1, 2, 3)}, shapes={"x": ["n", 2, "h", "w"]})
-    sd = assert_imports_as_onnxruntime_runs(model, {"x": X}, {"x": normal(1, 2, 3, 1)})
+    sd = assert_imports_as_onnxruntime_runs(model, {"x": X}, {"x": floats(1, 2, 3, 1)})
     assert sd.outputs[0].shape == (ad.Dim("n"), 2, 2 * ad.Dim("h"), 3 * ad.Dim("w"))
 
 
 @pytest.mark.parametrize("options", [{}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}])
 def test_doubling_only_repeats(options):
-    sd = ad.from_onnx(one_node("Resize", X, None, scales(2, 2), named=(2, 3), **options)[0], "numpy")
+    sd = ad.from_onnx(with_dims("Resize", X, None, scales(2, 2), named=(2, 3), **options)[0], "numpy")
     assert sd.outputs[0].shape == (2, 2, 2 * ad.Dim("n2"), 2 * ad.Dim("n3"))
     assert "take" not in sd.summary()
 

@@ -45,7 +45,7 @@ class _Samples(NamedTuple):
     places: Variable
     weights: Variable  # 0 for a sample outside the image
     is_taken: Variable  # a box may take fewer samples than the others
-    count: Variable
+    per_bin: Variable
 
 
 def _samples(sd: Builder, node: Call, start: Variable, length: Variable, bins: int, size: Size) -> _Samples:
@@ -83,7 +83,7 @@ def roi_align(sd: Builder, node: Call, x: Variable, rois: Variable, images: Vari
     weights = (_on_axis(down.weights, 0) * _on_axis(across.weights, 1)).expand_dims(-1)
     pixels = _read(sd, x, images, [down.places, across.places])
     terms = sd.where((weights == 0) & ~sd.math.isfinite(pixels), 0, pixels) * weights
-    count = (down.count * across.count).expand_dims(-1)
+    count = (down.per_bin * across.per_bin).expand_dims(-1)
     if node.choice("mode", "avg", "max") == "avg":
         y = terms.sum((3, 4)) / sd.math.maximum(count, 1)
     else:  # ONNX takes the largest of the weighted pixels, not of the samples that they add up to

@@ -33,7 +33,7 @@ def _look_up(table: object, codes: Variable, dtype: str = "float32") -> Variable
 def _fields(data: Variable, bits: int, run: int = 1) -> Variable:
     """The numbers of so many `bits`. Each `run` of bytes gives all its lowest fields, then the next, and so on."""
     runs = data.reshape((data.shape[0], data.shape[1] // run, 1, run))
-    return ((runs >> np.arange(0, 8, bits, dtype="int32")[:, None]) & (2**bits - 1)).flatten(1)
+    return (runs >> np.arange(0, 8, bits, dtype="int32")[:, None]).flatten(1) & ((1 << bits) - 1)
 
 
 def _signed(data: Variable) -> Variable:

@@ -27,7 +27,7 @@ class _Axis(NamedTuple):
     """The scale is `over / under`, kept apart so that a position on a tie is exact."""
 
     size: Size
-    count: Size
+    new_size: Size
     over: Variable
     under: Variable
     times: int | None  # the scale, if it is known to be whole
@@ -70,8 +70,8 @@ def _by_sizes(sd: Builder, node: Call, before: list[Size], sizes: Variable) -> l
 def _positions(sd: Builder, axis: _Axis, transform: str, precise: bool) -> Variable:
     """Where each result is read. Unless they are `precise`, they are rounded as the scale was."""
     dtype = dtypes.float64 if precise or transform in ("align_corners", _CROP) else axis.over.dtype
-    index, over, under = (sd.as_variable(v, dtype) for v in (sd._core.iota((axis.count,)), axis.over, axis.under))
-    size, count = sd.as_variable(axis.size, dtype), sd.as_variable(axis.count, dtype)
+    index, over, under = (sd.as_variable(v, dtype) for v in (sd._core.iota((axis.new_size,)), axis.over, axis.under))
+    size, count = sd.as_variable(axis.size, dtype), sd.as_variable(axis.new_size, dtype)
     steps = sd.math.maximum(count - 1, 1)
     if axis.region is not None:
         start, end = axis.region
@@ -145,7 +145,7 @@ def _resampled(sd: Builder, node: Call, x: Variable, axes: dict[int, _Axis], tra
         position, trailing = _positions(sd, axis, transform, precise=mode != "nearest"), (1,) * (x.ndim - at - 1)
         if axis.region is not None:
             inside = (position >= 0) & (position <= axis.size - 1)
-            position, inside = sd.where(inside, position, 0), inside.reshape((axis.count, *trailing))
+            position, inside = sd.where(inside, position, 0), inside.reshape((axis.new_size, *trailing))
             is_inside = inside if is_inside is None else is_inside & inside
         if mode == "nearest":
             y = _pixels(sd, y, _rounded(sd, position, axis, rounding), at)
