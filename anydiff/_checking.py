@@ -28,14 +28,18 @@ _RANDOM_DIRECTIONS = 3
 _PROBE_STREAMS = 2**40  # far from the streams that the graph uses
 
 
-def check_gradients(y: Variable, wrt: Any, feeds: Any = None, order: int = 1, *, training: bool = False) -> None:
+def check_gradients(y: Any, wrt: Any, feeds: Any = None, order: int = 1, *, training: bool = False) -> None:
     """Compare the derivatives of `y` with respect to `wrt`, up to `order`, with finite differences.
 
     Everything is computed in float64, whatever the graph's dtypes. Random draws and the results of
     `stop_gradient` are held fixed. Raises `GradientError` naming the first op whose derivative is
     wrong, and warns if `y` has a kink at these values, where differences say nothing.
     """
-    candidates = [y, *(wrt if isinstance(wrt, list | tuple) else [wrt]), *(feeds if isinstance(feeds, Mapping) else ())]
+    candidates = [
+        *(y if isinstance(y, list | tuple) else [y]),
+        *(wrt if isinstance(wrt, list | tuple) else [wrt]),
+        *(feeds if isinstance(feeds, Mapping) else ()),
+    ]
     sd = next((v.graph for v in candidates if isinstance(v, Variable)), None)
     if not isinstance(sd, Graph):
         raise ArgumentError("y or wrt must be a variable, so that the graph is known")

@@ -55,7 +55,7 @@ def test_ops_their_derivatives_and_their_samples_share_file_names():
 
 @pytest.mark.parametrize("path", GENERATED, ids=lambda path: path.name)
 def test_generated_files_are_current(path):
-    assert path.read_text(encoding="utf-8") == GENERATED[path](), "run make generate"
+    assert path.read_bytes() == GENERATED[path](), "run make generate"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
-"""Write the files that follow from the registry: the namespaces' stub and the op reference."""
+"""Write the files that follow from others: the namespaces' stub, the op reference and the compiled schema."""
 
 from __future__ import annotations
 
 import inspect
+import subprocess
+import sys
+import tempfile
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +15,7 @@ import anydiff as ad
 from anydiff.ir import namespaces
 
 ROOT = Path(__file__).parent.parent
+SCHEMA = ROOT / "anydiff/serialization/saving/graph.proto"
 FAMILIES = {"ALL_DTYPES": "any", "NUMBERS": "numbers", "FLOATS": "floats", "INTEGERS": "integers"}
 
 STUB_HEADER = """\
@@ -119,8 +123,21 @@ def reference() -> str:
     return "\n".join(lines)
 
 
-GENERATED = {ROOT / "anydiff/ir/namespaces.pyi": stub, ROOT / "docs/ops.md": reference}
+def descriptor() -> bytes:
+    """The file format's schema, compiled."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, "descriptor")
+        options = [f"--proto_path={SCHEMA.parent}", f"--descriptor_set_out={target}"]
+        subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, SCHEMA.name], check=True)
+        return target.read_bytes()
+
+
+GENERATED = {
+    ROOT / "anydiff/ir/namespaces.pyi": lambda: stub().encode(),
+    ROOT / "docs/ops.md": lambda: reference().encode(),
+    SCHEMA.with_suffix(".binpb"): descriptor,
+}
 
 if __name__ == "__main__":
     for path, make in GENERATED.items():
-        path.write_text(make(), encoding="utf-8")
+        path.write_bytes(make())

@@ -543,13 +543,14 @@ class CnnOps(Namespace):
         To repeat each pixel twice along each axis, write `scale_factor=2`."""
 
 class NnOps(Namespace):
-    def batch_norm(self, x: Operand, mean: Operand | None, variance: Operand | None, gamma: Operand | None = None, beta: Operand | None = None, epsilon: float = 1e-05, axis: Ints = 1, *, training: bool | None = None, momentum: float = 0.1, name: str | None = None) -> Variable:
+    def batch_norm(self, x: Operand, mean: Operand | None, variance: Operand | None, gamma: Operand | None = None, beta: Operand | None = None, epsilon: float = 1e-05, axis: Ints = 1, *, training: bool | None = None, momentum: float = 0.1, unbiased: bool = True, name: str | None = None) -> Variable:
         """`gamma * (x - mean) / sqrt(variance + epsilon) + beta`, for each channel on `axis` (or axes).
 
         With `training=False` the given statistics are used, and all five inputs have gradients. With
         `True` the batch's are used: `mean` and `variance` are then `None`, or states that a training
         step moves toward the batch's mean and unbiased variance by the share `momentum`. `None`
-        follows `sd.training` if they are states, and otherwise means `False`."""
+        follows `sd.training` if they are states, and otherwise means `False`. With `unbiased=False`
+        the running variance follows the biased one, as in ONNX."""
     def bias_add(self, x: Operand, bias: Operand, axis: int = 1, *, name: str | None = None) -> Variable:
         """`x` plus `bias`, which has one value for each channel on `axis`."""
     def celu(self, x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Variable:

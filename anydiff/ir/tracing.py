@@ -60,7 +60,9 @@ def body_key(op: Op, arguments: Slots, attributes: Mapping[str, Any], request: R
 
 
 def has_cached_body(sd: Builder, node: Node) -> bool:
-    cached = node._body and sd._bodies.get(body_key(node.op, node._arguments, node.attributes, node._request))
+    if node._body is None:
+        return False
+    cached = sd._bodies.get(body_key(node.op, node._arguments, node.attributes, node._request))
     return cached is not None and cached.function is node._body
 
 

@@ -174,7 +174,7 @@ def _which_are_sums(step: TrainStep, batch: Batch) -> list[bool]:
         fits = [math.isclose(doubled, first * times, rel_tol=noise) for times in (1, 2)]
         if math.isfinite(first) and sum(fits) != 1 and (first or loss.shape):
             raise ArgumentError(
-                f'the loss "{loss.name}" is neither a mean nor a sum over the examples, so the ranks cannot be weighed; '
+                f'the loss "{loss.name}" is neither a mean nor a sum over examples, so ranks cannot be weighed; '
                 'make each part a loss variable of its own, or pass reduction="mean" or "sum"'
             )
         found.append(fits[1] and not fits[0])

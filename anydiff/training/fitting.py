@@ -69,12 +69,13 @@ def fit(
             raise ArgumentError("metrics must be (predictions, labels), and they are scored on the validation data")
         is_cut_elsewhere = not holds_arrays(data) and holds_arrays(validation)
         training = DataSet(sd, data, None if is_cut_elsewhere else batch_size, "the data", epochs)
-        unfed = Evaluation(sd, [], *(metrics or (None, None))).unfed
+        scored: tuple[Any, Any] = metrics or (None, None)
+        unfed = Evaluation(sd, [], *scored).unfed
         size = batch_size if holds_arrays(validation) else None
         held_out = None if validation is None else DataSet(sd, validation, size, "the validation data", epochs, unfed)
         step = _step_to_use(sd, updater, wrt)
         team.begin(step, training)
-        scoring = held_out and (Evaluation(sd, step._losses, *(metrics or (None, None))), held_out)
+        scoring = None if held_out is None else (Evaluation(sd, step._losses, *scored), held_out)
         shown = Progress(progress if team.share[0] == 0 else False, step.epoch + epochs)
         try:
             return _Loop(Run(sd, step), team, hooks, shown, scoring).run(training, epochs, shuffle)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,22 @@ from anydiff.ir.errors import UnsupportedOpError
 from anydiff.ir.source import user_line
 from anydiff.serialization import embedding
 from anydiff.serialization.files import naming
+from anydiff.serialization.onnx_common import all_nodes
 from anydiff.serialization.onnx_import.functions import unsupported_ops
 from anydiff.serialization.onnx_import.importer import Importer
-from anydiff.serialization.onnx_import.reading import check_structure, read_model, with_functions_inlined
+from anydiff.serialization.onnx_import.reading import check_structure, opset_of, read_model, with_functions_inlined
 from anydiff.serialization.onnx_import.tensors import Tensors
 from anydiff.serialization.onnx_import.top_level import build_graph
+
+
+def survey(source: Any) -> tuple[int | None, Mapping[str, int], Mapping[str, int]]:
+    """The model's opset, and how often it uses each op and each one that cannot be imported."""
+    with naming(source):
+        model = read_model(source)[0]
+        check_structure(model)
+        model = with_functions_inlined(model)
+    counts = Counter(node.op_type for node in all_nodes(model.graph.node))
+    return opset_of(model.opset_import), counts, unsupported_ops(model)
 
 
 def import_model(source: Any, executor: str, seed: int | None, shapes: Mapping[str, Any]) -> Graph:

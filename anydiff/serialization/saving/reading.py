@@ -97,7 +97,7 @@ class _Reader:
         missing = [name for name, op in kernels.items() if user_ops.registered_twin(op, has_body=False) is None]
         if missing:
             raise UnsupportedOpError(
-                f"a kernel's code is never saved, so define these kernel ops, as they were, before ad.load: {', '.join(missing)}"
+                f"a kernel's code is never saved; define these ops, as they were, before ad.load: {', '.join(missing)}"
             )
         for saved in self._message.ops:
             self._ops.append(self._op(saved, self._ops[saved.forward] if saved.HasField("forward") else None))

@@ -58,7 +58,7 @@ class ValueWriter:
             self._graph.symbols[self._symbols[symbol]].order = order
 
     def add(self, value: Any) -> int:
-        key = (type(value), value.key) if isinstance(value, dims._Keyed) else key_of(value)
+        key: Hashable = (type(value), value.key) if isinstance(value, dims._Keyed) else key_of(value)
         if key not in self._places:
             fields = self._fields(value)
             self._places[key] = len(self._graph.values)
@@ -131,7 +131,7 @@ def read_values(messages: Sequence[Any], symbols: Sequence[Symbol], tensors: Seq
     extents: list[tuple[int, int]] = []  # each one's depth, and its size when written out
     for message in messages:
         kind = message.WhichOneof("kind")
-        body = None if kind is None else getattr(message, kind)
+        body: Any = None if kind is None else getattr(message, kind)
         parts = [extents[place] for place in _parts(kind, body)]
         own = len(symbols[body].key) if kind == "symbol" else len(body) if kind == "long_integer" else 1
         extents.append((1 + max((depth for depth, _ in parts), default=0), own + sum(size for _, size in parts)))

@@ -1,0 +1,11 @@
+"""The interface of `onnx.backend`: `anydiff.backend.prepare(model).run(inputs)`."""
+
+from anydiff.serialization.backend import Backend, BackendRep
+
+__all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device

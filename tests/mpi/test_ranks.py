@@ -1,0 +1,62 @@
+"""Data-parallel training under a real `mpiexec`, on this machine alone."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anydiff as ad
+
+
+def launch(scenario, ranks, folder):
+    folder.mkdir(exist_ok=True)
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks), sys.executable]
+    command += [Path(__file__).with_name("ranks.py"), scenario, folder]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+
+def results(scenario, ranks, folder):
+    done = launch(scenario, ranks, folder)
+    assert done.returncode == 0, done.stderr
+    return done, [dict(np.load(folder / f"{rank}.npz")) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_several_ranks_match_one(ranks, tmp_path):
+    """The batches hold 11, 11 and 1 examples, so they are uneven, and some ranks get none of the last."""
+    (alone,), together = results("uneven", 1, tmp_path / "one")[1], results("uneven", ranks, tmp_path / "more")[1]
+    for name, expected in alone.items():
+        np.testing.assert_allclose(together[0][name], expected, rtol=1e-11)
+        assert all(np.array_equal(other[name], together[0][name]) for other in together)
+
+
+def test_only_rank_0_writes_and_prints_and_all_follow_it(tmp_path):
+    done, (first, second) = results("listening", 2, tmp_path)
+    assert done.stdout.splitlines() == ["epoch 1", "epoch 2"] and len(done.stderr.splitlines()) == 2
+    assert len((tmp_path / "log.csv").read_text().splitlines()) == 3
+    assert all(np.array_equal(second[name], array) for name, array in first.items())
+    assert second["fit/learning_rate"] == 0.01 and len(second["validation"]) == 2
+    batch_mean = np.random.default_rng(0).standard_normal((23, 3)).mean(0)
+    np.testing.assert_allclose(second["mean"], 0.19 * batch_mean, rtol=1e-12)
+    np.testing.assert_array_equal(ad.load(tmp_path / "checkpoint")["w"].value, second["w"])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ("failing_inside", "the disk of rank 1 is gone"),
+        ("failing_between", "rank 1 trips"),
+        ("other_data", "[23, 22] examples"),
+        ("mixed_loss", "neither a mean nor a sum"),
+    ],
+)
+def test_one_ranks_failure_ends_all(scenario, message, tmp_path):
+    done = launch(scenario, 2, tmp_path)
+    assert done.returncode != 0 and message in done.stderr
+
+
+def test_a_nan_on_one_rank_stores_nothing_on_any(tmp_path):
+    first, second = results("not_finite", 2, tmp_path)[1]
+    assert first["fit/count"] == second["fit/count"] == 0 and 'placeholder "x"' in str(second["error"])

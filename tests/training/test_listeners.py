@@ -1,0 +1,64 @@
+import csv
+
+import pytest
+
+import anydiff as ad
+from tests.training.test_fit import line
+
+ONE = {"x": [1.0]}
+
+
+def scripted(values):
+    """A listener that gives each epoch the figure "score"."""
+    return lambda run: run.figures.update(score=values[run.epoch - 1])
+
+
+def test_early_stopping_waits_and_restores():
+    sd, stopping = line(), ad.EarlyStopping(2, monitor="score", min_delta=0.1, restore_best=True)
+    history = sd.fit(ONE, ad.Sgd(1), epochs=9, listeners=[scripted([5, 6, 3, 2.95, 4, 0]), stopping])
+    assert (history["score"], stopping.best_epoch, sd["w"].value) == ([5, 6, 3, 2.95, 4], 3, -2)
+
+
+def test_an_unknown_figure_lists_the_known_ones():
+    with pytest.raises(ad.UnknownNameError, match="figures are: loss"):
+        line().fit(ONE, ad.Sgd(1), listeners=[ad.EarlyStopping(monitor="validation_accuracy")])
+
+
+def test_checkpoints_by_epoch_and_by_figure(tmp_path):
+    best = ad.Checkpoint(tmp_path / "best", monitor="score", mode="max")
+    listeners = [scripted([1, 3, 2]), ad.Checkpoint(tmp_path / "all" / "{epoch}"), best]
+    line().fit(ONE, ad.Sgd(1), epochs=3, listeners=listeners)
+    assert [ad.load(tmp_path / name)["w"].value for name in ("all/1", "all/2", "all/3", "best")] == [0, -1, -2, -1]
+
+
+def test_a_stop_within_an_epoch_is_carried_on_from():
+    class Stopper(ad.Listener):
+        def on_step(self, run):
+            run.stop()
+
+    sd, data = line(), {"x": [1, 10, 100]}
+    assert sd.fit(data, ad.Sgd(1), epochs=5, batch_size=1, shuffle=False, listeners=Stopper()).loss == []
+    sd.fit(data, batch_size=1, shuffle=False)
+    assert (sd["w"].value, sd.steps["fit"].epoch) == (-110, 1)
+
+
+@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8", ","), ("utf-8-sig", ";"), ("utf-16", "\t")])
+def test_the_log_keeps_old_rows_and_text_stays_text(tmp_path, encoding, delimiter):
+    path = tmp_path / "log.csv"
+    path.write_text("epoch,loss,note\r\n7,0.5,é".replace(",", delimiter), encoding)
+    line().fit(ONE, ad.Sgd(1), epochs=2, listeners=[lambda run: run.figures.update({"=1+1,\n2": 4}), ad.CsvLog(path)])
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file, delimiter=delimiter))
+    assert [(row["epoch"], row["loss"], row["note"], row["'=1+1,\n2"]) for row in rows] == [
+        ("7", "0.5", "é", ""),
+        ("1", "1.0", "", "4"),
+        ("2", "0.0", "", "4"),
+    ]
+
+
+def test_another_file_is_not_written_over(tmp_path):
+    (tmp_path / "log.csv").write_text("name,age\n")
+    sd = line()
+    with pytest.raises(ad.FormatError, match="not a log"):
+        sd.fit(ONE, ad.Sgd(1), listeners=[ad.CsvLog(tmp_path / "log.csv")])
+    assert (tmp_path / "log.csv").read_text() == "name,age\n" and sd["w"].value == 1
