@@ -190,7 +190,11 @@ class Importer:
         if copy is None:
             return value
         name, kind = copy
-        return self._store(name, kind, value._array, exact=name in node.output and name not in self.sd)
+        key = name, id(value)
+        if key not in self._stored or self._stored[key] not in self.sd:
+            self._stored[key] = self._store(name, kind, value._array, exact=name in node.output and name not in self.sd)
+            self._pinned.append(value)
+        return self._stored[key]
 
     # Values that are known before the graph runs
 
