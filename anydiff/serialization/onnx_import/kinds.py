@@ -10,12 +10,13 @@ from collections import defaultdict
 from typing import Any, get_args
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Variable, dtypes
 from anydiff.ir.variable import Kind
-from anydiff.serialization.onnx_common import KIND_KEY, all_nodes, metadata_of
+from anydiff.serialization.onnx_common import KIND_KEY, all_nodes, metadata_of, subgraphs
+from anydiff.serialization.onnx_import.origins import GENERATED_NAME, Origins, read_at
 
 _STATISTICS = {"BatchNormalization": {3: "mean", 4: "variance"}}
 
@@ -24,7 +25,8 @@ _WEIGHTS = {
     **dict.fromkeys(["Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization"], (1, 2)),
     **dict.fromkeys(["LayerNormalization", "GroupNormalization", "RMSNormalization", "PRelu"], (1, 2)),
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
-    "DeformConv": (1, 3),
+    "CausalConvWithState": (1, 2),
+    **dict.fromkeys(["DeformConv", "GroupedMatMul"], (1, 3)),
     "Gemm": (0, 1, 2),
 }
 
@@ -36,44 +38,48 @@ _SETTINGS = {
     **dict.fromkeys(["Range", "ConstantOfShape", "MelWeightMatrix", "QLinearConv", "QLinearMatMul"], (0, *_REST)),
     **dict.fromkeys(["Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"], (0,)),
     **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding"], (1, 2)),
+    **dict.fromkeys(["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"], (0, 1)),
     "NonMaxSuppression": (2, 3, 4),
 }
 
 # These only move their first input's values around, so it is put to the same uses as their output.
 _MOVES = {"Identity", "Cast", "CastLike", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Flatten"}
 
-_GENERATED_NAME = re.compile(r"onnx::|val_|scalar_tensor|_?const|/|\d+$|.*Constant", re.IGNORECASE)
-_TORCH_KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
+# The inputs that a recurrence starts from.
+_STARTS = {**dict.fromkeys(["RNN", "GRU", "LSTM"], (5, 6)), **dict.fromkeys(["Loop", "Scan"], range(2**31))}
+
+_BUFFER_NAME = re.compile(r"(running_mean|running_var|inv_freq|cos_cached|sin_cached)$")
 _MASKED_OUT = -1e4
 
 
 class Kinds:
     def __init__(self, model: ModelProto) -> None:
-        self._from_torch = model.producer_name == "pytorch"
-        described = (*model.graph.value_info, *model.graph.input)
-        self._torch_kinds = {value.name: metadata_of(value).get(_TORCH_KIND_KEY) for value in described}
-        self._declared = {tensor.name for tensor in model.graph.initializer if KIND_KEY in metadata_of(tensor)}
+        graph = model.graph
+        self._origins = Origins(model)
+        self._declared = {tensor.name for tensor in graph.initializer if KIND_KEY in metadata_of(tensor)}
+        self._has_initializers = bool(graph.initializer)
+        self._fed = _fed_data(graph)
         self._uses: dict[str, set[str]] = defaultdict(set)
         self._readers: dict[str, int] = defaultdict(int)
-        for value in model.graph.output:
-            self._uses[value.name].add("data")
-        for node in reversed(list(all_nodes(model.graph.node))):
+        nodes = list(all_nodes(graph.node))
+        for body in (graph, *(inner for node in nodes for inner in subgraphs(node))):
+            for value in body.output:
+                self._uses[value.name].add("data")
+        for node in reversed(nodes):
             for place, name in enumerate(node.input):
-                self._uses[name] |= self._uses_at(node, place)
-                self._readers[name] += not self._splits(node)
-
-    def _splits(self, node: NodeProto) -> bool:
-        """PyTorch writes a parameter that equals another as an Identity of that one, under its own name."""
-        return self._from_torch and node.op_type == "Identity" and not _GENERATED_NAME.match(node.output[0])
+                meant = self._origins.merged.get(read_at(node, place), name)
+                self._uses[meant] |= self._uses_at(node, place)
+                self._readers[meant] += 1
 
     def _uses_at(self, node: NodeProto, place: int) -> set[str]:
-        for use, places in (("statistic", _STATISTICS), ("weight", _WEIGHTS), ("setting", _SETTINGS)):
+        tables: dict[str, Any] = {"statistic": _STATISTICS, "weight": _WEIGHTS, "setting": _SETTINGS, "start": _STARTS}
+        for use, places in tables.items():
             if place in places.get(node.op_type, ()):
                 return {use}
-        if not node.output or self._splits(node):
-            return set()
-        later = set().union(*(self._uses[name] for name in node.output if name))
-        if later == {"setting"}:
+        if place == 1 and _normalizes(node, self._fed):
+            return {"setting"}
+        later: set[str] = set().union(*(self._uses[name] for name in node.output if name))
+        if later == {"setting"} or (node.op_type == "Identity" and read_at(node, place) in self._origins.merged):
             return later
         if node.op_type in _MOVES or node.op_type == "Concat":
             return (later - {"statistic"}) or {"setting" if later else "data"}
@@ -83,34 +89,61 @@ class Kinds:
         declared: Any = metadata_of(message).get(KIND_KEY) if isinstance(message, TensorProto) else None
         if declared in get_args(Kind)[1:4] and (declared != "variable" or dtypes.is_float(array.dtype)):
             return declared  # type: ignore[no-any-return]
-        uses = self._uses[name]
         if not dtypes.is_float(array.dtype):
             return "constant"
-        if uses == {"statistic"}:
+        if self._uses[name] == {"statistic"}:
             return "state"
-        if self._torch_kinds.get(name) is not None:
-            return "variable" if self._torch_kinds[name] == "PARAMETER" else "constant"
+        if name in self._origins.kinds:
+            return self._origins.kinds[name]
+        return "variable" if self._seems_learned(name, array, isinstance(message, NodeProto)) else "constant"
+
+    def _seems_learned(self, name: str, array: NDArray, is_inline: bool) -> bool:
+        uses, is_torch = self._uses[name], self._origins.is_torch
+        if is_inline and is_torch and self._has_initializers:  # which is where its parameters are
+            return False
         if "weight" in uses:
-            return "variable"
-        if uses == {"setting"} or not array.size or _is_mask(array):
-            return "constant"
-        is_inline = isinstance(message, NodeProto)
+            return True
+        if uses == {"setting"} or not array.size or _is_mask(array) or _holds_sines(array) or _BUFFER_NAME.search(name):
+            return False
+        is_named = not is_inline and not GENERATED_NAME.match(name)
         if array.size == 1:
-            is_named = not is_inline and not _GENERATED_NAME.match(name)
-            return "variable" if is_named and (array.ndim or self._from_torch) else "constant"
-        return "constant" if is_inline and (array == array.flat[0]).all() else "variable"
+            return is_named and (array.ndim > 0 or is_torch)
+        if (array == array.flat[0]).all():
+            return not is_inline and (uses != {"start"} or (is_named and is_torch))
+        return True
 
     def own_copy(self, node: NodeProto, place: int, stored: Variable) -> tuple[str, Kind] | None:
         """The name and kind of a copy that the node must read in place of `stored`, if it needs one."""
         if stored.name in self._declared or not dtypes.is_float(stored.dtype):
             return None
-        if self._splits(node):
+        meant = self._origins.merged.get(read_at(node, place))
+        if meant is not None:
             assert stored._array is not None
-            return node.output[0], self.of(node.output[0], stored._array, None)
+            return meant, self.of(meant, stored._array, None)
         statistic = _STATISTICS.get(node.op_type, {}).get(place)
-        if statistic and (stored.kind != "state" or self._readers[node.input[place]] > 1):
+        # PyTorch's files tell merged statistics from those of one layer that is applied twice. Others do not.
+        may_be_merged = self._readers[node.input[place]] > 1 and not self._origins.is_torch
+        if statistic and (stored.kind != "state" or may_be_merged):
             return f"{node.output[0]}/{statistic}", "state"
         return None
+
+
+def _normalizes(node: NodeProto, fed: set[str]) -> bool:
+    return node.op_type in ("Sub", "Div") and len(node.input) == 2 and node.input[0] in fed
+
+
+def _fed_data(graph: GraphProto) -> set[str]:
+    """The model's inputs, and each stage of `(input - mean) / deviation`."""
+    fed = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        if _normalizes(node, fed):
+            fed.update(node.output)
+    return fed
+
+
+def _holds_sines(array: NDArray) -> bool:
+    """A table of positions' sines and cosines, which are 0 and 1 for the first position."""
+    return array.ndim > 1 and _is_mask(array.reshape(-1, array.shape[-1])[0]) and bool((abs(array) <= 1).all())
 
 
 def _is_mask(array: NDArray) -> bool:

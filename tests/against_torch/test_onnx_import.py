@@ -1,0 +1,183 @@
+"""Models from both of PyTorch's exporters, with their default settings, import with its outputs and gradients."""
+
+import copy
+import functools
+import io
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import anydiff as ad
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:::(torch|onnxscript|onnx_ir|copyreg|contextlib|tests)")
+EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
+
+
+class Convolutional(nn.Module):
+    """Its fresh norms are all equal, and one is applied twice. None follows a convolution, which would absorb it."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor([0.4, 0.5]).reshape(2, 1, 1))
+        self.first, self.second = nn.Conv2d(2, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1, bias=False)
+        self.once, self.twice, self.bare = nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.BatchNorm2d(4, affine=False)
+        self.groups, self.other_groups, self.instance = nn.GroupNorm(2, 4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)
+        self.gain = nn.Parameter(torch.ones(4, 1, 1))
+        self.prelu, self.dropout, self.head = nn.PReLU(), nn.Dropout(0.3), nn.Linear(4, 3)
+
+    def forward(self, x):
+        h = self.once(self.first((x - self.mean) / 2).relu())
+        h = self.twice(h + self.gain * self.second(self.groups(self.twice(h.tanh()))))
+        h = self.groups(self.prelu(h)) + self.other_groups(self.bare(h.sin())) * self.instance(h)
+        return self.head(self.dropout(h.amax((2, 3))))
+
+    @staticmethod
+    def input(batch, length):
+        return torch.randn(batch, 2, 4, length)
+
+
+class Recurrent(nn.Module):
+    """Its layers lie side by side, since the newer exporter fixes the length of what a layer gives the next."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True)
+        self.gru = nn.GRU(3, 5, batch_first=True)
+        self.head = nn.Linear(17, 1)
+        for name, bias in self.lstm.named_parameters():
+            if "bias" in name:
+                nn.init.zeros_(bias)
+
+    def forward(self, x):
+        y, (_, cells) = self.lstm(x)
+        return self.head(torch.cat([y.sum(1), cells[0], self.gru(x)[1][0]], 1))
+
+    @staticmethod
+    def input(batch, length):
+        return torch.randn(batch, length, 3)
+
+
+class Attending(nn.Module):
+    """Its two encoder layers are copies of each other, as in `nn.TransformerEncoder`."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.positions = nn.Embedding(11, 8), nn.Parameter(torch.zeros(1, 16, 8))
+        layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, activation="gelu")
+        self.attention, self.norm, self.head = nn.MultiheadAttention(8, 2, batch_first=True), nn.LayerNorm(8), nn.Linear(8, 3)
+        for attention in (layer.self_attn, self.attention):  # the newer exporter drops one that is 0
+            nn.init.normal_(attention.out_proj.bias)
+        self.layers = nn.ModuleList([layer, copy.deepcopy(layer)])
+        self.temperature = nn.Parameter(torch.tensor(0.7))
+        self.register_buffer("causal", torch.full((16, 16), -math.inf).triu(1))
+        self.register_buffer("visible", torch.ones(16, 16).tril())
+        angles = torch.arange(16.0)[:, None] / 10 ** torch.arange(4.0)
+        self.register_buffer("waves", torch.cat([angles.sin(), angles.cos()], 1))
+
+    def forward(self, x):
+        length = x.shape[1]
+        h = self.embedding(x) * math.sqrt(8) + self.positions[:, :length] + self.waves[:length]
+        for layer in self.layers:
+            h = layer(h, self.causal[:length, :length])
+        h = h + self.attention(h, h, h, attn_mask=self.visible[:length, :length] == 0)[0]
+        return self.head(self.norm(h)) * self.temperature + 0.7
+
+    @staticmethod
+    def input(batch, length):
+        return torch.randint(11, (batch, length))
+
+
+def export(model, dynamo, **options):
+    x = model.input(3, 5)
+    axes = {0: "batch", x.shape.index(5): "length"}
+    if dynamo:
+        return torch.onnx.export(model, (x,), input_names=["x"], dynamic_shapes=(axes,), verbose=False).model_proto
+    file = io.BytesIO()
+    torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"], dynamic_axes={"x": axes}, **options)
+    return onnx.load_from_string(file.getvalue())
+
+
+@functools.cache
+def exported(kind, dynamo, is_trained=False):
+    torch.manual_seed(0)
+    model = kind().eval()
+    if is_trained:
+        for name, tensor in model.state_dict().items():
+            if name in dict(model.named_parameters()) or "running" in name:
+                tensor += torch.rand_like(tensor) / 4
+    return model, export(model, dynamo)
+
+
+def in_order(values, gradients):
+    """Exporters rename, transpose and regroup parameters, so elements are matched by their values."""
+    values, gradients = (np.concatenate([np.ravel(array) for array in arrays]) for arrays in (values, gradients))
+    order = np.lexsort((gradients, values))
+    return values[order], gradients[order]
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max(), strict=True)
+
+
+@EXPORTERS
+@pytest.mark.parametrize(
+    ("kind", "is_trained"), [(Convolutional, False), (Convolutional, True), (Recurrent, False), (Attending, False)]
+)
+def test_outputs_and_the_gradient_of_every_parameter(kind, is_trained, dynamo):
+    model, proto = exported(kind, dynamo, is_trained)
+    sd = ad.from_onnx(proto, "numpy")
+    (y,), weights, parameters = sd.outputs, sd.variables("variable"), list(model.parameters())
+    gradients = sd.grad(sd.math.sin(y).sum(), weights)
+    for sizes in ((2, 7), (4, 3)):
+        x = model.input(*sizes)
+        results, expected = sd.output({"x": x.numpy()}, [y, *gradients]), model(x)
+        assert_close(results[y], expected.detach().numpy())
+        ours = in_order([weight.value for weight in weights], [results[gradient] for gradient in gradients])
+        theirs = in_order([p.detach() for p in parameters], torch.autograd.grad(expected.sin().sum(), parameters))
+        np.testing.assert_array_equal(ours[0], theirs[0])
+        assert_close(ours[1], theirs[1])
+
+
+@EXPORTERS
+def test_buffers_stay_constants(dynamo):
+    sd = ad.from_onnx(exported(Attending, dynamo)[1], "numpy")
+    assert {sd[name].kind for name in ("causal", "visible", "waves")} == {"constant"}
+    assert sd["temperature"].kind == "variable"
+    assert not sd.variables("state")
+
+
+@EXPORTERS
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_step_trains_with_the_batch_s_statistics_and_moves_the_running_ones(is_trained, dynamo):
+    model, proto = exported(Convolutional, dynamo, is_trained)
+    model = copy.deepcopy(model).train()
+    model.dropout.eval()  # both exporters leave it out of a model in evaluation mode
+    sd = ad.from_onnx(proto, "numpy")
+    norms = ("once", "twice", "bare")
+    assert {state.name for state in sd.variables("state")} == {f"{n}.running_{s}" for n in norms for s in ("mean", "var")}
+    x = model.input(3, 6)
+    loss = sd.train_step(sd.math.sin(sd.outputs[0]).sum(), ad.Sgd(0.1))({"x": x.numpy()}).loss
+    before = {norm: getattr(model, norm).running_var.numpy().copy() for norm in norms}
+    assert loss == pytest.approx(model(x).sin().sum().item(), rel=1e-4)
+    count = x[:, 0].numel()
+    for norm in norms:
+        assert_close(sd[f"{norm}.running_mean"].value, getattr(model, norm).running_mean.numpy())
+        kept = before[norm] * (0.81 if norm == "twice" else 0.9)  # ONNX follows the biased variance
+        added = (getattr(model, norm).running_var.numpy() - kept) * (count - 1) / count
+        assert_close(sd[f"{norm}.running_var"].value, kept + added)
+
+
+def test_a_model_exported_in_training_mode_always_drops():
+    torch.manual_seed(0)
+    model = Convolutional()
+    sd = ad.from_onnx(export(model, False, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False), "numpy")
+    x, seen = model.input(200, 3), []
+    model.dropout.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0].detach().numpy()))
+    model(x)
+    dropped = sd["/dropout/Dropout_output_0"].eval({"x": x.numpy()})
+    assert (dropped == 0).mean() == pytest.approx(0.3, abs=0.06)
+    assert_close(dropped, np.where(dropped == 0, 0, seen[0] / 0.7))
