@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import math
+import warnings
 
 import numpy as np
 import onnx
@@ -13,7 +14,6 @@ from torch import nn
 
 import anydiff as ad
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:::(torch|onnxscript|onnx_ir|copyreg|contextlib|tests)")
 EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
 
 
@@ -68,7 +68,11 @@ class Attending(nn.Module):
         super().__init__()
         self.embedding, self.positions = nn.Embedding(11, 8), nn.Parameter(torch.zeros(1, 16, 8))
         layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, activation="gelu")
-        self.attention, self.norm, self.head = nn.MultiheadAttention(8, 2, batch_first=True), nn.LayerNorm(8), nn.Linear(8, 3)
+        self.attention, self.norm, self.head = (
+            nn.MultiheadAttention(8, 2, batch_first=True),
+            nn.LayerNorm(8),
+            nn.Linear(8, 3),
+        )
         for attention in (layer.self_attn, self.attention):  # the newer exporter drops one that is 0
             nn.init.normal_(attention.out_proj.bias)
         self.layers = nn.ModuleList([layer, copy.deepcopy(layer)])
@@ -91,11 +95,33 @@ class Attending(nn.Module):
         return torch.randint(11, (batch, length))
 
 
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.project, self.scale = nn.LayerNorm(6), nn.Linear(6, 24), nn.Parameter(torch.tensor([0.5]))
+
+    def forward(self, x):
+        q, k, v = self.project(self.norm(x)).reshape(x.shape[0], x.shape[1], 6, 4).transpose(1, 2).chunk(3, 1)
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True) * self.scale
+
+    @staticmethod
+    def input(batch, length):
+        return torch.randn(batch, length, 6)
+
+
 def export(model, dynamo, **options):
+    with warnings.catch_warnings(action="ignore"):
+        return _export(model, dynamo, **options)
+
+
+def _export(model, dynamo, **options):
     x = model.input(3, 5)
     axes = {0: "batch", x.shape.index(5): "length"}
     if dynamo:
-        return torch.onnx.export(model, (x,), input_names=["x"], dynamic_shapes=(axes,), verbose=False).model_proto
+        options["opset_version"] = 23 if isinstance(model, Decoder) else None  # which has Attention
+        return torch.onnx.export(
+            model, (x,), input_names=["x"], dynamic_shapes=(axes,), verbose=False, **options
+        ).model_proto
     file = io.BytesIO()
     torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"], dynamic_axes={"x": axes}, **options)
     return onnx.load_from_string(file.getvalue())
@@ -125,15 +151,17 @@ def assert_close(ours, theirs):
 
 @EXPORTERS
 @pytest.mark.parametrize(
-    ("kind", "is_trained"), [(Convolutional, False), (Convolutional, True), (Recurrent, False), (Attending, False)]
+    ("kind", "is_trained"),
+    [(Convolutional, False), (Convolutional, True), (Recurrent, False), (Attending, False), (Decoder, False)],
 )
 def test_outputs_and_the_gradient_of_every_parameter(kind, is_trained, dynamo):
     model, proto = exported(kind, dynamo, is_trained)
     sd = ad.from_onnx(proto, "numpy")
     (y,), weights, parameters = sd.outputs, sd.variables("variable"), list(model.parameters())
     gradients = sd.grad(sd.math.sin(y).sum(), weights)
-    for sizes in ((2, 7), (4, 3)):
-        x = model.input(*sizes)
+    for batch, length in ((2, 7), (4, 3)):
+        # The older exporter writes the length that it saw into nn.MultiheadAttention's reshapes.
+        x = model.input(batch, 5 if kind is Attending and not dynamo else length)
         results, expected = sd.output({"x": x.numpy()}, [y, *gradients]), model(x)
         assert_close(results[y], expected.detach().numpy())
         ours = in_order([weight.value for weight in weights], [results[gradient] for gradient in gradients])
@@ -158,7 +186,9 @@ def test_a_step_trains_with_the_batch_s_statistics_and_moves_the_running_ones(is
     model.dropout.eval()  # both exporters leave it out of a model in evaluation mode
     sd = ad.from_onnx(proto, "numpy")
     norms = ("once", "twice", "bare")
-    assert {state.name for state in sd.variables("state")} == {f"{n}.running_{s}" for n in norms for s in ("mean", "var")}
+    assert {state.name for state in sd.variables("state")} == {
+        f"{n}.running_{s}" for n in norms for s in ("mean", "var")
+    }
     x = model.input(3, 6)
     loss = sd.train_step(sd.math.sin(sd.outputs[0]).sum(), ad.Sgd(0.1))({"x": x.numpy()}).loss
     before = {norm: getattr(model, norm).running_var.numpy().copy() for norm in norms}
@@ -174,7 +204,9 @@ def test_a_step_trains_with_the_batch_s_statistics_and_moves_the_running_ones(is
 def test_a_model_exported_in_training_mode_always_drops():
     torch.manual_seed(0)
     model = Convolutional()
-    sd = ad.from_onnx(export(model, False, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False), "numpy")
+    sd = ad.from_onnx(
+        export(model, False, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False), "numpy"
+    )
     x, seen = model.input(200, 3), []
     model.dropout.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0].detach().numpy()))
     model(x)

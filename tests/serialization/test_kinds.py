@@ -66,7 +66,10 @@ def test_pytorch_keeps_its_parameters_in_initializers():
 @pytest.mark.parametrize(
     ("nodes", "functions"),
     [
-        (f"y = If<then_branch = t () => (a) <{W}> {{ a = MatMul(x, w) }}, else_branch = e () => (b) {{ b = Neg(x) }}>(flag)", ""),
+        (
+            f"y = If<then_branch = t () => (a) <{W}> {{ a = MatMul(x, w) }}, else_branch = e () => (b) {{ b = Neg(x) }}>(flag)",
+            "",
+        ),
         (
             "n = Constant<value = int64 {1}>() y = Loop<body = b (i, c, h) => (c, g) "
             f"{{ w = Constant<value = {MATRIX}>() g = MatMul(h, w) }}>(n, flag, x)",

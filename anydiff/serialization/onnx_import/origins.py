@@ -22,6 +22,7 @@ _KIND_KEY = "pkg.torch.export.graph_signature.InputSpec.kind"
 _FOLDED_KEY = "pkg.onnxscript.optimizer.folded_from"
 _CALL_KEY = "pkg.torch.onnx.fx_node"
 _LITERAL = "literal"  # stands for any number that the model's code holds
+_LAYERED = ("RNN", "GRU", "LSTM")  # one call makes a node for each layer
 
 # The ops whose inputs are in the order of the arguments of a call whose name holds the word.
 _IN_ORDER = {
@@ -68,14 +69,15 @@ class Origins:
 
     def _follow_identities(self, graph: GraphProto) -> None:
         """A folded weight has lost its name. It is the same as another only if the same module reads both."""
-        readers = (node for node in all_nodes(graph.node) if node.op_type != "Identity")
-        scopes = {name: str(node.name).rpartition("/")[0] for node in readers for name in node.input}
-        known, outputs = set(scopes.values()), {value.name for value in graph.output}
+        readers = {name: node for node in all_nodes(graph.node) if node.op_type != "Identity" for name in node.input}
+        scopes = {str(node.name).rpartition("/")[0] for node in readers.values()}
+        outputs = {value.name for value in graph.output}
 
         def module_of(name: str) -> str:
-            scope = scopes.get(name, "")
+            reader = readers.get(name, NodeProto())
+            scope, _, own = str(reader.name).rpartition("/")
             first_call = re.sub(r"_\d+$", "", scope)
-            return first_call if first_call in known else scope
+            return (first_call if first_call in scopes else scope) + own * (reader.op_type in _LAYERED)
 
         firsts: dict[tuple[str, str], str] = {}
         for node in graph.node:
@@ -126,7 +128,7 @@ class Origins:
         call = metadata_of(node).get(_CALL_KEY, "")
         function, _, listed = call.partition("target=")[2].partition("](args = (")
         mentioned = [self._targets[name] for name in re.findall(r"%\w+", listed) if name in self._targets]
-        if node.op_type in ("RNN", "GRU", "LSTM") and place in (1, 2, 3) and mentioned:  # a call has many layers
+        if node.op_type in _LAYERED and place in (1, 2, 3) and mentioned:
             self._layers[call, place] += 1
             return f"{mentioned[0]}/{'WRB'[place - 1]}{self._layers[call, place] - 1}"
         if node.op_type != "BatchNormalization" and self._sources.get(node.input[place], set()) & set(mentioned):
