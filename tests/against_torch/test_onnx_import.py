@@ -128,7 +128,7 @@ def _export(model, dynamo, **options):
 
 
 @functools.cache
-def exported(kind, dynamo, is_trained=False):
+def exported(kind, dynamo, is_trained):
     torch.manual_seed(0)
     model = kind().eval()
     if is_trained:
@@ -172,7 +172,7 @@ def test_outputs_and_the_gradient_of_every_parameter(kind, is_trained, dynamo):
 
 @EXPORTERS
 def test_buffers_stay_constants(dynamo):
-    sd = ad.from_onnx(exported(Attending, dynamo)[1], "numpy")
+    sd = ad.from_onnx(exported(Attending, dynamo, False)[1], "numpy")
     assert {sd[name].kind for name in ("causal", "visible", "waves")} == {"constant"}
     assert sd["temperature"].kind == "variable"
     assert not sd.variables("state")

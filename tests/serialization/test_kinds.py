@@ -67,7 +67,8 @@ def test_pytorch_keeps_its_parameters_in_initializers():
     ("nodes", "functions"),
     [
         (
-            f"y = If<then_branch = t () => (a) <{W}> {{ a = MatMul(x, w) }}, else_branch = e () => (b) {{ b = Neg(x) }}>(flag)",
+            f"y = If<then_branch = t () => (a) <{W}> {{ a = MatMul(x, w) }}, "
+            "else_branch = e () => (b) { b = Neg(x) }>(flag)",
             "",
         ),
         (
@@ -77,7 +78,8 @@ def test_pytorch_keeps_its_parameters_in_initializers():
         ),
         (
             "y = local.dense(x)",
-            f'<domain: "local", opset_import: ["": 18]> dense (a) => (b) {{ w = Constant<value = {MATRIX}>() b = MatMul(a, w) }}',
+            '<domain: "local", opset_import: ["": 18]> '
+            f"dense (a) => (b) {{ w = Constant<value = {MATRIX}>() b = MatMul(a, w) }}",
         ),
     ],
     ids=["branch", "loop", "function"],
@@ -120,7 +122,8 @@ def test_the_calls_in_pytorch_s_metadata_say_which_parameter_was_read():
         model.graph.value_info.add(name="first"), {"pkg.torch.export.graph_signature.InputSpec.kind": "PARAMETER"}
     )
     for node, operand in zip(model.graph.node, ["%p_1", "%p_2", "%p_2", "2", "%b_1"], strict=True):
-        call = f"%r = call_function[target=torch.ops.aten.{node.op_type.lower()}.Tensor](args = (%h, {operand}), kwargs = {{}})"
+        target = f"torch.ops.aten.{node.op_type.lower()}.Tensor"
+        call = f"%r = call_function[target={target}](args = (%h, {operand}), kwargs = {{}})"
         helper.set_metadata_props(node, {"pkg.torch.onnx.fx_node": call})
     assert kinds_in(model) == ("first second", "")
     sd = ad.from_onnx(model, "numpy")

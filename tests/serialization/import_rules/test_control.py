@@ -9,7 +9,7 @@ from tests.serialization.models import assert_close, assert_imports_as_onnxrunti
 from tests.serialization.one_node import floats, run
 
 STORED = """int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[1] first = {0}, int64[1] ones = {1},
-    int64[2] sizes = {1, 2}, bool yes = {1}, float limit = {40}, float half = {0.5}, float[3] h = {0.3, -0.4, 0.8}"""
+    int64[2] sizes = {1, 2}, bool yes = {1}, float limit = {2}, float half = {0.5}, float[3] h = {0.3, -0.4, 0.8}"""
 LENGTH = "shape = Shape(x) length = Gather(shape, zero)"
 
 
@@ -26,7 +26,8 @@ def loop(inputs, body, outputs="y", carry="float[3] a", results="float[3] b"):
 
 
 def branch(then, otherwise, type_="float[?, ?]"):
-    return f"y = If<then_branch = t () => ({type_} a) {{ {then} }}, else_branch = e () => ({type_} b) {{ {otherwise} }}>(flag)"
+    first, second = f"t () => ({type_} a) {{ {then} }}", f"e () => ({type_} b) {{ {otherwise} }}"
+    return f"y = If<then_branch = {first}, else_branch = {second}>(flag)"
 
 
 FEEDS = [
@@ -35,7 +36,7 @@ FEEDS = [
 ]
 STAYS = "d = Identity(c)"
 STEP = "r = Gather(x, i) p = Mul(a, r) b = Sin(p)"
-GROWS = "q = Mul(a, a) p = Add(q, limit) m = Mul(p, half) s = ReduceSum<keepdims = 0>(a) d = Less(s, half) t = Tanh(m) b = Add(a, t)"
+GROWS = "s = ReduceSum<keepdims = 0>(a) d = Less(s, limit) t = Sigmoid(a) b = Add(a, t)"
 STACKS = {"outputs": "y, z", "results": "float[3] b, float[3] o"}
 Y_AND_Z = "float[?] y, float[?, ?] z"
 SCAN_BODY = "body = b (float[?] a, float[?] r) => (float[?] b, float[?] o) { p = Mul(a, r) b = Sin(p) o = Cos(p) }"
@@ -86,7 +87,8 @@ WHOLE = {
     ),
     "edited sequence": (
         "s = SplitToSequence<axis = 1, keepdims = 0>(x) t = SequenceErase(s, one) u = SequenceAt(s, two) "
-        "v = SequenceInsert(t, u, zero) w = SequenceErase(v) y = ConcatFromSequence<axis = -1, new_axis = 1>(w) z = SequenceLength(v)",
+        "v = SequenceInsert(t, u, zero) w = SequenceErase(v) y = ConcatFromSequence<axis = -1, new_axis = 1>(w) "
+        "z = SequenceLength(v)",
         "float[?, ?] y, int64 z",
     ),
     "fed position": ("m = Neg(n) s = SplitToSequence<axis = 1>(x) y = SequenceAt(s, m)", "float[?, ?] y"),
@@ -135,7 +137,8 @@ PUT_OFF = {
     "axis from the trip": (
         loop(
             "two, yes, half",
-            f"{STAYS} u = Unsqueeze(i, first) m = ReduceMean(x, u) p = Mul(m, m) s = ReduceSum<keepdims = 0>(p) b = Add(a, s)",
+            f"{STAYS} u = Unsqueeze(i, first) m = ReduceMean(x, u) p = Mul(m, m) "
+            "s = ReduceSum<keepdims = 0>(p) b = Add(a, s)",
             carry="float a",
             results="float b",
         )

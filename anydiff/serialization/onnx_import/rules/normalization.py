@@ -22,10 +22,11 @@ def batch_normalization(
     channels = (1,) if node.get("spatial", 1) else tuple(range(1, data.ndim))
     is_training = bool(node["training_mode"]) if node.opset >= 14 else any(node.proto.output[1:])
     kept = node["momentum"]
-    statistics = (None, None) if is_training and not (mean._holds_state and variance._holds_state) else (mean, variance)
+    has_statistics = not is_training or (mean._holds_state and variance._holds_state)
     y = sd.nn.batch_norm(
         data,
-        *statistics,
+        mean if has_statistics else None,
+        variance if has_statistics else None,
         gamma,
         beta,
         node["epsilon"],
