@@ -7,6 +7,7 @@ from typing import Any
 from anydiff.ir import DType, Shape
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_common import OP_KEY
+from anydiff.serialization.onnx_export.rules._structure import counting, transposed
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
 
@@ -39,7 +40,7 @@ def broadcast_to(onnx: Writer, x: Wire, shape: Shape) -> Wire:
 
 @writes("transpose")
 def transpose(onnx: Writer, x: Wire, axes: tuple[int, ...]) -> Wire:
-    return x if axes == tuple(range(x.ndim)) else onnx.op("Transpose", x, perm=axes)
+    return transposed(onnx, x, axes)
 
 
 @writes("size_value")
@@ -50,6 +51,11 @@ def size_value(onnx: Writer, size: Any, dtype: DType) -> Wire:
 @writes("concat")
 def concat(onnx: Writer, arrays: list[Wire], axis: int) -> Wire:
     return onnx.op("Concat", *arrays, axis=axis)
+
+
+@writes("iota")
+def iota(onnx: Writer, shape: Shape) -> Wire:
+    return counting(onnx, shape)
 
 
 @writes("count_up")

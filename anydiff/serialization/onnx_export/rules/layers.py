@@ -1,0 +1,99 @@
+"""Normalisation, softmax and dropout.
+
+ONNX holds `epsilon` in float32, and onnxruntime lacks most of these ops in float64, so that dtype takes the bodies.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anydiff.ir import Shape, Variable, dtypes, shapes
+from anydiff.ops.normalization import FOLLOW
+from anydiff.serialization.onnx_export.rules._structure import any_over, are_known, filled, reduced
+from anydiff.serialization.onnx_export.table import writes
+from anydiff.serialization.onnx_export.writer import Wire, Writer
+
+_SMALLEST_EPSILON = float(np.finfo("float32").tiny)
+
+
+def _is_plain(onnx: Writer, x: Variable, *others: object, epsilon: float = 1, **settings: object) -> bool:
+    return x.dtype in (dtypes.float16, dtypes.float32) and 0 not in x.shape and epsilon >= _SMALLEST_EPSILON
+
+
+def _or_filled(onnx: Writer, parameter: Wire | None, value: int, x: Wire, shape: Shape) -> Wire:
+    if parameter is not None:
+        return parameter
+    if are_known(shape):
+        return onnx.constant(np.full(tuple(map(int, shape)), value, x.dtype))
+    return filled(onnx, shape, value, x.dtype)
+
+
+def _channel_affine(onnx: Writer, x: Wire, gamma: Wire | None, beta: Wire | None) -> tuple[Wire, Wire]:
+    return _or_filled(onnx, gamma, 1, x, x.shape[1:2]), _or_filled(onnx, beta, 0, x, x.shape[1:2])
+
+
+def _uses_given_statistics(onnx: Writer, x: Variable, *others: object, **settings: Any) -> bool:
+    is_training = onnx.training if settings["training"] == FOLLOW else settings["training"]
+    return not is_training and settings["axis"] == (1,) and _is_plain(onnx, x, **settings)
+
+
+@writes("batch_norm", when=_uses_given_statistics)
+def batch_norm(
+    onnx: Writer, x: Wire, mean: Wire, variance: Wire, gamma: Wire | None, beta: Wire | None, **settings: Any
+) -> Wire:
+    affine = _channel_affine(onnx, x, gamma, beta)
+    return onnx.op("BatchNormalization", x, *affine, mean, variance, epsilon=float(settings["epsilon"]))
+
+
+def _is_over_last_axes(onnx: Writer, x: Variable, *affine: object, epsilon: float, axis: tuple[int, ...]) -> bool:
+    are_last = bool(axis) and axis == tuple(range(axis[0], x.ndim))
+    return are_last and are_known(x.shape[axis[0] :]) and _is_plain(onnx, x, epsilon=epsilon)
+
+
+@writes("layer_norm", since=17, when=_is_over_last_axes)
+def layer_norm(
+    onnx: Writer, x: Wire, gamma: Wire | None, beta: Wire | None, epsilon: float, axis: tuple[int, ...]
+) -> Wire:
+    scale = _or_filled(onnx, gamma, 1, x, x.shape[axis[0] :])
+    return onnx.op("LayerNormalization", x, scale, *filter(None, [beta]), axis=-len(axis), epsilon=float(epsilon))
+
+
+@writes("instance_norm", when=_is_plain)
+def instance_norm(onnx: Writer, x: Wire, gamma: Wire | None, beta: Wire | None, epsilon: float) -> Wire:
+    # onnxruntime scales before it subtracts the mean, which loses digits unless that mean is near 0.
+    centred = onnx.op("Sub", x, reduced(onnx, "ReduceMean", x, range(2, x.ndim), keepdims=True))
+    return onnx.op("InstanceNormalization", centred, *_channel_affine(onnx, x, gamma, beta), epsilon=float(epsilon))
+
+
+@writes("softmax", when=_is_plain)
+def softmax(onnx: Writer, x: Wire, axis: int) -> Wire:
+    return onnx.op("Softmax", x, axis=shapes.as_axis(axis, x.ndim))
+
+
+@writes("log_softmax", when=_is_plain)
+def log_softmax(onnx: Writer, x: Wire, axis: int) -> Wire:
+    return onnx.op("LogSoftmax", x, axis=shapes.as_axis(axis, x.ndim))
+
+
+@writes("attention_weights", when=_is_plain)
+def attention_weights(onnx: Writer, scores: Wire) -> Wire:
+    is_visible = onnx.op("Not", onnx.op("Equal", scores, -np.inf))
+    return onnx.op("Where", any_over(onnx, is_visible, [scores.ndim - 1], keepdims=True), softmax(onnx, scores, -1), 0)
+
+
+@writes("prelu", when=lambda onnx, x, weight: x.ndim >= 2 and _is_plain(onnx, x))
+def prelu(onnx: Writer, x: Wire, weight: Wire) -> Wire:
+    is_shared = weight.shape in ((), (1,))
+    return onnx.op("PRelu", x, weight if is_shared else onnx.reshape(weight, weight.shape + (1,) * (x.ndim - 2)))
+
+
+def _is_switched_off(onnx: Writer, x: Variable, p: float, training: bool | None) -> bool:
+    return training is None and not onnx.training and 0 < np.float32(p) < 1 and _is_plain(onnx, x)
+
+
+@writes("dropout", when=_is_switched_off)
+def dropout(onnx: Writer, x: Wire, p: float, training: None) -> Wire:
+    """It does nothing, but shows other tools where the model drops in training."""
+    return onnx.op("Dropout", x, np.float32(p))
