@@ -16,9 +16,9 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.ir import DType, DTypeLike, Shape, Size, dtypes
 from anydiff.ir.attributes import freeze, key_of
 from anydiff.ir.dims import Symbol, Symbolic
-from anydiff.ir.errors import ArgumentError, UnsupportedOpError
+from anydiff.ir.errors import ArgumentError, DTypeError, UnsupportedOpError
 from anydiff.ir.types import TensorType
-from anydiff.serialization.onnx_common import ELEMENT_TYPES, dtype_of, type_name
+from anydiff.serialization.onnx_common import ELEMENT_TYPES, NEWEST_OPSET, dtype_of, type_name
 from anydiff.serialization.onnx_export import runtimes, sizes
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # two of these are never the same value
@@ -74,6 +74,7 @@ class Writer:
         """Add a standard ONNX node, and return its first output.
 
         An input is a wire, None if absent, or a number, dim or list, which takes the dtype that the op expects there.
+        Where ONNX or onnxruntime lacks an input's dtype, the node computes in a wider one and is cast back.
         """
         return self.op_outputs(1, op_type, *inputs, **attributes)[0]
 
@@ -82,23 +83,19 @@ class Writer:
         try:
             schema = _schema(op_type, self.opset)
         except onnx.defs.SchemaError:
-            since = [s.since_version for s in _history() if s.name == op_type and s.since_version > self.opset]
-            raise UnsupportedOpError(f"it needs opset {min(since)}" if since else f"ONNX has no {op_type}") from None
+            raise _refusal(_later(op_type, self.opset), f"ONNX has no {op_type}") from None
         attributes = {name: value for name, value in attributes.items() if value is not None}
         for name in attributes.keys() - schema.attributes.keys():
-            raise UnsupportedOpError(f"{op_type} has no attribute {name} at opset {self.opset}")
-        letters = [_formal(schema.inputs, place).type_str for place in range(len(inputs))]
-        bound = {letter: x.dtype for letter, x in zip(letters, inputs, strict=True) if isinstance(x, Wire)}
-        wires = [
-            self._operand(x, bound.get(t), _formal(schema.inputs, n))
-            for n, (t, x) in enumerate(zip(letters, inputs, strict=True))
-        ]
-        bound = {letter: x.dtype for letter, x in zip(letters, wires, strict=True) if x is not None}
-        working = {letter: runtimes.working_dtype(schema, letter, dtype) for letter, dtype in bound.items()}
-        wires = [x and self.cast(x, working[letter]) for letter, x in zip(letters, wires, strict=True)]
-        formals = [_formal(schema.outputs, place) for place in range(count)]
-        made = self._add(op_type, wires, [_output_dtype(f, working, attributes) for f in formals], attributes)
-        return [self.cast(y, bound.get(formal.type_str, y.dtype)) for y, formal in zip(made, formals, strict=True)]
+            having = [later for later in _later(op_type, self.opset) if name in later.attributes]
+            raise _refusal(having, f"{op_type} has no attribute {name} at opset {self.opset}")
+        formals = [_formal(schema.inputs, place) for place in range(len(inputs))]
+        bound = _bind(op_type, formals, inputs)
+        wires = [self._operand(x, bound.get(f.type_str), f) for f, x in zip(formals, inputs, strict=True)]
+        bound = _bind(op_type, formals, wires)
+        wires = [x and self.cast(x, _working_dtype(schema, f, x.dtype)) for f, x in zip(formals, wires, strict=True)]
+        working, results = _bind(op_type, formals, wires), [_formal(schema.outputs, place) for place in range(count)]
+        made = self._add(op_type, wires, [_output_dtype(f, working, attributes) for f in results], attributes)
+        return [self.cast(y, bound.get(formal.type_str, y.dtype)) for y, formal in zip(made, results, strict=True)]
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> Wire:
         """A constant from an array, a number, a dim or a formula of dims."""
@@ -201,8 +198,34 @@ def _schema(op_type: str, opset: int) -> Any:
     return onnx.defs.get_schema(op_type, opset)
 
 
-def _history() -> list[Any]:
-    return onnx.defs.get_all_schemas_with_history()
+def _later(op_type: str, opset: int) -> list[Any]:
+    """The op's schemas in the opsets after `opset`."""
+    history = onnx.defs.get_all_schemas_with_history()
+    return [schema for schema in history if schema.name == op_type and opset < schema.since_version <= NEWEST_OPSET]
+
+
+def _refusal(able: Sequence[Any], otherwise: str) -> UnsupportedOpError:
+    """`able` are the later schemas that could do what was asked."""
+    return UnsupportedOpError(f"it needs opset {min(s.since_version for s in able)}" if able else otherwise)
+
+
+def _bind(op_type: str, formals: Sequence[Any], inputs: Sequence[Any]) -> dict[str, DType]:
+    """The dtype of each of the schema's type variables."""
+    bound: dict[str, DType] = {}
+    for formal, x in zip(formals, inputs, strict=True):
+        is_variable = not formal.type_str.startswith("tensor(")
+        if isinstance(x, Wire) and is_variable and bound.setdefault(formal.type_str, x.dtype) != x.dtype:
+            raise DTypeError(f"ONNX's {op_type} takes one dtype, not {bound[formal.type_str]} and {x.dtype}")
+    return bound
+
+
+def _working_dtype(schema: Any, formal: Any, dtype: DType) -> DType:
+    working = runtimes.working_dtype(schema.name, formal.types, dtype)
+    if working is None:
+        operands = ((later, f) for later in _later(schema.name, schema.since_version) for f in later.inputs)
+        able = [later for later, f in operands if f.name == formal.name and type_name(dtype) in f.types]
+        raise _refusal(able, f"ONNX's {schema.name} does not take {dtype}")
+    return working
 
 
 def _formal(formals: Sequence[Any], place: int) -> Any:
