@@ -27,11 +27,12 @@ _GAPS = {
     "uint64": "Trilu Where",
     "bool": "Resize Unique Where",
     "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64": "Col2Im GridSample",
-    "bool int16 uint16 uint32 int64 uint64": "DepthToSpace SpaceToDepth",
+    "bool int16 uint16 int32 uint32 int64 uint64": "DepthToSpace SpaceToDepth",
 }
 _LACKING = {(op, np.dtype(name)) for names, ops in _GAPS.items() for name in names.split() for op in ops.split()}
-_HAVE_BFLOAT16 = """Cast Compress Concat Flatten Gather GatherElements GatherND Identity If IsInf LayerNormalization
-    Loop Reshape ReverseSequence Scan ScatterElements ScatterND Shape Sign Slice Split Squeeze Transpose Unsqueeze"""
+_HAVE_BFLOAT16 = """Cast Celu Compress Concat Einsum Flatten Gather GatherElements GatherND Identity If IsInf
+    LayerNormalization Loop RandomNormalLike RandomUniformLike Reshape ReverseSequence Scan ScatterElements ScatterND
+    Shape Sign Slice Split Squeeze TensorScatter Transpose Unique Unsqueeze"""
 # These ops have a condition or sizes of this dtype, whatever their data is.
 _NOT_DATA = {("Where", dtypes.bool_), ("Resize", dtypes.int64), ("Col2Im", dtypes.int64)}
 # These move, add or multiply, which gives the same bits with a sign or without.
