@@ -77,7 +77,7 @@ def ordering_key(onnx: Writer, x: Wire, nan_is_largest: bool = True) -> Wire:
     if x.dtype == dtypes.uint64:
         return flip_sign_bit(onnx, x)
     if not dtypes.is_float(x.dtype):
-        return onnx.cast(x, "int32" if x.dtype.itemsize < 4 or x.dtype == dtypes.int32 else "int64")
+        return onnx.cast(x, "int32" if np.can_cast(x.dtype, "int32") else "int64")
     finite = onnx.op("Clip", onnx.cast(x, "float64"), -_BEYOND_FLOAT32, _BEYOND_FLOAT32)
     return onnx.op("Where", onnx.op("IsNaN", x), _BEYOND_FLOAT32 * (2 if nan_is_largest else -2), finite)
 

@@ -28,7 +28,7 @@ def check_index(onnx: Writer, indices: Wire, size: Size, wrap: bool = True, mess
 
 def _for_gather(onnx: Writer, indices: Wire, size: Size, wrap: bool = True) -> Wire:
     """int32 or int64 indices, in which a negative one that must not count from the end is out of range."""
-    places = indices if indices.dtype == dtypes.int32 and wrap else onnx.cast(indices, "int64")
+    places = indices if indices.dtype == "int32" and wrap else onnx.cast(indices, "int64")
     if wrap and indices.dtype != dtypes.uint64:
         return places
     return onnx.op("Where", onnx.op("Less", places, 0), size, places)
@@ -103,7 +103,7 @@ def _reducing(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wir
 
 
 def _combined(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wire:
-    dtype, mode = (dtypes.uint8, _FOR_BOOL.get(mode, mode)) if x.dtype == bool else (dtypes.widened(x.dtype), mode)
+    dtype, mode = ("uint8", _FOR_BOOL.get(mode, mode)) if x.dtype == bool else (dtypes.widened(x.dtype), mode)
     y = onnx.cast(_reducing(onnx, onnx.cast(x, dtype), places, onnx.cast(rows, dtype), mode), x.dtype)
     if mode in ("add", "mul") or not dtypes.is_float(x.dtype):
         return y

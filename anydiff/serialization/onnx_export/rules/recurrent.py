@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import Dim, Variable, dtypes
+from anydiff.ir import Size, Variable, dtypes
+from anydiff.serialization.onnx_export.rules._structure import are_known
 from anydiff.serialization.onnx_export.rules.gathering import check_index
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
@@ -17,12 +18,17 @@ _OUR_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}  # for each o
 def _suits_runtimes(
     onnx: Writer, x: Variable, w_ih: Variable, w_hh: Variable, *others: object, **settings: Any
 ) -> bool:
-    """onnxruntime's kernels lack float64, cannot take an empty `x`, and lose NaN in "relu"."""
-    may_be_empty = 0 in x.shape + w_hh.shape or any(
-        symbol.from_data for size in x.shape if isinstance(size, Dim) for symbol in size.symbols
-    )
+    """onnxruntime's kernels lack float64, and lose NaN in "relu"."""
     is_supported = x.dtype in (dtypes.float16, dtypes.float32) and settings.get("nonlinearity") != "relu"
-    return is_supported and isinstance(w_hh.shape[1], int) and not may_be_empty
+    return is_supported and isinstance(w_hh.shape[1], int) and 0 not in x.shape + w_hh.shape
+
+
+def _never_empty(onnx: Writer, x: Wire) -> Wire:
+    """`x` with one zero on each empty axis. An empty batch makes onnxruntime's LSTM and GRU abort the process."""
+    if are_known(x.shape):
+        return x
+    missing = onnx.cast(onnx.op("Equal", onnx.op("Shape", x), 0), "int64")
+    return onnx.op("Pad", x, onnx.op("Concat", [0] * x.ndim, missing, axis=0))
 
 
 def _layer(
@@ -36,25 +42,31 @@ def _layer(
     reverse: bool,
     **attributes: int,
 ) -> list[Wire]:
-    time, hidden = x.shape[0], int(weights[1].shape[1])
+    (time, batch, _), hidden = x.shape, int(weights[1].shape[1])
     rows = (np.array(_OUR_GATES[op_type])[:, None] * hidden + np.arange(hidden)).reshape(1, -1)
     w, r, *halves = (None if ours is None else onnx.op("Gather", ours, rows) for ours in (*weights, *biases))
     zeros = onnx.constant(np.zeros(rows.shape, x.dtype))
     bias = onnx.op("Concat", *(half or zeros for half in halves), axis=1) if any(halves) else None
     counts = lengths and onnx.cast(check_index(onnx, lengths, time + 1, wrap=False), "int32")
-    states = [start and onnx.op("Unsqueeze", start, [0]) for start in starts]
+    states = [start and onnx.op("Unsqueeze", _never_empty(onnx, start), [0]) for start in starts]
+    operands = _never_empty(onnx, x), w, r, bias, counts and _never_empty(onnx, counts), *states
     direction = "reverse" if reverse else "forward"
-    y, *lasts = onnx.op_outputs(
-        1 + len(starts), op_type, x, w, r, bias, counts, *states, hidden_size=hidden, direction=direction, **attributes
-    )
-    results = [onnx.op("Squeeze", y, [1])]
-    for start, last in zip(starts, lasts, strict=True):
-        state = onnx.op("Squeeze", last, [0])
-        if start is not None and (counts is not None or isinstance(time, Dim)):  # after no steps, onnxruntime gives 0
-            steps = onnx.constant(time, "int64") if counts is None else onnx.op("Unsqueeze", counts, [1])
-            state = onnx.op("Where", onnx.op("Equal", steps, 0), start, state)
-        results.append(state)
-    return results
+    y, *lasts = onnx.op_outputs(1 + len(starts), op_type, *operands, hidden_size=hidden, direction=direction, **attributes)
+
+    def without_direction(result: Wire, *sizes: Size) -> Wire:
+        result = onnx.op("Squeeze", result, [len(sizes) - 1])
+        return result if are_known(sizes) else onnx.op("Slice", result, [0] * len(sizes), sizes)
+
+    def final(start: Wire | None, last: Wire) -> Wire:
+        """After no steps it is the first state, for which onnxruntime gives 0."""
+        state = without_direction(last, batch)
+        if counts is not None and start is not None:
+            return onnx.op("Where", onnx.op("Unsqueeze", onnx.op("Equal", counts, 0), [1]), start, state)
+        if counts is None and not isinstance(time, int):
+            return onnx.op("Where", onnx.op("Equal", time, 0), start or 0, state)
+        return state
+
+    return [without_direction(y, time, batch), *map(final, starts, lasts)]
 
 
 @writes("lstm", when=_suits_runtimes)
