@@ -31,7 +31,7 @@ class Wire:
 
     number: int
     dtype: DType = field(compare=False)
-    shape: Shape = field(default=None, compare=False)  # type: ignore[assignment]
+    shape: Shape = field(default=None, compare=False)  # type: ignore[arg-type]
 
     @property
     def ndim(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -137,7 +138,7 @@ def already_whole(onnx: Writer, x: Wire) -> Wire:
 def clip(onnx: Writer, x: Wire, min: Wire | None, max: Wire | None) -> Wire:
     """`Clip` takes only scalars, ignores a NaN among them, and has the largest finite number for an absent one."""
     known = [None if bound is None else number(onnx, bound) for bound in (min, max)]
-    if None not in known and not np.isnan(known).any():
+    if all(bound is not None and not math.isnan(bound) for bound in known):
         return onnx.op("Clip", x, min, max)
     x = x if min is None else onnx.op("Max", x, min)
     return x if max is None else onnx.op("Min", x, max)
