@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ import pytest
 from onnxruntime import OrtValue
 
 import anydiff as ad
-from anydiff._running import key_base
+from anydiff._running import key_base, program_for
 from anydiff.ir import dtypes
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
@@ -21,13 +22,15 @@ from tests.sampling import load_tables
 from tests.serialization.models import assert_close, on_onnxruntime, session
 
 TABLES = load_tables()
-# Both sides round in float32, each in its own order. This is a share of the largest value in a case's array.
-TOLERANCE = 2e-5
-# The primitives that ONNX cannot express, by the tables that need them.
-REFUSED = {}
-NEWEST_LOADED = 28  # by onnxruntime
+# Both sides round, each in its own order. These are shares of the largest value in an array.
+TOLERANCES = {**ROUNDING, dtypes.float64: 1e-12}
 # Only for these may export warn that onnxruntime lacks a kernel.
 UNUSUAL = (dtypes.bfloat16, dtypes.float64, dtypes.uint64)
+NEWEST_LOADED = 28  # of the opsets, by onnxruntime
+# The primitives that ONNX cannot express, and the tables whose ops or derivatives can need them.
+INEXPRESSIBLE = """cholesky cofactors eigh inv lu pseudo_inverse reduced_qr reduced_svd reflection_signs singular_values
+    slogdet solve triangular_solve"""
+REFUSED = f"{INEXPRESSIBLE} complete_qr det full_svd lstsq norm qr svd"
 
 
 def in_float32(case):
@@ -42,6 +45,12 @@ def in_float32(case):
         )
 
 
+class Output(NamedTuple):
+    variable: ad.Variable
+    call: str
+    tolerance: float
+
+
 class Batch:
     """Many calls of an op in one graph, since a model and a session are slow to make."""
 
@@ -49,44 +58,59 @@ class Batch:
         self.table, self.sd, self.feeds, self.outputs = table, ad.Graph(seed=0, executor="numpy"), {}, {}
         self.runs = self.sd.placeholder("runs", (), "int64")
 
-    def add(self, label, case, unknown=None, order=0, tolerance=TOLERANCE):
+    def add(self, call, case, unknown=None, order=0):
         results, feeds = self.table.build(self.sd, case, unknown)
         self.feeds |= feeds
+        tolerance = max(TOLERANCES.get(x.dtype, 0) for x in (*results, *feeds))
         for done in range(order + 1):
             results = self._gradients(results, feeds) if done else results
             for place, y in enumerate(results):
                 readable = y.astype("float32") if y.dtype == dtypes.bfloat16 else y
-                self.outputs[f"{label}, order {done}, output {place}"] = (
-                    readable,
-                    max(tolerance, ROUNDING.get(y.dtype, 0)),
-                )
+                self.outputs[f"{call}, order {done}, output {place}"] = Output(readable, call, tolerance)
 
     def _gradients(self, results, feeds):
         outputs, wrt = ([x for x in group if dtypes.is_float(x.dtype)] for group in (results, feeds))
         if not outputs or not wrt:
             return []
-        weights = [self.sd.math.cos(self.sd._core.iota(y.shape).astype("float32")).astype(y.dtype) for y in outputs]
+        angles = [self.sd._core.iota(y.shape).astype("float32") + place / 3 for place, y in enumerate(outputs)]
+        weights = [self.sd.math.cos(angle).astype(y.dtype) for angle, y in zip(angles, outputs, strict=True)]
         return self.sd.grad(outputs, wrt, weights)
+
+    def drop_the_refused(self):
+        """Drop the outputs that need a primitive that ONNX cannot express, once export has named each of those."""
+        programs = {label: program_for([output.variable], False)[0] for label, output in self.outputs.items()}
+        needs = {
+            label: {step.node.op.name for step in program.steps}.intersection(INEXPRESSIBLE.split())
+            for label, program in programs.items()
+        }
+        with pytest.raises(ad.UnsupportedOpError) as caught:
+            self.export()
+        assert set(re.findall(r"\n  (\w+)", str(caught.value))) == set().union(*needs.values())
+        self.outputs = {label: output for label, output in self.outputs.items() if not needs[label]}
 
     def export(self, opset=None):
         """With the random key of our own runs."""
-        results = {label: y for label, (y, _) in self.outputs.items()}
+        results = {label: output.variable for label, output in self.outputs.items()}
         model = Export(self.sd, results, opset, False, key=(key_base(0, "runs"), self.runs)).finish(None, None)
         onnx.checker.check_model(model, full_check=True)
         return model
 
     def assert_agrees(self, model):
-        ours = self.sd.output(self.feeds, [y for y, _ in self.outputs.values()])
+        ours = self.sd.output(self.feeds, [output.variable for output in self.outputs.values()])
         feeds = {x.name: array for x, array in self.feeds.items()} | {"runs": np.array(self.sd._runs)}
         theirs = session(model).run(None, {x.name: as_feed(feeds[x.name], x) for x in model.graph.input})
-        for (label, (y, tolerance)), got in zip(self.outputs.items(), theirs, strict=True):
-            expected = ours[y]
-            assert (got.dtype, got.shape) == (expected.dtype, expected.shape), label
-            if dtypes.is_float(y.dtype):
-                floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-                np.testing.assert_allclose(got, expected, rtol=tolerance, atol=floor, err_msg=label)
-            else:
-                np.testing.assert_array_equal(got, expected, err_msg=label)
+        peaks = {y: np.abs(a[np.isfinite(a)]).max(initial=0) for y, a in ours.items() if dtypes.is_float(a.dtype)}
+        for (label, (y, call, tolerance)), got in zip(self.outputs.items(), theirs, strict=True):
+            assert (got.dtype, got.shape) == (ours[y].dtype, ours[y].shape), label
+            if np.array_equal(got, ours[y]):
+                continue
+            assert y in peaks, f"{label}: {got} is not {ours[y]}"
+            # A derivative that cancels to 0 is nothing but the rounding of the call's larger values.
+            noise = tolerance * max(
+                peaks.get(other.variable, 0) for other in self.outputs.values() if other.call == call
+            )
+            floor = noise if peaks[y] < noise else tolerance * peaks[y]
+            np.testing.assert_allclose(got, ours[y], rtol=tolerance, atol=floor, err_msg=label)
 
 
 def as_feed(array, declared):
@@ -110,16 +134,19 @@ def test_export_agrees_on_onnxruntime(name):
             batch.add("declared", case, None, 2)
     for number, (case, dtype) in enumerate(accepted_cases(batch.table)):
         if dtype not in (*UNUSUAL, dtypes.float32):
-            batch.add(f"{dtype} ({number})", case, tolerance=ROUNDING.get(dtype, TOLERANCE))
-    batch.assert_agrees(batch.export())
+            batch.add(f"{dtype} ({number})", case)
+    if name in REFUSED.split():
+        batch.drop_the_refused()
+    if batch.outputs:
+        batch.assert_agrees(batch.export())
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", [name for name in TABLES if name not in set(REFUSED.split()) - {"det", "norm"}])
 def test_unusual_dtypes_agree_or_are_warned_of(name):
     for case, dtype in accepted_cases(TABLES[name]):
         if dtype in UNUSUAL:
             batch = Batch(TABLES[name])
-            batch.add(dtype.name, case, tolerance=ROUNDING.get(dtype, 0))
+            batch.add(dtype.name, case)
             with warnings.catch_warnings(record=True, action="always") as caught:
                 model = batch.export()
             assert all("onnxruntime's CPU kernels lack" in str(warning.message) for warning in caught)
