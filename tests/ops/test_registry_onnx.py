@@ -17,7 +17,7 @@ from anydiff.ir import dtypes
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
 from anydiff.serialization.onnx_export import DEFAULT_OPSET, OLDEST_OPSET, Export
-from tests.ops.test_registry import ROUNDING, dtype_cases
+from tests.ops.test_registry import ROUNDING, dtype_cases, run
 from tests.sampling import load_tables
 from tests.serialization.models import assert_close, on_onnxruntime, session
 
@@ -96,7 +96,8 @@ class Batch:
         return model
 
     def assert_agrees(self, model):
-        ours = self.sd.output(self.feeds, [output.variable for output in self.outputs.values()])
+        variables = [output.variable for output in self.outputs.values()]
+        ours = dict(zip(variables, run(self.sd, variables, self.feeds), strict=True))
         feeds = {x.name: array for x, array in self.feeds.items()} | {"runs": np.array(self.sd._runs)}
         theirs = session(model).run(None, {x.name: as_feed(feeds[x.name], x) for x in model.graph.input})
         peaks = {y: np.abs(a[np.isfinite(a)]).max(initial=0) for y, a in ours.items() if dtypes.is_float(a.dtype)}
