@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 
 import anydiff as ad
-from anydiff.serialization.onnx_common import NEWEST_OPSET, all_nodes
+from anydiff.serialization.onnx_common import all_nodes
 from tests.serialization.models import assert_close, on_onnxruntime
 
 NAN, INF = np.nan, np.inf
-OPSETS = (13, 17, 18, NEWEST_OPSET)
+OPSETS = (13, 17, 18, 26)
 
 
 def floats(*shape):

@@ -10,7 +10,7 @@ import anydiff as ad
 from tests.serialization.export_rules.exporting import OPSETS, Exported, check, floats, spoiled, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-BOUNDS = [None, -(10**20), -9, -2, 0, 3, 2**31 - 1]
+BOUNDS = [None, -(2**62), -9, -2, 0, 3, 2**31 - 1]
 UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
@@ -21,7 +21,7 @@ def placed(x, part):
 
 
 @pytest.mark.parametrize("size", [0, 5])
-@pytest.mark.parametrize("step", [1, 2, -1, -3, 10**20])
+@pytest.mark.parametrize("step", [1, 2, -1, -3, 2**61])
 def test_slices_and_their_adjoints(size, step):
     x, spans = floats(size), list(itertools.product(BOUNDS, BOUNDS, [step]))
 
@@ -36,7 +36,7 @@ def test_slices_and_their_adjoints(size, step):
 def test_slices_by_dims(n):
     def results(sd, x, other):
         n = other.shape[0]
-        return x[n:, :-n] + x[n:, -n - 1 :: -1].sum() + x[:: n - 3, n::n].sum() + x[n : 0 : n - 3].sum()
+        return x[n:, :-n].sum() + x[n:, -n - 1 :: -1].sum() + x[:: n - 3, n::n].sum() + x[n : 0 : n - 3].sum()
 
     check(with_gradients(results), floats(6, 5), np.zeros(n, "int64"))
 

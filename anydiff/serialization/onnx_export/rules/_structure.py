@@ -36,7 +36,7 @@ def filled(onnx: Writer, shape: Sequence[Size], value: Any, dtype: Any) -> Wire:
 def counting(onnx: Writer, shape: Sequence[Size]) -> Wire:
     """0, 1, 2, ... in row-major order."""
     count = dims.product(shape)
-    if isinstance(count, int) and count <= _MOST_LISTED:
+    if isinstance(count, int) and count <= _MOST_LISTED and are_known(shape):
         return onnx.constant(np.arange(count, dtype="int64").reshape(tuple(map(int, shape))))
     return onnx.reshape(shaped(onnx.op("Range", 0, count, 1), [count]), shape)
 
@@ -53,6 +53,12 @@ def reduced(onnx: Writer, op_type: str, x: Wire, axes: Sequence[int], keepdims: 
     if onnx.opset >= 18 or op_type == "ReduceSum":
         return onnx.op(op_type, x, list(axes), keepdims=int(keepdims))
     return onnx.op(op_type, x, axes=list(axes), keepdims=int(keepdims))
+
+
+def matrix_product(onnx: Writer, a: Wire, b: Wire) -> Wire:
+    """onnxruntime's unsigned MatMul fails on an empty inner dim, and a signed one gives the same bits."""
+    dtype = dtypes.int64 if dtypes.kind_of(a.dtype) == "uint" else a.dtype
+    return onnx.cast(onnx.op("MatMul", onnx.cast(a, dtype), onnx.cast(b, dtype)), a.dtype)
 
 
 def any_over(onnx: Writer, mask: Wire, axes: Sequence[int], keepdims: bool) -> Wire:

@@ -6,7 +6,7 @@ import numpy as np
 
 from anydiff.ir import Size, dims, dtypes, shapes
 from anydiff.ir.errors import UnsupportedOpError
-from anydiff.serialization.onnx_export.rules._structure import any_over, has_ordering_key, ordering_key
+from anydiff.serialization.onnx_export.rules._structure import HIGHEST, any_over, has_ordering_key, ordering_key
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 
@@ -17,6 +17,8 @@ def _has_key(onnx: Writer, x: Wire, **settings: object) -> bool:
 
 def _first_places(onnx: Writer, key: Wire, count: Size, axis: int, largest: bool = False) -> Wire:
     """Of equal keys, TopK takes the one with the lower index first."""
+    if count == 0:  # which the checker refuses
+        return onnx.cast(onnx.op("Slice", key, [0], [0], [axis]), "int64")
     return onnx.op_outputs(2, "TopK", key, [count], axis=axis, largest=int(largest))[1]
 
 
@@ -77,7 +79,7 @@ def non_max_suppression(
     is_unbounded = any_over(onnx, onnx.op("IsNaN", onnx.op("Sub", corners, corners)), [1], keepdims=True)
     candidates = (onnx.op("Where", is_unbounded, 0, corners), onnx.cast(scores, "float32"))
     corners, ranks = (onnx.op("Gather", x, places) for x in candidates)
-    most = scores.shape[0] if max_output_size is None else dims.minimum(int(max_output_size), scores.shape[0])
+    most = scores.shape[0] if max_output_size is None else dims.minimum(min(int(max_output_size), HIGHEST), scores.shape[0])
     batch = onnx.op("Unsqueeze", corners, [0]), onnx.op("Unsqueeze", ranks, [0, 1])
     kept = onnx.op("NonMaxSuppression", *batch, [most], np.array([iou_threshold], "float32"))
     return onnx.op("Gather", places, onnx.op("Gather", kept, 2, axis=1))

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from anydiff.ir import dtypes
-from anydiff.serialization.onnx_export.rules._structure import reduced, transposed
+from anydiff.serialization.onnx_export.rules._structure import matrix_product, reduced, transposed
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 
 
 def _swapped(onnx: Writer, x: Wire) -> Wire:
-    return x if x.ndim < 2 else transposed(onnx, x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    return transposed(onnx, x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 @writes("matmul")
 def matmul(onnx: Writer, a: Wire, b: Wire, trans_a: bool, trans_b: bool) -> Wire:
     if (trans_a or trans_b) and a.ndim == b.ndim == 2 and dtypes.is_float(a.dtype):
         return onnx.op("Gemm", a, b, transA=1 if trans_a else None, transB=1 if trans_b else None)
-    return onnx.op("MatMul", _swapped(onnx, a) if trans_a else a, _swapped(onnx, b) if trans_b else b)
+    # Vectors are made matrices, since onnxruntime gives wrong numbers once it has fused a Transpose with them.
+    left = onnx.op("Unsqueeze", a, [0]) if a.ndim == 1 else _swapped(onnx, a) if trans_a else a
+    right = onnx.op("Unsqueeze", b, [1]) if b.ndim == 1 else _swapped(onnx, b) if trans_b else b
+    y, added = matrix_product(onnx, left, right), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
+    return onnx.op("Squeeze", y, added) if added else y
 
 
 @writes("linear", when=lambda onnx, x, weight, bias: x.ndim == 2 and bias is not None)

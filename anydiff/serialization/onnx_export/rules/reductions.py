@@ -11,6 +11,7 @@ from anydiff.serialization.onnx_export.rules._structure import (
     any_over,
     filled,
     flip_sign_bit,
+    matrix_product,
     nan_where,
     reduced,
     shaped,
@@ -47,7 +48,7 @@ def total(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool) -> Wire:
     # onnxruntime's ReduceSum takes integers through float64, which neither keeps their low bits nor wraps.
     kept, count = [other for other in range(x.ndim) if other not in axis], _count(x, axis)
     rows = onnx.reshape(transposed(onnx, x, [*kept, *axis]), (_count(x, kept), count))
-    return onnx.reshape(onnx.op("MatMul", rows, filled(onnx, (count, 1), 1, x.dtype)), shape)
+    return onnx.reshape(matrix_product(onnx, rows, filled(onnx, (count, 1), 1, x.dtype)), shape)
 
 
 @writes("sum_to")
@@ -117,8 +118,7 @@ def smallest(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool) -> Wire
 
 @writes("running_sum")
 def running_sum(onnx: Writer, x: Wire, axis: int) -> Wire:
-    dtype = dtypes.int64 if x.dtype == dtypes.uint64 else _adding_dtype(x, [axis])
-    return onnx.cast(onnx.op("CumSum", onnx.cast(x, dtype), axis), x.dtype)
+    return onnx.cast(onnx.op("CumSum", onnx.cast(x, _adding_dtype(x, [axis])), axis), x.dtype)
 
 
 def _multiplying_dtype(x: Any) -> DType:
