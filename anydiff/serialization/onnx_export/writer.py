@@ -139,6 +139,8 @@ class Writer:
         shape = tuple(shape)
         if x.shape == shape:
             return x
+        if 0 in shape and self.opset < 14:  # before `allowzero`, a 0 meant the operand's size
+            return self.expand(self.constant(np.empty([int(size != 0) for size in shape], x.dtype)), shape)
         open_axes = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
         if len(open_axes) == 1 and 0 not in shape:  # a constant operand lets runtimes plan ahead
             reshaped = self.op("Reshape", x, [-1 if axis in open_axes else size for axis, size in enumerate(shape)])
