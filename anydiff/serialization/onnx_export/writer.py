@@ -140,7 +140,7 @@ class Writer:
         if x.shape == shape:
             return x
         if 0 in shape and self.opset < 14:  # before `allowzero`, a 0 meant the operand's size
-            return self.expand(self.constant(np.empty([int(size != 0) for size in shape], x.dtype)), shape)
+            return self.expand(x, shape)
         open_axes = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
         if len(open_axes) == 1 and 0 not in shape:  # a constant operand lets runtimes plan ahead
             reshaped = self.op("Reshape", x, [-1 if axis in open_axes else size for axis, size in enumerate(shape)])
@@ -153,6 +153,8 @@ class Writer:
         """`x` broadcast to a shape of numbers and dims."""
         if x.shape == tuple(shape):
             return x
+        if 0 in shape:  # onnxruntime's optimiser drops an Expand from 1 to 0
+            x = self.constant(np.empty([int(size != 0) for size in shape], x.dtype))
         return Wire(self.op("Expand", x, self.sizes(shape)).number, x.dtype, tuple(shape))
 
     def _operand(self, value: Any, dtype: DType | None, formal: Any) -> Wire | None:
