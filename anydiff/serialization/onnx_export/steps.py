@@ -93,8 +93,8 @@ def _parameters(inner: Writer, step: Step, body: Program) -> tuple[list[Wire], l
 def _scan(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
     (constants, start, sequences), (body,) = split_loop_inputs(step, inputs), step.bodies
     length, reverse = step.node.attributes["length"], step.node.attributes["reverse"]
-    # `Scan` needs a sequence, and runtimes refuse an empty one.
-    if not sequences or length == 0 or (isinstance(length, Dim) and any(s.from_data for s in length.symbols)):
+    # `Scan` needs a sequence, and runtimes refuse an empty one, which a dim may turn out to give.
+    if not sequences or isinstance(length, Dim) or length == 0:
         return _counted_loop(onnx, step, inputs)
     inner = onnx._inner()
     carries, items = _parameters(inner, step, body)
