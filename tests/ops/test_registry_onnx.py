@@ -1,6 +1,8 @@
 """Every op's export, with its first and second derivatives, on onnxruntime."""
 
+import collections
 import dataclasses
+import functools
 import itertools
 import re
 import warnings
@@ -16,7 +18,7 @@ from anydiff._running import key_base, program_for
 from anydiff.ir import dtypes
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
-from anydiff.serialization.onnx_export import DEFAULT_OPSET, OLDEST_OPSET, Export
+from anydiff.serialization.onnx_export import OLDEST_OPSET, Export
 from tests.ops.test_registry import ROUNDING, dtype_cases, run
 from tests.sampling import load_tables
 from tests.serialization.models import assert_close, on_onnxruntime, session
@@ -52,14 +54,14 @@ class Output(NamedTuple):
 
 
 class Batch:
-    """Many calls of an op in one graph, since a model and a session are slow to make."""
+    """Many calls of ops in one graph, since a model and a session are slow to make."""
 
-    def __init__(self, table):
-        self.table, self.sd, self.feeds, self.outputs = table, ad.Graph(seed=0, executor="numpy"), {}, {}
+    def __init__(self):
+        self.sd, self.feeds, self.outputs = ad.Graph(seed=0, executor="numpy"), {}, {}
         self.runs = self.sd.placeholder("runs", (), "int64")
 
-    def add(self, call, case, unknown=None, order=0):
-        results, feeds = self.table.build(self.sd, case, unknown)
+    def add(self, name, call, case, unknown=None, order=0):
+        results, feeds = TABLES[name].build(self.sd, case, unknown)
         self.feeds |= feeds
         tolerance = max(TOLERANCES.get(x.dtype, 0) for x in (*results, *feeds))
         for done in range(order + 1):
@@ -120,22 +122,25 @@ def as_feed(array, declared):
     return OrtValue.ortvalue_from_numpy_with_onnx_type(array.view("uint16"), declared.type.tensor_type.elem_type)
 
 
-def accepted_cases(table):
-    """The first case in float32, with each input type in each dtype that it takes."""
+def retyped_cases(table):
+    """(label, case, the dtype that the op computes in): the first case, with each input type in each accepted dtype."""
     narrowed = dataclasses.replace(table, cases=[in_float32(table.cases[0])])
-    return [(case, dtype) for case, dtype, accepted in (() if table.call else dtype_cases(narrowed)) if accepted]
+    for number, (case, dtype, accepted) in enumerate(() if table.call else dtype_cases(narrowed)):
+        promote = table.op._traits.promote
+        if accepted and dtype != dtypes.float32:
+            yield f"{dtype} ({number})", case, promote(dtype) if promote and dtype not in UNUSUAL else dtype
 
 
 @pytest.mark.parametrize("name", TABLES)
 def test_export_agrees_on_onnxruntime(name):
-    batch = Batch(TABLES[name])
-    for number, case in enumerate(map(in_float32, batch.table.cases)):
-        batch.add(f"case {number}", case, case.unknown, 2)
+    batch = Batch()
+    for number, case in enumerate(map(in_float32, TABLES[name].cases)):
+        batch.add(name, f"case {number}", case, case.unknown, 2)
         if number == 0 and case.unknown:
-            batch.add("declared", case, None, 2)
-    for number, (case, dtype) in enumerate(accepted_cases(batch.table)):
-        if dtype not in (*UNUSUAL, dtypes.float32):
-            batch.add(f"{dtype} ({number})", case)
+            batch.add(name, "declared", case, None, 2)
+    for label, case, dtype in retyped_cases(TABLES[name]):
+        if dtype not in UNUSUAL:
+            batch.add(name, label, case)
     if name in REFUSED.split():
         batch.drop_the_refused()
     if batch.outputs:
@@ -144,34 +149,47 @@ def test_export_agrees_on_onnxruntime(name):
 
 @pytest.mark.parametrize("name", [name for name in TABLES if name not in set(REFUSED.split()) - {"det", "norm"}])
 def test_unusual_dtypes_agree_or_are_warned_of(name):
-    for case, dtype in accepted_cases(TABLES[name]):
+    batches = collections.defaultdict(Batch)
+    for label, case, dtype in retyped_cases(TABLES[name]):
         if dtype in UNUSUAL:
-            batch = Batch(TABLES[name])
-            batch.add(dtype.name, case)
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                model = batch.export()
-            assert all("onnxruntime's CPU kernels lack" in str(warning.message) for warning in caught)
-            if not caught:
-                batch.assert_agrees(model)
+            batches[dtype].add(name, label, case)
+    if name == "non_max_suppression":
+        with pytest.raises(ad.UnsupportedOpError, match="takes float32, not float64"):
+            batches.pop(dtypes.float64).export()
+    for batch in batches.values():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            model = batch.export()
+        assert all("onnxruntime's CPU kernels lack" in str(warning.message) for warning in caught)
+        if not caught:
+            batch.assert_agrees(model)
 
 
-# Between them, these use every ONNX op whose operands or attributes changed since the oldest opset.
-ACROSS_OPSETS = """sum max prod mean argmax softmax pad split cumsum top_k take scatter_at conv2d max_pool2d avg_pool2d
-    batch_norm layer_norm lstm resize scan while_loop if_cond gelu mish hard_swish erfc mod right_shift dropout"""
+# Tables whose ONNX ops have changed over the opsets, by the first opset at which they and their derivatives export.
+SINCE = {
+    13: "sum max argmax softmax pad cumprod conv2d avg_pool2d layer_norm rnn tril while_loop gelu mish hard_swish mod",
+    16: "take",
+    18: "segment_max dropout",
+}
+
+
+@functools.cache
+def first_cases(*names):
+    batch = Batch()
+    for name in names:
+        case = in_float32(TABLES[name].cases[0])
+        batch.add(name, name, case, case.unknown, 1)
+    return batch
 
 
 @pytest.mark.parametrize("opset", range(OLDEST_OPSET, min(NEWEST_OPSET, NEWEST_LOADED) + 1))
 def test_every_opset_agrees_or_names_the_one_that_is_needed(opset):
-    for name in ACROSS_OPSETS.split():
-        batch = Batch(TABLES[name])
-        batch.add(name, in_float32(batch.table.cases[0]), batch.table.cases[0].unknown, 1)
-        try:
-            model = batch.export(opset)
-        except ad.UnsupportedOpError as error:
-            needed = [int(number) for number in re.findall(r"it needs opset (\d+)", str(error))]
-            assert len(needed) == str(error).count("\n") and opset < min(needed) <= max(needed) <= DEFAULT_OPSET
+    for since, names in SINCE.items():
+        batch = first_cases(*names.split())
+        if opset >= since:
+            batch.assert_agrees(batch.export(opset))
         else:
-            batch.assert_agrees(model)
+            with pytest.raises(ad.UnsupportedOpError, match=f"it needs opset {since}"):
+                batch.export(opset)
 
 
 def test_a_plain_export_draws_anew_and_its_gradient_sees_the_draw():

@@ -92,7 +92,7 @@ class Writer:
         bound = _bind(op_type, formals, inputs)
         wires = [self._operand(x, bound.get(f.type_str), f) for f, x in zip(formals, inputs, strict=True)]
         bound = _bind(op_type, formals, wires)
-        wires = [x and self.cast(x, _working_dtype(schema, f, x.dtype)) for f, x in zip(formals, wires, strict=True)]
+        wires = [x and self.cast(x, _working_dtype(schema, place, x.dtype)) for place, x in enumerate(wires)]
         working, results = _bind(op_type, formals, wires), [_formal(schema.outputs, place) for place in range(count)]
         made = self._add(op_type, wires, [_output_dtype(f, working, attributes) for f in results], attributes)
         return [self.cast(y, bound.get(formal.type_str, y.dtype)) for y, formal in zip(made, results, strict=True)]
@@ -202,6 +202,7 @@ def _schema(op_type: str, opset: int) -> Any:
     return onnx.defs.get_schema(op_type, opset)
 
 
+@functools.cache
 def _later(op_type: str, opset: int) -> list[Any]:
     """The op's schemas in the opsets after `opset`."""
     history = onnx.defs.get_all_schemas_with_history()
@@ -223,7 +224,9 @@ def _bind(op_type: str, formals: Sequence[Any], inputs: Sequence[Any]) -> dict[s
     return bound
 
 
-def _working_dtype(schema: Any, formal: Any, dtype: DType) -> DType:
+@functools.lru_cache(maxsize=4096)
+def _working_dtype(schema: Any, place: int, dtype: DType) -> DType:
+    formal = _formal(schema.inputs, place)
     working = runtimes.working_dtype(schema.name, formal.types, dtype)
     if working is None:
         operands = ((later, f) for later in _later(schema.name, schema.since_version) for f in later.inputs)
