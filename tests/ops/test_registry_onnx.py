@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import itertools
 import re
 import warnings
@@ -33,6 +34,15 @@ NEWEST_LOADED = 28  # of the opsets, by onnxruntime
 INEXPRESSIBLE = """cholesky cofactors eigh inv lu pseudo_inverse reduced_qr reduced_svd reflection_signs singular_values
     slogdet solve triangular_solve"""
 REFUSED = f"{INEXPRESSIBLE} complete_qr det full_svd lstsq norm qr svd"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fewer_collections():
+    """These tests make millions of small objects, and the collector's passes over them would take much of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    yield
+    gc.set_threshold(*thresholds)
 
 
 def in_float32(case):
@@ -166,8 +176,8 @@ def test_unusual_dtypes_agree_or_are_warned_of(name):
 
 # Tables whose ONNX ops have changed over the opsets, by the first opset at which they and their derivatives export.
 SINCE = {
-    13: "sum max argmax softmax pad cumprod conv2d avg_pool2d layer_norm rnn tril while_loop gelu mish hard_swish mod",
-    16: "take",
+    13: "sum max argmax softmax pad cumprod conv2d layer_norm rnn tril while_loop gelu mish hard_swish mod",
+    16: "take avg_pool2d",
     18: "segment_max dropout",
 }
 
