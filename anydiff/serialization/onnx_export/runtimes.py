@@ -33,6 +33,8 @@ _LACKING = {(op, np.dtype(name)) for names, ops in _GAPS.items() for name in nam
 _HAVE_BFLOAT16 = """Cast Celu Compress Concat Einsum Flatten Gather GatherElements GatherND Identity If IsInf
     LayerNormalization Loop RandomNormalLike RandomUniformLike Reshape ReverseSequence Scan ScatterElements ScatterND
     Shape Sign Slice Split Squeeze TensorScatter Transpose Unique Unsqueeze"""
+# The narrow floats do have a kernel for Sign, but it gives 0 for NaN.
+_AVOIDED = _LACKING | {("Sign", dtype) for dtype in dtypes.NARROW_FLOATS}
 # These ops have a condition or sizes of this dtype, whatever their data is.
 _NOT_DATA = {("Where", dtypes.bool_), ("Resize", dtypes.int64), ("Col2Im", dtypes.int64)}
 # These move, add or multiply, which gives the same bits with a sign or without.
@@ -48,7 +50,7 @@ def working_dtype(op_type: str, allowed: Container[str], dtype: DType) -> DType 
     `allowed` are the types that the schema has for the operand. None means that no such dtype is among them.
     """
     choices = [choice for choice in (dtype, *_stand_ins(op_type, dtype)) if type_name(choice) in allowed]
-    with_kernels = [choice for choice in choices if (op_type, choice) not in _LACKING]
+    with_kernels = [choice for choice in choices if (op_type, choice) not in _AVOIDED]
     return next(iter(with_kernels + choices), None)
 
 

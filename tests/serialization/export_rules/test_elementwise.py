@@ -107,6 +107,17 @@ def test_gates_are_onnxs_own_ops(name, op_type, reference):
     assert_within_ulps(on_onnxruntime(model, feeds)[0], reference(EVERYWHERE.astype("float64")), 5, 5e-7)
 
 
+@pytest.mark.parametrize("opset", [13, 20])
+def test_functions_of_awkward_float16(opset):
+    x = np.array(EDGES).astype("float16")
+    references = FUNCTIONS | {
+        name: getattr(np, name) for name in ["isnan", "isinf", "isfinite", "abs", "floor", "tanh"]
+    }
+    results = exported(lambda sd, x: [op(name)(sd, x) for name in references], x, opset=opset)
+    for (name, reference), got in zip(references.items(), results, strict=True):
+        np.testing.assert_allclose(got, reference(x.astype("float64")).astype(got.dtype), rtol=1e-3, err_msg=name)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logarithms_of_powers_are_whole(dtype):
     twos, tens = np.arange(-120, 120), np.arange(11)
