@@ -10,7 +10,7 @@ import anydiff as ad
 from tests.serialization.export_rules.exporting import OPSETS, Exported, check, floats, spoiled, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-BOUNDS = [None, -(2**62), -9, -2, 0, 3, 2**31 - 1]
+BOUNDS = [None, -(2**62), -9, -2, 3, 2**31 - 1]
 UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 

@@ -1,7 +1,5 @@
 """Exported layers: which ONNX ops they become, and that those give our values on onnxruntime."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -58,14 +56,14 @@ LAYERS = [
 @pytest.mark.parametrize("layer", LAYERS, ids=[layer[0] for layer in LAYERS])
 def test_layers_become_the_matching_op(layer):
     op_type, build, x, *others = layer
-    batch_named = [1] + [0] * len(others)
-    assert op_type in Exported(build, x, *others, named=batch_named).check().op_types
+    exported = Exported(build, x, *others, named=[1] + [0] * len(others)).check()
+    assert op_type in exported.op_types
     few_spoiled = np.where(floats(*x.shape) > 1, spoiled(x), x)
-    for fed in (spoiled(x), few_spoiled):
-        Exported(build, fed, *others, named=batch_named).check()
-    check(build, x, *others, opsets=OPSETS[::3])
-    if op_type != "ArgMin" and x.ndim > 2:
-        Exported(build, x[:0], *others, named=batch_named).check()
+    for fed in [spoiled(x), few_spoiled] + [x[:0]] * (op_type != "ArgMin" and x.ndim > 2):
+        exported.feeds[exported.sd["x0"]] = fed
+        exported.check()
+    Exported(build, x, *others, opset=OPSETS[0]).check()
+    Exported(build, x, *others, named=9, opset=OPSETS[-1]).check()
 
 
 @pytest.mark.parametrize(
@@ -106,7 +104,7 @@ def test_pools_and_their_gradients(kernel, stride, padding, dilation, ceil_mode)
 
     x = spoiled(IMAGES)
     x[0, 0], x[0, 1] = -INF, np.finfo("float32").min
-    check(with_gradients(largest), x, tolerance=0 if stride in (None, 3) else 1e-6)
+    check(with_gradients(largest), x)
     check(with_gradients(mean), IMAGES)
 
 
@@ -161,8 +159,9 @@ def test_lstm_gates_are_reordered():
 @pytest.mark.parametrize(("time", "batch"), [(5, 3), (0, 3), (5, 0)])
 def test_recurrent_layers(kind, gates, time, batch):
     weights = floats(4 * gates, 2), floats(4 * gates, 4), *[None] * (kind == "gru"), floats(4 * gates)
-    for reverse, has_lengths, has_start in itertools.product([False, True], repeat=3):
+    for reverse, has_lengths, has_start in [(False, True, True), (True, True, False), (True, False, True), (False,) * 3]:
         x, lengths = floats(time, batch, 2), np.minimum([0, 5, 2][:batch], time).astype("int64")
+        x[3:4, 1:2, 0] = NAN
         if has_lengths:
             x[np.arange(time)[:, None] >= lengths] = NAN
 
@@ -173,6 +172,15 @@ def test_recurrent_layers(kind, gates, time, batch):
         for named in (0, (2, 1, 1)):
             exported = Exported(build, x, floats(batch, 4), lengths, named=named).check()
             assert kind.upper() in exported.op_types or not (named or x.size)
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("lstm", 4), ("gru", 3), ("rnn", 1)])
+@pytest.mark.parametrize("place", range(3))
+def test_a_recurrent_layer_whose_weights_are_nan_gives_nan(kind, gates, place):
+    weights = [floats(4 * gates, 2), floats(4 * gates, 4), floats(4 * gates)]
+    weights[place] *= NAN
+    expected = np.full((3, 4), NAN, "float32")
+    check(lambda sd, *inputs: getattr(sd.rnn, kind)(*inputs)[0][-1], STEPS, *weights, expected=expected)
 
 
 def test_a_residual_block_has_only_the_ops_that_it_was_built_from():

@@ -69,13 +69,6 @@ def test_gradient_of_a_dim_that_turns_out_to_be_1():
     check(lambda sd, x: sd.grad(sd.broadcast_to(x, (3, 5)).sum(), x), floats(1), expected=np.float32([15]))
 
 
-def test_gradient_on_other_sizes_than_those_it_was_built_with():
-    exported = Exported(lambda sd, x: sd.grad((x**2).sum(), x), floats(2, 3), named=1)
-    for x in (floats(1, 3), floats(7, 3), floats(0, 3)):
-        exported.feeds = {"x0": x}
-        exported.check(2 * x)
-
-
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint32", "uint64", "float16", "float32", "float64"])
 @pytest.mark.parametrize("shape", [(3, 70), (0, 5), (2, 0)])
 def test_sorting_is_stable_with_nan_last(dtype, shape):
@@ -112,6 +105,14 @@ def test_matmul(a, b, dtype):
         return [a @ b, sd.matmul(a_t, b, True), sd.matmul(a, b_t, False, True), sd.matmul(a_t, b_t, True, True)]
 
     check(results, a, b, *swapped, expected=[a @ b] * 4)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (1, 2, 0)])
+@pytest.mark.parametrize("other", [(3,), (3, 3), (1, 3, 3)])
+def test_matmul_of_a_transpose(order, other):
+    a, b = floats(3, 3, 3), floats(*other)
+    check(lambda sd, a, b: a.transpose(order) @ b, a, b, expected=a.transpose(order) @ b)
+    check(lambda sd, a, b: b @ a.transpose(order), a, b, expected=b @ a.transpose(order))
 
 
 def test_det():

@@ -29,9 +29,11 @@ def check_index(onnx: Writer, indices: Wire, size: Size, wrap: bool = True, mess
 def _for_gather(onnx: Writer, indices: Wire, size: Size, wrap: bool = True) -> Wire:
     """int32 or int64 indices, in which a negative one that must not count from the end is out of range."""
     places = indices if indices.dtype == "int32" and wrap else onnx.cast(indices, "int64")
-    if wrap and indices.dtype != dtypes.uint64:
-        return places
-    return onnx.op("Where", onnx.op("Less", places, 0), size, places)
+    if not wrap or indices.dtype == dtypes.uint64:
+        return onnx.op("Where", onnx.op("Less", places, 0), size, places)
+    # onnxruntime turns a Gather straight from a Range into a Slice, which clamps where it should fail.
+    may_be_range = indices.ndim == 1 and indices.dtype == dtypes.int64 and onnx.value_of(indices) is None
+    return onnx.op("Min", places, size) if may_be_range else places
 
 
 @writes("take")

@@ -1,4 +1,7 @@
-"""Recurrent layers. ONNX has an axis for the direction, two biases, and its own order of gates."""
+"""Recurrent layers. ONNX has an axis for the direction, two biases, and its own order of gates.
+
+onnxruntime's LSTM and GRU turn NaN into a number where they add their operand B.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import Size, Variable, dtypes
-from anydiff.serialization.onnx_export.rules._structure import are_known
+from anydiff.serialization.onnx_export.rules._structure import are_known, counting, nan_where, padded
 from anydiff.serialization.onnx_export.rules.gathering import check_index
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
@@ -81,7 +84,9 @@ def lstm(
     lengths: Wire | None,
     reverse: bool,
 ) -> list[Wire]:
-    return _layer(onnx, "LSTM", x, (w_ih, w_hh), (bias, None), [h0, c0], lengths, reverse)
+    if bias is not None:  # as the weight of one more feature, which is always 1
+        x, w_ih = padded(onnx, x, [(0, 1)], 1), onnx.op("Concat", w_ih, onnx.op("Unsqueeze", bias, [1]), axis=1)
+    return _layer(onnx, "LSTM", x, (w_ih, w_hh), (None, None), [h0, c0], lengths, reverse)
 
 
 @writes("gru", when=_suits_runtimes)
@@ -96,7 +101,23 @@ def gru(
     lengths: Wire | None,
     reverse: bool,
 ) -> list[Wire]:
-    return _layer(onnx, "GRU", x, (w_ih, w_hh), (b_ih, b_hh), [h0], lengths, reverse, linear_before_reset=1)
+    y, h = _layer(onnx, "GRU", x, (w_ih, w_hh), (b_ih, b_hh), [h0], lengths, reverse, linear_before_reset=1)
+    if b_ih is None and b_hh is None:
+        return [y, h]
+    # The reset gate scales `b_hh`, so it cannot become a weight. Instead, a NaN that goes in is put back.
+    totals = [onnx.op("ReduceSum", operand, keepdims=0) for operand in (w_ih, w_hh, b_ih, b_hh) if operand]
+    totals += [onnx.op("ReduceSum", operand, [operand.ndim - 1]) for operand in (x, h0) if operand]
+    entering = nan_where(onnx, onnx.op("IsNaN", onnx.op("Sum", *totals)), onnx.constant(0, x.dtype))
+    entering = _without_padding(onnx, entering, x.shape[0], lengths)
+    since = _without_padding(onnx, onnx.op("CumSum", entering, 0, reverse=int(reverse)), x.shape[0], lengths)
+    return [onnx.op("Add", y, since), onnx.op("Add", h, onnx.op("ReduceSum", entering, [0], keepdims=0))]
+
+
+def _without_padding(onnx: Writer, steps: Wire, time: Size, lengths: Wire | None) -> Wire:
+    if lengths is None:
+        return steps
+    ends = onnx.op("Unsqueeze", onnx.cast(lengths, "int64"), [1])
+    return onnx.op("Where", onnx.op("Less", counting(onnx, (time, 1, 1)), ends), steps, 0)
 
 
 @writes("rnn", when=_suits_runtimes)
