@@ -159,7 +159,12 @@ def test_lstm_gates_are_reordered():
 @pytest.mark.parametrize(("time", "batch"), [(5, 3), (0, 3), (5, 0)])
 def test_recurrent_layers(kind, gates, time, batch):
     weights = floats(4 * gates, 2), floats(4 * gates, 4), *[None] * (kind == "gru"), floats(4 * gates)
-    for reverse, has_lengths, has_start in [(False, True, True), (True, True, False), (True, False, True), (False,) * 3]:
+    for reverse, has_lengths, has_start in [
+        (False, True, True),
+        (True, True, False),
+        (True, False, True),
+        (False,) * 3,
+    ]:
         x, lengths = floats(time, batch, 2), np.minimum([0, 5, 2][:batch], time).astype("int64")
         x[3:4, 1:2, 0] = NAN
         if has_lengths:

@@ -90,7 +90,8 @@ def conv(
 ) -> Wire:
     steps, gaps = (shapes.as_ints(value, x.ndim - 2, "") for value in (stride, dilation))
     pairs = padding_pairs(padding, x.shape[2:], weight.shape[2:], steps, gaps)
-    return convolve(onnx, x, weight, bias, stride=steps, padding=pairs, dilation=gaps, groups=_one_int(groups))
+    y: Wire = convolve(onnx, x, weight, bias, stride=steps, padding=pairs, dilation=gaps, groups=_one_int(groups))
+    return y
 
 
 def _one_int(value: Ints) -> int:

@@ -74,7 +74,7 @@ def _with_one_index(sd: Builder, x: Variable, indices: list[Variable]) -> tuple[
 
 @writes("gather_at", when=_has_one_index)
 def gather_rows(onnx: Writer, x: Wire, indices: list[Wire]) -> Wire:
-    return take(onnx, x, indices[0], 0)
+    return onnx.op("Gather", x, _for_gather(onnx, indices[0], x.shape[0]), axis=0)
 
 
 @lowers("gather_at")

@@ -90,7 +90,7 @@ def prelu(onnx: Writer, x: Wire, weight: Wire) -> Wire:
 
 
 def _is_switched_off(onnx: Writer, x: Variable, p: float, training: bool | None) -> bool:
-    return training is None and not onnx.training and 0 < np.float32(p) < 1 and _is_plain(onnx, x)
+    return training is None and not onnx.training and 0 < float(np.float32(p)) < 1 and _is_plain(onnx, x)
 
 
 @writes("dropout", when=_is_switched_off)

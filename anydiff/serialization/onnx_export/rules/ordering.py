@@ -79,7 +79,11 @@ def non_max_suppression(
     is_unbounded = any_over(onnx, onnx.op("IsNaN", onnx.op("Sub", corners, corners)), [1], keepdims=True)
     candidates = (onnx.op("Where", is_unbounded, 0, corners), onnx.cast(scores, "float32"))
     corners, ranks = (onnx.op("Gather", x, places) for x in candidates)
-    most = scores.shape[0] if max_output_size is None else dims.minimum(min(int(max_output_size), HIGHEST), scores.shape[0])
+    most = (
+        scores.shape[0]
+        if max_output_size is None
+        else dims.minimum(min(int(max_output_size), HIGHEST), scores.shape[0])
+    )
     batch = onnx.op("Unsqueeze", corners, [0]), onnx.op("Unsqueeze", ranks, [0, 1])
     kept = onnx.op("NonMaxSuppression", *batch, [most], np.array([iou_threshold], "float32"))
     return onnx.op("Gather", places, onnx.op("Gather", kept, 2, axis=1))

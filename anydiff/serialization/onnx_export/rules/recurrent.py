@@ -54,7 +54,9 @@ def _layer(
     states = [start and onnx.op("Unsqueeze", _never_empty(onnx, start), [0]) for start in starts]
     operands = _never_empty(onnx, x), w, r, bias, counts and _never_empty(onnx, counts), *states
     direction = "reverse" if reverse else "forward"
-    y, *lasts = onnx.op_outputs(1 + len(starts), op_type, *operands, hidden_size=hidden, direction=direction, **attributes)
+    y, *lasts = onnx.op_outputs(
+        1 + len(starts), op_type, *operands, hidden_size=hidden, direction=direction, **attributes
+    )
 
     def without_direction(result: Wire, *sizes: Size) -> Wire:
         result = onnx.op("Squeeze", result, [len(sizes) - 1])

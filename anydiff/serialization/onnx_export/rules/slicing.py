@@ -34,10 +34,8 @@ def _is_whole(size: Size, span: Span) -> bool:
 def _positions(onnx: Writer, size: Size, span: Span) -> Wire:
     """The indices that the slice takes."""
     start, _, step = span
-    if start is None:
-        forward, backward = 0, size - 1
-    else:
-        forward, backward = dims.slice_length(size, None, start, 1), size - 1 - dims.slice_length(size, None, start, -1)
+    forward = 0 if start is None else dims.slice_length(size, None, start, 1)
+    backward = size - 1 - (0 if start is None else dims.slice_length(size, None, start, -1))
     if isinstance(step, int):
         first: Any = forward if step > 0 else backward
     else:
@@ -45,7 +43,7 @@ def _positions(onnx: Writer, size: Size, span: Span) -> Wire:
     return onnx.op("Add", onnx.op("Mul", counting(onnx, [dims.slice_length(size, *span)]), step), first)
 
 
-def _onnx_span(size: Size, span: Span) -> tuple[Size, Size, Size] | None:
+def _onnx_span(size: Size, span: Any) -> tuple[Size, Size, Size] | None:
     """Operands for Slice, if it can agree. Going backward, it moves a start before the first item onto that item."""
     start, stop, step = span
     if isinstance(size, int) and are_known(part for part in span if part is not None):
