@@ -210,7 +210,7 @@ def test_a_plain_export_draws_anew_and_its_gradient_sees_the_draw():
     runs = [running.run(None, {"x": np.ones(40_000, "float32")}) for _ in range(2)]
     for dropped, _, gradient in runs:
         np.testing.assert_array_equal(gradient, dropped)
-    for first, second in itertools.combinations([mask for run in runs for mask in run[:2]], 2):
+    for first, second in itertools.combinations([mask for drawn in runs for mask in drawn[:2]], 2):
         assert first.mean() == pytest.approx(1, abs=0.05) == (first * second).mean()
 
 
