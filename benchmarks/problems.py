@@ -21,6 +21,17 @@ NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.1
 PENALTY_WEIGHT = 0.3
 RESNET_STRIDES = (1, 2, 2)
 
+# For tests. None is a multiple of a vector's width.
+SMALL_SIZES = {
+    "gon": {"batch": 3, "latent": 5, "width": 3},
+    "wgan_lstm": {"time": 5, "batch": 3, "features": 7, "hidden": 9},
+    "bn_tagger": {"batch": 3, "length": 5, "width": 19, "classes": 7},
+    "pinn": {"points": 13, "width": 7},
+    "mlp": {"batch": 5, "features": 19, "first": 11, "second": 7, "classes": 3},
+    "resnet": {"batch": 3, "side": 9, "width": 3, "classes": 5},
+    "transformer": {"batch": 3, "length": 5, "heads": 3, "head_size": 7, "hidden": 11},
+}
+
 
 class Trainer(Protocol):
     """One framework's training step for a problem."""

@@ -60,7 +60,7 @@ def _one_step(x: Variable) -> Variable:
     return x
 
 
-def _without_padding(sd: Builder, x: Variable, lengths: Variable | None) -> tuple[Variable, Variable | None]:
+def without_padding(sd: Builder, x: Variable, lengths: Variable | None) -> tuple[Variable, Variable | None]:
     """`x` with zeros for padding, and a (time, batch, 1) mask of the rest.
 
     The padding goes before any product sees it, since a NaN there would reach the weights' gradients.
@@ -74,7 +74,7 @@ def _without_padding(sd: Builder, x: Variable, lengths: Variable | None) -> tupl
     return sd.where(present, x, 0), present
 
 
-def _over_time(
+def over_time(
     sd: Builder, advance: Advance, start: States, items: Any, present: Variable | None, reverse: bool
 ) -> States:
     """The first state at every step, then each final state. Padding leaves the states as they are."""
@@ -137,8 +137,8 @@ def lstm(
     those after the last real step. `reverse` runs each sequence from its own end to its start, and
     each `y` stays at its input's place.
     """
-    x, present = _without_padding(sd, x, lengths)
-    y, h, c = _over_time(sd, *_lstm_parts(sd, x, w_ih, w_hh, bias, h0, c0), present, reverse)
+    x, present = without_padding(sd, x, lengths)
+    y, h, c = over_time(sd, *_lstm_parts(sd, x, w_ih, w_hh, bias, h0, c0), present, reverse)
     return y, h, c
 
 
@@ -199,8 +199,8 @@ def gru(
     reset, update and new, and the reset gate scales the state after its product and `b_hh`.
     `h0`, `lengths` and `reverse` are as for `lstm`.
     """
-    x, present = _without_padding(sd, x, lengths)
-    y, h = _over_time(sd, *_gru_parts(sd, x, w_ih, w_hh, b_ih, b_hh, h0), present, reverse)
+    x, present = without_padding(sd, x, lengths)
+    y, h = over_time(sd, *_gru_parts(sd, x, w_ih, w_hh, b_ih, b_hh, h0), present, reverse)
     return y, h
 
 
@@ -258,8 +258,8 @@ def rnn(
     Each step makes `h` the "tanh" or "relu" of `x @ w_ih.T + h @ w_hh.T + bias`; the slope of "relu"
     at 0 is 0. `h0`, `lengths` and `reverse` are as for `lstm`.
     """
-    x, present = _without_padding(sd, x, lengths)
-    y, h = _over_time(sd, *_rnn_parts(sd, x, w_ih, w_hh, bias, h0, nonlinearity), present, reverse)
+    x, present = without_padding(sd, x, lengths)
+    y, h = over_time(sd, *_rnn_parts(sd, x, w_ih, w_hh, bias, h0, nonlinearity), present, reverse)
     return y, h
 
 
@@ -325,9 +325,9 @@ def sru(
     features, give a `w_skip` of (hidden, features), which projects that last `x`.
     `c0`, `lengths` and `reverse` are as for `lstm`.
     """
-    x, present = _without_padding(sd, x, lengths)
+    x, present = without_padding(sd, x, lengths)
     start, items, output = _sru_parts(sd, x, w_ih, bias, w_skip, c0)
-    every_c, c = _over_time(sd, _sru_advance, start, items, present, reverse)
+    every_c, c = over_time(sd, _sru_advance, start, items, present, reverse)
     y = output(every_c)
     return y if present is None else sd.where(present, y, 0), c
 

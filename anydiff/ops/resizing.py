@@ -26,7 +26,7 @@ from anydiff.ops.pooling import adaptive_means, spatial_size
 
 # PyTorch's names that also fix the number of spatial axes.
 _RANKED_MODES = {"bilinear": ("linear", 2), "trilinear": ("linear", 3), "bicubic": ("cubic", 2)}
-_RADIUS = {"linear": 1, "cubic": 2}
+RADIUS = {"linear": 1, "cubic": 2}
 
 
 def plain_mode(mode: str, *choices: str) -> str:
@@ -36,7 +36,7 @@ def plain_mode(mode: str, *choices: str) -> str:
     return aliases.get(mode, mode)
 
 
-def _cubic_weight(sd: Builder, distance: Variable, is_near: Variable, a: float) -> Variable:
+def cubic_weight(sd: Builder, distance: Variable, is_near: Variable, a: float) -> Variable:
     """Keys's cubic kernel, whose slope is `a` at the distance 1. `is_near` picks its piece for distances below 1."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return sd.where(is_near, near, a * (distance - 1) * (distance - 2) * (distance - 2))
@@ -44,12 +44,12 @@ def _cubic_weight(sd: Builder, distance: Variable, is_near: Variable, a: float) 
 
 def neighbours(sd: Builder, position: Variable, mode: str) -> tuple[Variable, Variable]:
     """The whole places around each position, and their "linear" or "cubic" weights, along a new last axis."""
-    radius, position = _RADIUS[mode], position.expand_dims(-1)
+    radius, position = RADIUS[mode], position.expand_dims(-1)
     offset = sd.arange(1 - radius, radius + 1)
     below = sd.math.floor(position)
     # The side is told by the offset, since `abs` would lose the slope at a whole position.
     distance = sd.where(offset > 0, offset - (position - below), (position - below) - offset)
-    weights = 1 - distance if mode == "linear" else _cubic_weight(sd, distance, (offset == 0) | (offset == 1), -0.75)
+    weights = 1 - distance if mode == "linear" else cubic_weight(sd, distance, (offset == 0) | (offset == 1), -0.75)
     return below + offset, weights
 
 
@@ -57,15 +57,15 @@ def _wide_neighbours(
     sd: Builder, position: Variable, step: Variable, size: Size, reach: Size, mode: str
 ) -> tuple[Variable, Variable]:
     """`neighbours` for a kernel stretched by `step`, which is at most `reach`, and cut off at the image's edges."""
-    radius, position = _RADIUS[mode], position.expand_dims(-1)
+    radius, position = RADIUS[mode], position.expand_dims(-1)
     places = sd.math.floor(position) + (sd._core.iota((2 * radius * reach,)) + (1 - radius * reach))
     distance = abs(places - position) / sd.math.maximum(step, 1)
-    weights = 1 - distance if mode == "linear" else _cubic_weight(sd, distance, distance < 1, -0.5)
+    weights = 1 - distance if mode == "linear" else cubic_weight(sd, distance, distance < 1, -0.5)
     weights = sd.where((distance < radius) & (places >= 0) & (places < size), weights, 0)
     return places, weights / weights.sum(-1, keepdims=True)
 
 
-def _pixels(sd: Builder, x: Variable, places: Variable, axis: int) -> Variable:
+def pixels_at(sd: Builder, x: Variable, places: Variable, axis: int) -> Variable:
     return sd.take(x, sd.math.clip(places, 0, x.shape[axis] - 1).astype("int64"), axis)
 
 
@@ -77,9 +77,9 @@ def _nearest(sd: Builder, x: Variable, axis: int, count: Size, factor: float | N
         return repeated.reshape(shapes.with_size(x.shape, axis, count))
     halves = 2 * sd._core.iota((count,)) + int(centred)
     if factor is None:
-        return _pixels(sd, x, halves * size // (2 * count), axis)
+        return pixels_at(sd, x, halves * size // (2 * count), axis)
     # The nudge keeps a whole quotient, such as 33 / 1.1, from being rounded down.
-    return _pixels(sd, x, halves.astype("float64") * ((0.5 + 1e-13) / factor), axis)
+    return pixels_at(sd, x, halves.astype("float64") * ((0.5 + 1e-13) / factor), axis)
 
 
 def _blended(
@@ -102,7 +102,7 @@ def _blended(
     else:
         places, weights = neighbours(sd, position, mode)
     weights = weights.astype(x.dtype).reshape(weights.shape + (1,) * (x.ndim - axis - 1))
-    return (sd.where(weights == 0, 0, _pixels(sd, x, places, axis)) * weights).sum(axis + 1)
+    return (sd.where(weights == 0, 0, pixels_at(sd, x, places, axis)) * weights).sum(axis + 1)
 
 
 def _target(before: Shape, size: Any, scale_factor: Any) -> tuple[Shape, tuple[float | None, ...]]:
@@ -147,7 +147,7 @@ def resize(
     shapes.require_choice(recompute_scale_factor, "recompute_scale_factor", None, False, True)
     for what, flag in {"align_corners": align_corners, "antialias": antialias}.items():
         shapes.require_choice(flag, what, None, False, True)
-        if flag and kind not in _RADIUS:
+        if flag and kind not in RADIUS:
             raise ArgumentError(f"{what} is for the linear and cubic modes, not {mode!r}")
     if align_corners and antialias:
         raise ArgumentError("align_corners and antialias cannot both be true")
@@ -158,7 +158,7 @@ def resize(
         factor = None if recompute_scale_factor else factors[axis - 2]
         if kind == "area":
             x = adaptive_means(sd, x, axis, count)
-        elif kind in _RADIUS:
+        elif kind in RADIUS:
             x = _blended(sd, x, axis, count, factor, kind, bool(align_corners), antialias)
         else:
             x = _nearest(sd, x, axis, count, factor, centred=kind == "nearest-exact")

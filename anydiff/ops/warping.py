@@ -17,19 +17,19 @@ from anydiff.ops.random import fresh_bits
 from anydiff.ops.resizing import neighbours, plain_mode
 
 
-class _Taps(NamedTuple):
+class Taps(NamedTuple):
     """What each result reads along one spatial axis. Both broadcast to (images, *results, taps)."""
 
     places: Variable  # whole numbers, as floats
     weights: Variable
 
 
-def _single_tap(sd: Builder, place: Variable) -> _Taps:
+def _single_tap(sd: Builder, place: Variable) -> Taps:
     place = place.expand_dims(-1)
-    return _Taps(place, sd.where(sd.math.isnan(place), place, 1))
+    return Taps(place, sd.where(sd.math.isnan(place), place, 1))
 
 
-def _weighted_pixels(sd: Builder, x: Variable, images: Variable, axes: list[_Taps]) -> Variable:
+def weighted_pixels(sd: Builder, x: Variable, images: Variable, axes: list[Taps]) -> Variable:
     """The weighted sums of the pixels of `x[images]`, shaped (images, channels, *results). A pixel outside is 0."""
     rank = len(axes)
     indices, insides, weights = [images.reshape(images.shape + (1,) * 2 * rank)], [], []
@@ -57,15 +57,15 @@ def _brought_inside(sd: Builder, position: Variable, size: Size, padding_mode: s
     )
 
 
-def _grid_taps(sd: Builder, share: Variable, size: Size, mode: str, padding_mode: str, align_corners: bool) -> _Taps:
+def _grid_taps(sd: Builder, share: Variable, size: Size, mode: str, padding_mode: str, align_corners: bool) -> Taps:
     position = (share + 1) * ((size - 1) / 2) if align_corners else (share + 1) * (size / 2) - 0.5
     if padding_mode != "reflection":  # nothing changes further out, and an infinity has no fraction
         position = sd.math.clip(position, -3, size + 2)
     if mode == "cubic":  # as in PyTorch, each tap is brought inside on its own
         places, weights = neighbours(sd, position, mode)
-        return _Taps(_brought_inside(sd, places, size, padding_mode, align_corners), weights)
+        return Taps(_brought_inside(sd, places, size, padding_mode, align_corners), weights)
     position = _brought_inside(sd, position, size, padding_mode, align_corners)
-    return _single_tap(sd, sd.math.rint(position)) if mode == "nearest" else _Taps(*neighbours(sd, position, mode))
+    return _single_tap(sd, sd.math.rint(position)) if mode == "nearest" else Taps(*neighbours(sd, position, mode))
 
 
 @composite("image")
@@ -92,7 +92,7 @@ def grid_sample(
     size, mode = spatial_size(x, x.ndim - 2), plain_mode(mode, "nearest", "linear", "cubic")
     shares = sd.unstack(with_shape(sd, grid, (x.shape[0], *grid.shape[1:-1], len(size)), "grid"), -1)[::-1]
     axes = [_grid_taps(sd, s, n, mode, padding_mode, bool(align_corners)) for s, n in zip(shares, size, strict=True)]
-    return _weighted_pixels(sd, x, sd._core.iota(x.shape[:1]), axes)
+    return weighted_pixels(sd, x, sd._core.iota(x.shape[:1]), axes)
 
 
 @op(
@@ -132,8 +132,8 @@ def crop_and_resize(
         position = sd.math.clip(position, 0, extent - 1)
         nearest = mode == "nearest"
         places, weights = _single_tap(sd, sd.math.floor(position + 0.5)) if nearest else neighbours(sd, position, mode)
-        axes.append(_Taps(sd.math.minimum(places, extent - 1), weights))
-    crops = _weighted_pixels(sd, x, in_range(sd, box_indices, x.shape[0], "box_indices"), axes)
+        axes.append(Taps(sd.math.minimum(places, extent - 1), weights))
+    crops = weighted_pixels(sd, x, in_range(sd, box_indices, x.shape[0], "box_indices"), axes)
     return sd.where(outside.expand_dims(1), float(extrapolation_value), crops)
 
 

@@ -1,19 +1,9 @@
 import numpy as np
 import pytest
 
-from benchmarks.problems import MODELS, Problem, first_gradients
+from benchmarks.problems import MODELS, SMALL_SIZES, Problem, first_gradients
 from benchmarks.with_anydiff import AnydiffTrainer
 from benchmarks.with_torch import EagerTrainer
-
-SMALL_SIZES = {
-    "gon": {"batch": 3, "latent": 5, "width": 3},
-    "wgan_lstm": {"time": 5, "batch": 3, "features": 7, "hidden": 9},
-    "bn_tagger": {"batch": 3, "length": 5, "width": 19, "classes": 7},
-    "pinn": {"points": 13, "width": 7},
-    "mlp": {"batch": 5, "features": 19, "first": 11, "second": 7, "classes": 3},
-    "resnet": {"batch": 3, "side": 9, "width": 3, "classes": 5},
-    "transformer": {"batch": 3, "length": 5, "heads": 3, "head_size": 7, "hidden": 11},
-}
 
 
 def assert_same(ours, theirs):

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-import anydiff as ad
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, STANDARD_DOMAINS, all_nodes
 
 PLAIN = set(ELEMENT_TYPES.values()) - {TensorProto.BFLOAT16}
@@ -45,17 +44,10 @@ def feeds_of(sd, case):
     return dict(zip(sd.inputs, map(as_array, case.data_sets[0][0]), strict=True))
 
 
-def assert_answers(case, arrays):
+def assert_answers(case, arrays, name=""):
     for got, expected in zip(arrays, map(as_array, case.data_sets[0][1]), strict=True):
-        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
         if expected.dtype.kind == "f":
-            np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol)
+            np.testing.assert_allclose(got, expected, rtol=case.rtol, atol=case.atol, err_msg=name)
         else:
-            np.testing.assert_array_equal(got, expected)
-
-
-def run_case(case, executor):
-    sd = ad.from_onnx(case.model, executor)
-    results = sd.output(feeds_of(sd, case), sd.outputs)
-    assert_answers(case, [results[output] for output in sd.outputs])
-    return sd
+            np.testing.assert_array_equal(got, expected, err_msg=name)

@@ -19,7 +19,7 @@ from anydiff.ir import Dim, Variable, dtypes
 from anydiff.ir.errors import Error, FormatError, UnsupportedOpError
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind
-from anydiff.serialization.onnx_common import names_read
+from anydiff.serialization.onnx_common import all_nodes, names_read, subgraphs
 from anydiff.serialization.onnx_import import functions, rules  # noqa: F401  (importing them fills the table)
 from anydiff.serialization.onnx_import.kinds import Kinds
 from anydiff.serialization.onnx_import.reading import describe, function_key, in_order, opset_of
@@ -182,6 +182,28 @@ class Importer:
         stored = aligned_empty(array.shape, array.dtype)
         stored[...] = array
         return self.sd._add_leaf(free, kind, TensorType(array.dtype, array.shape), stored)
+
+    def with_weights_lifted(self, node: NodeProto) -> NodeProto:
+        """A copy of a node that is put off, whose subgraphs read their tensors from the main graph."""
+        copy = NodeProto()
+        copy.CopyFrom(node)
+        for graph in [graph for inner in all_nodes([copy]) for graph in subgraphs(inner)]:
+            held: list[tuple[str, Any, Any]] = [(tensor.name, tensor, tensor) for tensor in graph.initializer]
+            constants = [
+                n for n in graph.node if n.op_type == "Constant" and n.attribute and n.attribute[0].HasField("t")
+            ]
+            held += [(constant.output[0], constant, constant.attribute[0].t) for constant in constants]
+            for name, message, tensor in held:
+                array = self.tensors.array(tensor)
+                kind = self._kinds.of(name, array, message)
+                is_default = any(value.name == name for value in graph.input)
+                if (kind != "constant" or tensor.data_location) and not is_default:
+                    stored = self._store(name, kind, array, exact=False)
+                    outer = f"{stored.name} from outside"
+                    self.root.values[outer] = stored
+                    (graph.initializer if message is tensor else graph.node).remove(message)
+                    graph.node.append(onnx.helper.make_node("Identity", [outer], [name]))
+        return copy
 
     def _unshared(self, node: NodeProto, place: int, value: Any) -> Any:
         """Exporters merge tensors that happen to be equal, which training would then tie together."""

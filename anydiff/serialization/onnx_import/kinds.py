@@ -39,6 +39,8 @@ _SETTINGS = {
     **dict.fromkeys(["Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"], (0,)),
     **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "RotaryEmbedding"], (1, 2)),
     **dict.fromkeys(["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"], (0, 1)),
+    **dict.fromkeys(["RoiAlign", "MaxRoiPool"], (1,)),
+    **dict.fromkeys(["Bernoulli", "Multinomial"], (0,)),
     "NonMaxSuppression": (2, 3, 4),
 }
 

@@ -11,7 +11,8 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from anydiff.ir import ALL_DTYPES, DType, Variable
 from anydiff.ir.errors import ArgumentError, FormatError, UnsupportedOpError
-from anydiff.serialization.onnx_common import defined_names, dtype_of, names_read, type_name
+from anydiff.ir.source import warn
+from anydiff.serialization.onnx_common import all_nodes, defined_names, dtype_of, names_read, type_name
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.parts import onnx_part
 from anydiff.serialization.onnx_import.reading import describe, in_order
@@ -147,7 +148,9 @@ class _Walk:
 
     def _add_part(self, nodes: Sequence[NodeProto], types: Mapping[str, Any]) -> None:
         importer, sd = self._importer, self._importer.sd
-        nodes = self._with_makers_of_sequences(nodes)
+        nodes = list(map(importer.with_weights_lifted, self._with_makers_of_sequences(nodes)))
+        for node in (node for node in all_nodes(nodes) if node.op_type in ("BatchNormalization", "Dropout")):
+            warn(f"{describe(node)} is built only when its operands are fed, and so will not follow sd.training")
         names = importer.inputs_of(nodes)
         operands = importer.results(self._scope, names)
         inputs, outputs = ([ValueInfoProto(name=name) for name in group] for group in (names, types))

@@ -117,3 +117,30 @@ def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
     if node.opset >= 13 or node["axis"] in (-1, x.ndim - 1):
         return along(x, node["axis"])
     return along(as_matrix(x, node["axis"]), 1).reshape(x.shape)  # older opsets take all the axes from there on
+
+
+def _operands(variable: Variable, op_name: str) -> tuple[Variable, ...]:
+    """The inputs of the op that made `variable`, if it has that name."""
+    while variable._node is not None and variable._node.op.name == "identity":
+        variable = variable._node.inputs[0]
+    return variable._node.inputs if variable._node is not None and variable._node.op.name == op_name else ()
+
+
+@rule("Log")
+def log(sd: Builder, node: Call, x: Variable) -> Variable:
+    """A log-softmax that was written out has `log(sum(exp(v - max(v))))`, which rounds small probabilities away."""
+    for powers in _operands(x, "sum"):
+        for shifted in _operands(powers, "exp"):
+            pair = _operands(shifted, "subtract")
+            if (
+                pair
+                and any(v is pair[0] for v in _operands(pair[1], "max"))
+                and x.shape == pair[1].shape != shifted.shape
+            ):
+                axes = x._node.attributes.get("axis", ()) if x._node else ()
+                if len(axes) == 1 and x.ndim == shifted.ndim:
+                    # One of the terms is 1 by value, but it still has a derivative.
+                    is_first = _hardmax(shifted, axes[0]) > 0
+                    rest = sd.where(is_first, sd.math.expm1(widened(shifted)), sd.math.exp(widened(shifted)))
+                    return sd.as_variable(sd.math.log1p(rest.sum(axes, keepdims=True)), x.dtype)
+    return sd.math.log(x)

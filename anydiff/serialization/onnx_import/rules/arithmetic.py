@@ -10,7 +10,7 @@ from anydiff.serialization.onnx_import.rules.activations import widened
 from anydiff.serialization.onnx_import.table import Call, rule
 
 _LOWER_CASE = (
-    *("Abs", "Sign", "Ceil", "Floor", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "IsNaN"),
+    *("Abs", "Sign", "Ceil", "Floor", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log1p", "IsNaN"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
     *("Add", "Equal", "Less", "Greater"),
 )

@@ -9,7 +9,7 @@ from typing import Any
 from anydiff.ir import Builder, Shape, Variable, shapes
 from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
-from anydiff.ops.recurrent import Advance, States, _over_time, _without_padding
+from anydiff.ops.recurrent import Advance, States, over_time, without_padding
 from anydiff.serialization.onnx_import.rules.activations import SOFTPLUS_IS_LINEAR, hard_sigmoid_of, widened
 from anydiff.serialization.onnx_import.table import Call, rule
 
@@ -145,9 +145,9 @@ def _run(sd: Builder, node: Call, x: Variable, one: _Direction, lengths: Variabl
     results = _as_our_layer(sd, node, x, one, lengths)
     if results is not None:
         return results
-    x, present = _without_padding(sd, x, lengths)
+    x, present = without_padding(sd, x, lengths)
     advance = {"RNN": _rnn_step, "GRU": _gru_step, "LSTM": _lstm_step}[node.op_type](sd, node, one)
-    return _over_time(sd, advance, one.start, sd.nn.linear(x, one.w, one.w_bias), present, one.reverse)
+    return over_time(sd, advance, one.start, sd.nn.linear(x, one.w, one.w_bias), present, one.reverse)
 
 
 @rule("RNN", "GRU", "LSTM")

@@ -14,7 +14,7 @@ from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
 from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import zeros_if_all
-from anydiff.ops.resizing import _RADIUS, _cubic_weight, _pixels
+from anydiff.ops.resizing import RADIUS, cubic_weight, pixels_at
 from anydiff.serialization.onnx_import.table import Call, rule
 
 _CROP = "tf_crop_and_resize"
@@ -111,7 +111,7 @@ def _rounded(sd: Builder, position: Variable, axis: _Axis, rounding: str) -> Var
 
 def _taps(sd: Builder, node: Call, position: Variable, axis: _Axis, mode: str) -> tuple[Variable, Variable]:
     """The whole places around each position, and their weights, along a new last axis."""
-    reach: Size = _RADIUS[mode]
+    reach: Size = RADIUS[mode]
     stretch: Variable | int = 1
     if node["antialias"]:
         stretch = sd.math.maximum(axis.under.astype("float64") / axis.over, 1)
@@ -120,9 +120,9 @@ def _taps(sd: Builder, node: Call, position: Variable, axis: _Axis, mode: str) -
     places = sd.math.floor(position) + offset
     # The side is told by the offset, since `abs` would lose the slope at a whole position.
     distance = sd.where(offset > 0, places - position, position - places) / stretch
-    weights = 1 - distance if mode == "linear" else _cubic_weight(sd, distance, distance < 1, node["cubic_coeff_a"])
+    weights = 1 - distance if mode == "linear" else cubic_weight(sd, distance, distance < 1, node["cubic_coeff_a"])
     if node["antialias"]:
-        weights = sd.where(distance < _RADIUS[mode], weights, 0)
+        weights = sd.where(distance < RADIUS[mode], weights, 0)
     if node["exclude_outside"]:
         weights = sd.where((places >= 0) & (places < axis.size), weights, 0)
     if node["antialias"] or node["exclude_outside"]:
@@ -148,10 +148,10 @@ def _resampled(sd: Builder, node: Call, x: Variable, axes: dict[int, _Axis], tra
             position, inside = sd.where(inside, position, 0), inside.reshape((axis.new_size, *trailing))
             is_inside = inside if is_inside is None else is_inside & inside
         if mode == "nearest":
-            y = _pixels(sd, y, _rounded(sd, position, axis, rounding), at)
+            y = pixels_at(sd, y, _rounded(sd, position, axis, rounding), at)
             continue
         places, weights = _taps(sd, node, position, axis, mode)
-        weights, pixels = weights.astype(wide).reshape(weights.shape + trailing), _pixels(sd, y, places, at)
+        weights, pixels = weights.astype(wide).reshape(weights.shape + trailing), pixels_at(sd, y, places, at)
         y = (sd.where((weights == 0) & ~sd.math.isfinite(pixels), 0, pixels) * weights).sum(at + 1)
     if y.dtype != x.dtype and not dtypes.is_float(x.dtype):
         limits = np.iinfo(x.dtype)

@@ -7,7 +7,7 @@ from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.resizing import neighbours
-from anydiff.ops.warping import _Taps, _weighted_pixels
+from anydiff.ops.warping import Taps, weighted_pixels
 from anydiff.serialization.onnx_import.rules.convolution import groups_of, kernel_of, windows_of, with_bias
 from anydiff.serialization.onnx_import.table import Call, rule
 
@@ -63,8 +63,8 @@ def deform_conv(
         tap = positions_along(sd, windows.kernel[axis], axis, 2 * rank) * windows.dilation[axis]
         start = positions_along(sd, counts[axis], axis, rank) * windows.stride[axis] - windows.padding[axis][0]
         position = sd.math.clip(shift + (start + tap), -2, windows.size[axis] + 1)  # an infinity has no fraction
-        axes.append(_Taps(*neighbours(sd, position, "linear")))
-    samples = _weighted_pixels(sd, images, positions_along(sd, batch * parts, 0, 1 + rank), axes)
+        axes.append(Taps(*neighbours(sd, position, "linear")))
+    samples = weighted_pixels(sd, images, positions_along(sd, batch * parts, 0, 1 + rank), axes)
     if mask is not None:
         mask = with_shape(sd, mask, (batch, parts * area, *counts), "mask")
         samples = samples * mask.reshape((batch * parts, 1, *windows.kernel, *counts))
