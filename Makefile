@@ -1,7 +1,7 @@
 # Each target makes its own virtual environment under .venv/, with only the extras that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-torch lint bench examples generate clean
+.PHONY: demo test test-torch test-mpi lint bench examples fine-tune generate clean
 .PRECIOUS: .venv/%/ready
 
 .venv/%/ready: pyproject.toml
@@ -12,6 +12,7 @@ PYTHON ?= python3
 EXTRAS_demo = examples
 EXTRAS_test = test
 EXTRAS_torch = test,torch
+EXTRAS_mpi = test,mpi
 EXTRAS_lint = lint
 EXTRAS_bench = bench
 
@@ -22,12 +23,20 @@ demo: .venv/demo/ready
 examples: .venv/demo/ready
 	.venv/demo/bin/python examples/wgan_lstm.py
 	.venv/demo/bin/python examples/poisson_pinn.py
+	.venv/demo/bin/python examples/cnn_mnist.py
+
+# Downloads the model (90 MB) from Hugging Face.
+fine-tune: .venv/demo/ready
+	.venv/demo/bin/python examples/fine_tune_minilm.py
 
 test: .venv/test/ready
 	.venv/test/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 test-torch: .venv/torch/ready
 	.venv/torch/bin/python -m pytest -q -n auto --dist worksteal tests/against_torch/test_*.py $(ARGS)
+
+test-mpi: .venv/mpi/ready
+	.venv/mpi/bin/python -m pytest -q tests/mpi/test_*.py $(ARGS)
 
 lint: .venv/lint/ready
 	.venv/lint/bin/ruff check .

@@ -62,7 +62,7 @@ def check_op(op: Op | str, *arrays: Any, order: int = 3, **attributes: Any) -> N
     wrt = [x for x in wrt if not x._is_literal]
     sd.output(feeds, results)  # the NumPy executor checks every kernel's results against their types
     if order and floats and wrt:
-        check_gradients(floats, wrt, feeds, order)  # type: ignore[arg-type]
+        check_gradients(floats, wrt, feeds, order)
         seeds = [sd.random.normal(result.shape, dtype=result.dtype) for result in floats]
         results += sd.grad(floats, wrt, seeds)  # type: ignore[call-overload]
     nodes = upstream(results)

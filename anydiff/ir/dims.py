@@ -324,6 +324,7 @@ def broadcast(*sizes: Size) -> Size:
         nested = isinstance(factor, _Call) and factor.function is broadcast
         distinct.update(factor.arguments if nested else [size])  # type: ignore[union-attr, arg-type]
     distinct.discard(1)
+    distinct -= {size for size in distinct if any(other in distinct for other in _capped(size))}
     numbers = [size for size in distinct if isinstance(size, int)]
     if len(numbers) > 1:
         raise ShapeError(f"sizes {' and '.join(map(str, sorted(numbers)))} do not broadcast")
@@ -332,10 +333,19 @@ def broadcast(*sizes: Size) -> Size:
     return _opaque(broadcast, *sorted(distinct, key=_key_of))
 
 
+def _capped(size: Size) -> list[Size | None]:
+    """[n] if `size` is `minimum(n, limit)`. With a limit above 1, a broadcast of the two is n, or else fails."""
+    factor = _lone_factor(size) if isinstance(size, Dim) else None
+    parts = factor.arguments if isinstance(factor, _Call) and factor.function is minimum else ()
+    is_capped = any(isinstance(part, int) and part > 1 for part in parts)
+    return [part for part in parts if is_capped and isinstance(part, Dim)]
+
+
 def slice_length(size: Size, start: Size | None, stop: Size | None, step: Size) -> Size:
     """How many of `size` items `[start:stop:step]` takes."""
     if not any(isinstance(part, Dim) for part in (size, start, stop, step)):
         return len(range(*slice(start, stop, step).indices(size)))  # type: ignore[arg-type]
+    start, stop = (max(min(end, 2**62), -(2**62)) if isinstance(end, int) else end for end in (start, stop))
     if start is None and stop is None and isinstance(step, int):
         return floordiv(size + abs(step) - 1, abs(step))
     first = 0 if start is None else start

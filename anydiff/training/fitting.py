@@ -69,7 +69,7 @@ def fit(
             raise ArgumentError("metrics must be (predictions, labels), and they are scored on the validation data")
         is_cut_elsewhere = not holds_arrays(data) and holds_arrays(validation)
         training = DataSet(sd, data, None if is_cut_elsewhere else batch_size, "the data", epochs)
-        scored: tuple[Any, Any] = metrics or (None, None)
+        scored: Any = metrics or (None, None)
         unfed = Evaluation(sd, [], *scored).unfed
         size = batch_size if holds_arrays(validation) else None
         held_out = None if validation is None else DataSet(sd, validation, size, "the validation data", epochs, unfed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anydiff.ir import Builder, Variable, forms
+from anydiff.ir import Builder, DTypeError, Variable, dtypes, forms
 from anydiff.ir.node import Function, Node, map_slots, positions
 from anydiff.ir.record import with_lists
 from anydiff.ir.replay import call, expand
@@ -52,6 +52,8 @@ def _update(sd: Builder, node: Node, latest: Latest) -> None:
     arguments = with_lists(map_slots(node._arguments, newest))
     for port, value in node.op._traits.updates(sd, *arguments.values(), **node.attributes).items():
         if (state := states[port, 0]) is not None:
+            if dtypes.is_float(value.dtype) and not dtypes.is_float(state.dtype):
+                raise DTypeError(f'the running {port} of "{node.name}" cannot be kept in {state._describe()}')
             latest[state] = sd.as_variable(value, state.dtype)
 
 

@@ -27,10 +27,8 @@ def test_only_what_is_needed_is_written_under_its_names():
     with pytest.raises(ad.ArgumentError, match="outputs="):
         sd.to_onnx()
     graph = checked(sd.to_onnx(outputs=["logits"])).graph
-    assert [onnx.printer.to_text(value.type) for value in (*graph.input, *graph.output)] == [
-        "float[batch,4]",
-        "float[batch,3]",
-    ]
+    shown = [onnx.helper.printable_value_info(value) for value in (*graph.input, *graph.output)]
+    assert shown == ["%x[FLOAT, batchx4]", "%logits[FLOAT, batchx3]"]
     assert [tensor.name for tensor in graph.initializer] == ["first", "second", "mean", "variance"]
 
 
@@ -67,7 +65,7 @@ def test_an_edited_file_is_imported_as_it_now_is():
     sd.convert_to_constant("second")
     model, logits = sd.to_onnx(outputs=["logits"]), sd["logits"].eval(DATA)
     model.graph.initializer[1].raw_data = (2 * sd["second"].value).tobytes()
-    np.testing.assert_array_equal(ad.from_onnx(model)["logits"].eval(DATA), 2 * logits)
+    np.testing.assert_array_equal(ad.from_onnx(model)["logits"].eval({"x": DATA["x"]}), 2 * logits)
     next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Abs"
     back = ad.from_onnx(model)
     assert_close([back["logits"].eval({"x": DATA["x"]})], on_onnxruntime(model, DATA))
@@ -95,7 +93,9 @@ def test_loops_and_branches_with_gradients_also_after_a_plain_import():
     last, ys = sd.scan(lambda c, row: (c * w + row, c * c), sd.zeros((x.shape[1],)), x, reverse=True)
     (grown,) = sd.while_loop(lambda a: a < x.sum(), lambda a: (a * (1 + w),), (w,))
     chosen = sd.if_cond(x[0, 0] > 0, lambda: x * w, lambda: -x)
-    sd.outputs = [last, ys, grown, chosen, *sd.grad([last, ys, grown, chosen], [x, w])]
+    counted = sd.scan(lambda c, item: (c * w + item, None), w, np.float32([1, 2, 3]))[0]
+    ends = [last, ys, grown, chosen, counted]
+    sd.outputs = [*ends, *sd.grad(ends, [x, w])]
     model = checked(sd.to_onnx())
     assert {"Scan", "Loop", "If"} <= {node.op_type for node in model.graph.node}
     back = ad.from_onnx(without_graph(sd.to_onnx()))

@@ -49,7 +49,7 @@ def test_fed_axes_are_built_for_each_value_and_differentiate_and_save(sd, tmp_pa
     imported.save(tmp_path / "graph")
     slope = ad.load(tmp_path / "graph", sd.executor)["slope"].eval(all_feeds[1])
     np.testing.assert_allclose(slope, X / np.sqrt((X**2).sum((0, 2), keepdims=True)), rtol=1e-6)
-    with pytest.raises(ad.ShapeError, match="with the values fed.*out of range"):
+    with pytest.raises(ad.ShapeError, match=r"with the values fed.*out of range"):
         imported["y"].eval({"x": X, "axes": [0, 7]})
     with pytest.raises(ad.UnsupportedOpError, match="fed operand"):
         imported.to_onnx()

@@ -149,3 +149,10 @@ def test_errors_name_the_step_and_the_line():
     with pytest.raises(ad.ArgumentError, match="betas must be two numbers"):
         ad.Adam(betas=("0.9", "0.99"))
     assert list(sd) == ["w", "average"]
+
+
+def test_running_moments_are_not_rounded_into_an_integer_state():
+    sd = ad.Graph()
+    y = sd.nn.batch_norm(sd.var("x", np.ones((2, 1))), sd.state("mean", [0.0]), sd.state("variance", [1]))
+    with pytest.raises(ad.DTypeError, match=r'running variance .* "variance"  int64'):
+        sd.train_step(y, ad.Sgd())

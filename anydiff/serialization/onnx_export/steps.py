@@ -19,6 +19,7 @@ from anydiff.serialization.onnx_export.table import rule_for
 from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
 
 _COUNTER, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
+_KNOWN_AS = {"singular_values": "svd", "pseudo_inverse": "lstsq"}  # what the user called to get these
 _BEFORE_THE_FIRST = int(np.iinfo(np.int64).min)
 
 
@@ -56,9 +57,10 @@ def _write_step(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
             raise UnsupportedOpError(_why_no_rule(step))
         returned = rule.write(onnx, *with_lists(refill(node._arguments, inputs)).values(), **node.attributes)
     except UnsupportedOpError as error:
-        outer = step.origin.op.name
+        outer = _KNOWN_AS.get(step.origin.op.name, step.origin.op.name)
         name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
-        fault = Written("", inputs, (), {}, fault=f"{name} ({error})")
+        where = f", built at {step.origin._source}" if step.origin._source else ""
+        fault = Written("", inputs, (), {}, fault=f"{name} ({error}){where}")
         return onnx._add_typed(fault, _types(step.outputs))
     results = trees.leaves(returned)
     if [getattr(wire, "dtype", None) for wire in results] != [value.type.dtype for value in step.outputs]:

@@ -58,7 +58,7 @@ class ValueWriter:
             self._graph.symbols[self._symbols[symbol]].order = order
 
     def add(self, value: Any) -> int:
-        key: Hashable = (type(value), value.key) if isinstance(value, dims._Keyed) else key_of(value)
+        key: Any = (type(value), value.key) if isinstance(value, dims._Keyed) else key_of(value)
         if key not in self._places:
             fields = self._fields(value)
             self._places[key] = len(self._graph.values)

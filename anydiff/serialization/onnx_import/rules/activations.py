@@ -119,11 +119,11 @@ def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
     return along(as_matrix(x, node["axis"]), 1).reshape(x.shape)  # older opsets take all the axes from there on
 
 
-def _operands(variable: Variable, op_name: str) -> tuple[Variable, ...]:
+def _operands(variable: Variable, op_name: str) -> list[Variable]:
     """The inputs of the op that made `variable`, if it has that name."""
     while variable._node is not None and variable._node.op.name == "identity":
         variable = variable._node.inputs[0]
-    return variable._node.inputs if variable._node is not None and variable._node.op.name == op_name else ()
+    return list(variable._node.inputs) if variable._node is not None and variable._node.op.name == op_name else []
 
 
 @rule("Log")
