@@ -97,7 +97,7 @@ class _Checker:
         """The program, and its inputs with their values."""
         program, inputs = program_for(outputs, self._training, list(cut_at))
         key = np.array(key_base(self._sd.seed, "check"), np.uint64)
-        known = {v: v._array for v in inputs if v._array is not None} | {**self._fed, self._sd._run_key: key, **cut_at}
+        known = {v: v.value for v in inputs if v._array is not None} | {**self._fed, self._sd._run_key: key, **cut_at}
         require_fed(inputs, known)
         bind_sizes(self._sd, {p: array.shape for p, array in self._fed.items()}, sizes_needed(program))
         return program, {variable: known[variable] for variable in inputs}

@@ -9,16 +9,18 @@ import numpy as np
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.program import Bindings
-from anydiff.ir import Builder, Dim, Variable
+from anydiff.ir import Builder, Dim, DType, Variable, dtypes
 from anydiff.ir.dims import Symbol
 from anydiff.ir.errors import Error, FeedError
-from anydiff.ir.operands import exact_cast, host_array
+from anydiff.ir.operands import exact_cast, host_array, ready_for_dlpack
 from anydiff.ir.registry import suggestion
 from anydiff.ir.types import TensorType
 
+_DLPACK_CUDA = 2
 
-def read_feeds(sd: Builder, feeds: Any) -> dict[Variable, NDArray]:
-    """Each fed placeholder's value, as a C-contiguous array of its dtype."""
+
+def read_feeds(sd: Builder, feeds: Any, may_stay_on_gpu: bool = False) -> dict[Variable, NDArray]:
+    """Each fed placeholder's value, as an array of its dtype. One on the host is C-contiguous."""
     if feeds is None:
         return {}
     if not hasattr(feeds, "items"):
@@ -35,7 +37,8 @@ def read_feeds(sd: Builder, feeds: Any) -> dict[Variable, NDArray]:
         if placeholder in arrays:
             raise about(placeholder, "it is fed twice, by name and as a variable")
         if type(value) is not np.ndarray or value.dtype != placeholder.dtype or not value.flags.carray:
-            value = _converted(placeholder, value)
+            on_gpu = _kept_on_gpu(value, placeholder.dtype) if may_stay_on_gpu else None
+            value = _converted(placeholder, value) if on_gpu is None else on_gpu
         arrays[placeholder] = value
     return arrays
 
@@ -55,6 +58,17 @@ def find_placeholder(sd: Builder, key: Any) -> Variable:
         hint = "use sd.substitute to replace it" if variable.kind == "array" else "set its .value instead"
         raise about(variable, f"only placeholders are fed; {hint}")
     return variable
+
+
+def _kept_on_gpu(value: Any, dtype: DType) -> Any:
+    """The feed as a CuPy array, if it is on the GPU already and no cast needs its values checked."""
+    from anydiff.executors.cupy.device import cupy
+
+    if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] != _DLPACK_CUDA:
+        return None
+    array = value if isinstance(value, cupy().ndarray) else cupy().from_dlpack(ready_for_dlpack(value))
+    is_safe = array.dtype == dtype or (dtypes.is_float(array.dtype) and dtypes.is_float(dtype))
+    return array.astype(dtype, copy=False) if is_safe else None
 
 
 def _converted(placeholder: Variable, value: Any) -> NDArray:

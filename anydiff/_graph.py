@@ -9,13 +9,13 @@ from collections.abc import Callable, Hashable, Iterator, KeysView, Mapping, Seq
 from contextlib import contextmanager
 from copy import deepcopy
 from types import MappingProxyType
-from typing import Any, NamedTuple, get_args, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args, overload
 
 import numpy as np
 
 from anydiff import _storage, _substitution
 from anydiff._copying import copy_into
-from anydiff._locks import ValueLock
+from anydiff._locks import Result, ValueLock
 from anydiff._running import CompiledFunction, Results, Runner, key_base
 from anydiff.autodiff import driver, transforms
 from anydiff.executors.interpreter import NDArray
@@ -46,6 +46,9 @@ from anydiff.training.history import History
 from anydiff.training.step import TrainStep
 from anydiff.training.updater import Updater
 
+if TYPE_CHECKING:
+    from anydiff.executors.cupy import Gpu
+
 _MOST_CACHED_RUNNERS = 32
 
 VariableOrName = Variable | str
@@ -66,8 +69,9 @@ class _Steps(dict[str, TrainStep]):
 class Graph(Builder):
     """A static graph of named variables.
 
-    `executor` is "numpy", "native" (generated C) or "auto". `seed` fixes initial values and random
-    draws; by default it is fresh, and `sd.seed` tells it.
+    `executor` is "numpy", "native" (generated C), "cupy" (a GPU) or "auto" (the CPU). `seed` fixes initial
+    values and random draws; by default it is fresh, and `sd.seed` tells it. Setting `sd.tf32` lets a GPU
+    round the operands of float32 products to 10 bits.
     """
 
     def __init__(self, seed: int | None = None, executor: str = "auto") -> None:
@@ -75,8 +79,10 @@ class Graph(Builder):
         if seed is not None and (not shapes.is_int(seed) or seed < 0):
             raise ArgumentError(f"seed must be an integer of at least 0, not {seed!r}")
         self._seed = secrets.randbits(63) if seed is None else int(seed)
-        self._executor = check_executor(executor)
         self._values = ValueLock()
+        self._gpu: Gpu | None = None  # once the executor has been "cupy"
+        self.executor = executor
+        self.tf32 = False
         self._writes = 0  # counts the changes of stored values that no step made
         self._runs = 0  # of those that drew random numbers
         self._runs_lock = threading.Lock()
@@ -98,7 +104,21 @@ class Graph(Builder):
 
     @executor.setter
     def executor(self, executor: str) -> None:
-        self._executor = check_executor(executor)
+        if check_executor(executor) == "cupy" and self._gpu is None:
+            from anydiff.executors.cupy import Gpu
+
+            self._gpu = Gpu()
+        self._executor = executor
+
+    def _on_host(self, action: Callable[..., Result], *args: Any, arrays: Any = None) -> Result:
+        """Call `action` while no step runs, with the stored `arrays`, or all, brought back from the GPU."""
+
+        def with_values() -> Result:
+            if self._gpu is not None:
+                self._gpu.mirror.update_host(arrays)
+            return action(*args)
+
+        return self._values.reading(with_values)
 
     # Variables
 
@@ -246,14 +266,20 @@ class Graph(Builder):
     # Stored values
 
     def _read(self, variable: Variable) -> NDArray:
-        return self._values.reading(np.array, _storage.stored_array(variable))
+        array = _storage.stored_array(variable)
+        return self._on_host(np.array, array, arrays=[array])
 
     def _write(self, variable: Variable, value: Any) -> None:
         self._store({variable: _storage.new_value(variable, value)})
 
     def _store(self, arrays: Mapping[Variable, NDArray]) -> None:
         self._writes += bool(arrays)
-        self._values.writing(_storage.store, arrays)
+        self._values.writing(self._store_now, arrays)
+
+    def _store_now(self, arrays: Mapping[Variable, NDArray]) -> None:
+        _storage.store(arrays)
+        if self._gpu is not None:
+            self._gpu.mirror.mark(map(_storage.stored_array, arrays), "host")
 
     def set_values(self, mapping: Mapping[Any, Any], strict: bool = True) -> Mismatches:
         """Set many stored values, all or nothing.
@@ -300,7 +326,7 @@ class Graph(Builder):
         """A graph with the same variables, values, losses, steps and random state, sharing nothing."""
         new = Graph(self._seed, self._executor)
         with self._build_lock:
-            self._values.reading(copy_into, new, self)
+            self._on_host(copy_into, new, self)
         return new
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
@@ -314,12 +340,15 @@ class Graph(Builder):
 
     # Running
 
-    def output(self, feeds: Any, *outputs: Any, training: bool = False) -> Results:
-        """The values of `outputs`, by name. Only the placeholders that they need must be fed."""
+    def output(self, feeds: Any, *outputs: Any, training: bool = False, on_device: bool = False) -> Results:
+        """The values of `outputs`, by name. Only the placeholders that they need must be fed.
+
+        With `on_device`, a GPU's results stay there, as CuPy arrays.
+        """
         variables = self._outputs_asked(outputs)
         key = ("output", shapes.as_flag(training, "training"), *(variable._serial for variable in variables))
         runner = self._cached(key, lambda: Runner(self, variables, training=training, eager=False))
-        return Results(zip([variable.name for variable in variables], runner(feeds), strict=True))
+        return Results(zip([variable.name for variable in variables], runner(feeds, on_device), strict=True))
 
     def compile(self, *outputs: Any, training: bool = False) -> CompiledFunction:
         """A function from feeds to what `output` gives, with the least overhead."""
@@ -553,7 +582,7 @@ class Graph(Builder):
         from anydiff.serialization import saving  # slow to import
 
         with self._build_lock:
-            self._values.reading(saving.save, self, path)
+            self._on_host(saving.save, self, path)
 
     def to_onnx(
         self,
@@ -575,7 +604,7 @@ class Graph(Builder):
         variables = self._outputs_asked([self._outputs if outputs is None else outputs])
         arguments = self, path, variables, opset, shapes.as_flag(training, "training"), external_data
         with self._build_lock:
-            return self._values.reading(export_graph, *arguments)
+            return self._on_host(export_graph, *arguments)
 
     # Pictures
 

@@ -70,10 +70,12 @@ def check_op(op: Op | str, *arrays: Any, order: int = 3, **attributes: Any) -> N
     check_executors_agree(sd, results, feeds)
 
 
-def check_executors_agree(sd: Graph, results: Sequence[Variable], feeds: Any, *, training: bool = False) -> None:
+def check_executors_agree(
+    sd: Graph, results: Sequence[Variable], feeds: Any, *, training: bool = False, other: str = "auto"
+) -> None:
     runs, executor = sd._runs, sd.executor
     values = []
-    for sd.executor in ("numpy", "auto"):
+    for sd.executor in ("numpy", other):
         sd._runs = runs  # the same draws for both
         values.append(sd.compile(results, training=training)(feeds))
     sd.executor = executor

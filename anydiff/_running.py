@@ -89,24 +89,35 @@ class Runner:
         self._next_key = next_key or sd._next_key
         self._needed_sizes = sizes_needed(program)
         self._lock = sd._values.writing if updates else sd._values.reading
-        self._executables: dict[str, Executable] = {}
+        self._executables: dict[tuple[str, bool], Executable] = {}
         self._by_shapes: dict[Any, tuple[Executable, Bindings]] = {}
         self._latest: Bindings | None = None if self._needed_sizes else {}
 
-    def __call__(self, feeds: Any) -> list[NDArray]:
-        arrays = read_feeds(self._sd, feeds)
+    def __call__(self, feeds: Any, on_device: bool = False) -> list[NDArray]:
+        sd = self._sd
+        is_on_gpu = sd._executor == "cupy"
+        arrays = read_feeds(sd, feeds, is_on_gpu)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
-        return self._lock(self._run, executable, [arrays[p] for p in self._placeholders], sizes)
+        results: list[Any] = self._lock(self._run, executable, [arrays[p] for p in self._placeholders], sizes)
+        return [result.get() for result in results] if is_on_gpu and not on_device else results
 
     def _run(self, executable: Executable, fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
         if self._takes_key:
             fed.append(np.array(self._next_key() % 2**64 if self._draws else 0, np.uint64))
+        if self._sd._gpu is not None and self._sd._executor != "cupy":
+            self._take_over_from_gpu()
         return executable.run(fed, sizes)
+
+    def _take_over_from_gpu(self) -> None:
+        if self._sd._gpu is not None:
+            self._sd._gpu.mirror.update_host(self._job.stored)
+            self._sd._gpu.mirror.mark((self._job.stored[place] for place in self._job.updated), "host")
 
     def _prepared(self, arrays: Mapping[Variable, NDArray]) -> tuple[Executable, Bindings]:
         key = (
-            self._sd.executor,
+            self._sd._executor,
+            self._sd.tf32,
             *[(placeholder._serial, array.shape) for placeholder, array in arrays.items()],
         )
         prepared = self._by_shapes.get(key)
@@ -122,9 +133,13 @@ class Runner:
         executor = self._sd.executor
         if executor == "auto" and not self._eager and not is_worth_compiling(self._job.program, sizes):
             executor = "numpy"
-        if executor not in self._executables:
-            self._executables[executor] = make_executable(executor, self._job)
-        return self._executables[executor]
+        key, gpu = (executor, executor == "cupy" and bool(self._sd.tf32)), self._sd._gpu
+        if key not in self._executables:
+            is_on_gpu = executor == "cupy" and gpu is not None
+            self._executables[key] = (
+                gpu.compile_job(self._job, key[1]) if gpu and is_on_gpu else make_executable(executor, self._job)
+            )
+        return self._executables[key]
 
     def profile(self, feeds: Any, repeats: int) -> Profile:
         repeats = shapes.as_ints(repeats, 1, "repeats")[0]
@@ -133,6 +148,7 @@ class Runner:
         fed = [arrays[p] for p in self._placeholders] + [np.zeros((), np.uint64)] * self._takes_key
 
         def timed_runs() -> list[list[KernelTime]]:
+            self._take_over_from_gpu()
             before = {place: np.array(self._job.stored[place]) for place in self._job.updated}
             runs = []
             for _ in range(repeats + 1):
@@ -141,6 +157,8 @@ class Runner:
                 finally:
                     for place, array in before.items():
                         self._job.stored[place][...] = array
+                    if self._sd._gpu is not None:
+                        self._sd._gpu.mirror.mark((self._job.stored[place] for place in before), "host")
             return runs[1:]  # the first warms the caches
 
         alike = zip(*self._lock(timed_runs), strict=False)
@@ -164,8 +182,8 @@ class CompiledFunction:
         self._outputs, self._training = outputs, training
         self._runner = Runner(sd, outputs, training=training, eager=True)
 
-    def __call__(self, feeds: Any = None) -> Results:
-        return Results(zip([output._name for output in self._outputs], self._runner(feeds), strict=True))
+    def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:
+        return Results(zip([output._name for output in self._outputs], self._runner(feeds, on_device), strict=True))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
         return deepcopy(self._runner._sd, memo).compile(deepcopy(self._outputs, memo), training=self._training)

@@ -11,6 +11,7 @@ from typing import Any
 
 import anydiff
 from anydiff._cli import commands
+from anydiff._cli import selftest as _selftest
 from anydiff.executors.jobs import EXECUTORS
 
 _INPUTS_HELP = "an .npz file of arrays under the inputs' names, NAME=FILE.npy, or .npy files in the inputs' order"
@@ -32,6 +33,9 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect, convert, grad = command(commands.inspect), command(commands.convert), command(commands.grad)
     run, check = command(commands.run), command(commands.check)
+    selftest = choices.add_parser("selftest", help=_selftest.selftest.__doc__, description=_selftest.selftest.__doc__)
+    selftest.set_defaults(action=_selftest.selftest)
+    selftest.add_argument("--executor", choices=("native", "cupy"), default="native")
     inspect.add_argument("--variables", action="store_true", help="list every variable")
     inspect.add_argument("--svg", metavar="FILE", help="draw the graph; - is standard output")
     inspect.add_argument("--dot", metavar="FILE", help="write the graph for Graphviz; - is standard output")

@@ -30,6 +30,11 @@ def register_type(dtype: DType) -> str:
     return "int32_t" if dtype == dtypes.bool_ else _STORED[dtype]
 
 
+def total_type(dtype: DType) -> str:
+    """What a long reduction is added up in."""
+    return "double" if dtypes.is_float(dtype) else register_type(dtype)
+
+
 def render(expression: str, operands: Sequence[str], operand_dtypes: Sequence[DType], dtype: DType) -> str:
     suffix = "f" if dtypes.float32 in operand_dtypes else ""
     return expression.format(*operands, T=register_type(dtype), f=suffix)

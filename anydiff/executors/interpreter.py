@@ -24,7 +24,8 @@ class Interpreter:
     """Runs programs for one set of sizes, to which it adds those that it finds in the data.
 
     With `wide`, every float is computed in float64. `watch` sees each primitive's results, and
-    returns the ones to go on with. `run_inner` runs the programs that kernels build, if they are to be compiled.
+    returns the ones to go on with. `run_inner` compiles and runs the programs that kernels build and,
+    with `compiles_bodies`, the bodies of loops and branches. `xp` is the library of the arrays.
     """
 
     def __init__(
@@ -33,9 +34,13 @@ class Interpreter:
         *,
         wide: bool = False,
         watch: Callable[[Step, list[NDArray]], list[NDArray]] | None = None,
-        run_inner: Callable[[Program, Sequence[NDArray]], list[NDArray]] | None = None,
+        xp: Any = np,
+        run_inner: Callable[[Program, Sequence[NDArray], Bindings], list[NDArray]] | None = None,
+        compiles_bodies: bool = False,
     ) -> None:
-        self._run_inner = run_inner or (lambda program, arrays: Interpreter({}, wide=wide).run(program, arrays))
+        self._xp = xp
+        self._run_inner = run_inner or (lambda program, arrays, _: Interpreter({}, wide=wide).run(program, arrays))
+        self._compiles_bodies = compiles_bodies
         self.sizes = dict(sizes)
         self._wide = wide
         self._watch = watch
@@ -63,6 +68,9 @@ class Interpreter:
                 del arrays[value]
         return list(map(array_of, program.outputs))
 
+    def _run_body(self, body: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
+        return self._run_inner(body, inputs, dict(self.sizes)) if self._compiles_bodies else self._run(body, inputs)
+
     def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
         try:
             types = step.output_types([array.shape for array in inputs], self.sizes)
@@ -71,7 +79,7 @@ class Interpreter:
                 return self._watch(step, results) if self._watch else results
             assert isinstance(step.form, forms.Control)
             if step.form.kind == "branch":
-                return self._run(step.bodies[0 if inputs[0] else 1], inputs[1:])
+                return self._run_body(step.bodies[0 if inputs[0] else 1], inputs[1:])
             return self._scan(step, inputs, types) if step.form.kind == "scan" else self._while(step, inputs)
         except Error as error:
             raise step.blame(error, self.sizes) from None
@@ -88,17 +96,19 @@ class Interpreter:
         if self._wide and isinstance(attributes.get("dtype"), np.dtype):
             attributes = {**attributes, "dtype": self._dtype(attributes["dtype"])}
         if op._traits.runs_programs:
-            attributes = {**attributes, "run": self._run_inner}
+            attributes = {**attributes, "run": lambda program, arrays: self._run_inner(program, arrays, {})}
         inputs = [
             array.astype(dtypes.float32) if array.itemsize == 2 and _is_widened(step, array) else array
             for array in inputs
         ]
         inputs = inputs if op._builtin else list(map(_read_only, inputs))
         if op._is_plain:
-            returned = op._kernel(np, **dict(zip(op.inputs, inputs, strict=True)), **attributes)
-            return [self._conform(step, np.asarray(returned), types[0], step.outputs[0])]
-        returned = op._kernel(np, **with_lists(refill(step.node._arguments, inputs)), **attributes)
-        return list(map(self._conform, [step] * len(types), _output_arrays(step, returned), types, step.outputs))
+            returned = op._kernel(self._xp, **dict(zip(op.inputs, inputs, strict=True)), **attributes)
+            return [self._conform(step, self._xp.asarray(returned), types[0], step.outputs[0])]
+        returned = op._kernel(self._xp, **with_lists(refill(step.node._arguments, inputs)), **attributes)
+        return list(
+            map(self._conform, [step] * len(types), _output_arrays(self._xp, step, returned), types, step.outputs)
+        )
 
     def _conform(self, step: Step, array: NDArray, expected: TensorType, output: Value) -> NDArray:
         dtype = self._dtype(expected.dtype) if self._wide else expected.dtype
@@ -117,10 +127,10 @@ class Interpreter:
 
     def _scan(self, step: Step, inputs: list[NDArray], types: Sequence[TensorType]) -> list[NDArray]:
         constants, carry, sequences = split_loop_inputs(step, inputs)
-        stacked = [np.empty(t.shape, self._dtype(t.dtype)) for t in types[step.carries :]]  # type: ignore[type-var]
+        stacked = [self._xp.empty(t.shape, self._dtype(t.dtype)) for t in types[step.carries :]]
         length, reverse = scan_trips(step, [sequence.shape for sequence in sequences], self.sizes)
         for trip in reversed(range(length)) if reverse else range(length):
-            results = self._run(step.bodies[0], [*constants, *carry, *(items[trip, ...] for items in sequences)])
+            results = self._run_body(step.bodies[0], [*constants, *carry, *(items[trip, ...] for items in sequences)])
             carry = results[: step.carries]
             for stack, result in zip(stacked, results[step.carries :], strict=True):
                 stack[trip] = result
@@ -128,9 +138,9 @@ class Interpreter:
 
     def _while(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
         (constants, carry, _), trips = split_loop_inputs(step, inputs), 0
-        while self._run(step.bodies[0], constants + carry)[0]:
-            carry, trips = self._run(step.bodies[1], constants + carry), trips + 1
-        return [*carry, np.asarray(trips, dtypes.int64)]
+        while self._run_body(step.bodies[0], constants + carry)[0]:
+            carry, trips = self._run_body(step.bodies[1], constants + carry), trips + 1
+        return [*carry, self._xp.asarray(trips, dtypes.int64)]
 
 
 def split_loop_inputs(step: Step, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -150,16 +160,18 @@ def _is_widened(step: Step, array: NDArray) -> bool:
 
 
 def _read_only(array: NDArray) -> NDArray:
+    if not isinstance(array, np.ndarray):  # CuPy has no such flag
+        return array.copy()
     view = array.view()
     view.flags.writeable = False
     return view
 
 
-def _output_arrays(step: Step, returned: Any) -> list[NDArray]:
+def _output_arrays(xp: Any, step: Step, returned: Any) -> list[NDArray]:
     ports = step.node.op.outputs
     values = returned if len(ports) > 1 and isinstance(returned, tuple | list) else [returned]
     slots = {name: tuple(v) if port.variadic else v for (name, port), v in zip(ports.items(), values, strict=False)}
-    arrays = [np.asarray(value) for value in present(slots)]
+    arrays = [xp.asarray(value) for value in present(slots)]
     if len(values) != len(ports) or len(arrays) != len(step.outputs):
         reason = f"the kernel of {step.node.op.name} must return {len(step.outputs)} arrays ({', '.join(ports)})"
         raise SignatureError(reason)

@@ -15,7 +15,7 @@ from anydiff._profiling import KernelTime
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Bindings, Program, Step, Value
 from anydiff.ir import forms
-from anydiff.ir.errors import ArgumentError, DeviceError, ShapeError
+from anydiff.ir.errors import ArgumentError, ShapeError
 from anydiff.ir.printer import printable, table
 
 EXECUTORS = ("auto", "numpy", "native", "cupy")
@@ -91,9 +91,13 @@ class Interpreted:
         return f"{table(rows)}\n\n{len(rows) - 1} NumPy kernels; each buffer is freed after its last use"
 
 
+def copy_of(array: Any) -> Any:
+    return np.array(array, order="C") if isinstance(array, np.ndarray | np.generic) else array.copy(order="C")
+
+
 def finish(job: Job, outputs: Sequence[NDArray]) -> list[NDArray]:
     """Store the updates, and return the results."""
-    arrays = [np.array(output, order="C") for output in outputs]  # any of them may be a view of an input
+    arrays = [copy_of(output) for output in outputs]  # any of them may be a view of an input
     updates = list(zip(job.updated, arrays[job.result_count :], strict=True))
     try:
         for place, array in updates:
@@ -108,8 +112,6 @@ def finish(job: Job, outputs: Sequence[NDArray]) -> list[NDArray]:
 def check_executor(name: str) -> str:
     if name not in EXECUTORS:
         raise ArgumentError(f"executor must be one of {', '.join(map(repr, EXECUTORS))}, not {name!r}")
-    if name == "cupy":
-        raise DeviceError('this version has no CuPy executor; use "native" or "numpy" on the CPU')
     return name
 
 

@@ -110,11 +110,11 @@ AD_INLINE float ad_erff(float x) {
 #define AD_FLOORED(T, f) \
   AD_INLINE T ad_mod##f(T a, T b) { \
     T rest = fmod##f(a, b); \
-    return rest == 0 ? copysign##f(0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
+    return rest == 0 ? copysign##f((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
   } \
   AD_INLINE T ad_floor_divide##f(T a, T b) { \
     T rest = fmod##f(a, b), whole = rint##f((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)); \
-    return b == 0 ? a / b : whole == 0 ? copysign##f(0, a / b) : whole; \
+    return b == 0 ? a / b : whole == 0 ? copysign##f((T)0, a / b) : whole; \
   }
 AD_FLOORED(float, f)
 AD_FLOORED(double, )

@@ -14,24 +14,32 @@ from anydiff.executors.jobs import Executable, Job, Stopwatch, finish
 from anydiff.executors.program import Bindings, Program, Step, Value
 
 
-def in_stages(job: Job, compile_job: Callable[[Job], Executable]) -> Executable:
-    return _Staged(job, compile_job) if any(map(_is_cut, job.program.steps)) else compile_job(job)
+@dataclass(frozen=True)
+class Backend:
+    """An executor that compiles. `compile_job` takes a job with no cut, and `xp` is the library of its arrays."""
+
+    compile_job: Callable[[Job, Backend], Executable]
+    xp: Any = np
+
+    def plain(self, array: Any) -> Any:
+        """The array as generated code takes it."""
+        if self.xp is np:
+            return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
+        return self.xp.asarray(array, order="C")
+
+    def interpreter(self, sizes: Bindings, kind: type[Interpreter] = Interpreter) -> Any:
+        """For the steps that have no generated form. On the host, it is quicker to interpret their bodies too."""
+        return kind(sizes, xp=self.xp, run_inner=self._run_inner, compiles_bodies=self.xp is not np)
+
+    def _run_inner(self, program: Program, arrays: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
+        if self not in program.compiled:
+            program.compiled[self] = in_stages(Job(program, (), ()), self)
+        executable: Executable = program.compiled[self]
+        return executable.run(list(map(self.plain, arrays)), sizes)
 
 
-def inner_runner(compile_job: Callable[[Job], Executable]) -> Callable[[Program, Sequence[NDArray]], list[NDArray]]:
-    """For `Interpreter(run_inner=)`."""
-
-    def run(program: Program, arrays: Sequence[NDArray]) -> list[NDArray]:
-        if compile_job not in program.compiled:
-            program.compiled[compile_job] = in_stages(Job(program, (), ()), compile_job)
-        executable: Executable = program.compiled[compile_job]
-        return executable.run(list(map(_plain, arrays)), {})
-
-    return run
-
-
-def _plain(array: NDArray) -> NDArray:
-    return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
+def in_stages(job: Job, backend: Backend) -> Executable:
+    return _Staged(job, backend) if any(map(_is_cut, job.program.steps)) else backend.compile_job(job, backend)
 
 
 def _is_cut(step: Step) -> bool:
@@ -46,9 +54,8 @@ class _Stage:
 
 
 class _Staged:
-    def __init__(self, job: Job, compile_job: Callable[[Job], Executable]) -> None:
-        self._job, self._stages = job, list[_Stage]()
-        self._run_inner = inner_runner(compile_job)
+    def __init__(self, job: Job, backend: Backend) -> None:
+        self._job, self._backend, self._stages = job, backend, list[_Stage]()
         steps = job.program.steps
         cuts = [place for place, step in enumerate(steps) if _is_cut(step)]
         needed = dict.fromkeys(job.program.outputs)
@@ -59,28 +66,31 @@ class _Staged:
             read = (value for step in steps[start:end] for value in step.inputs)
             inputs = dict.fromkeys(value for value in read if value not in made and value.constant is None)
             program = Program(tuple(inputs), steps[start:end], tuple(value for value in needed if value in made))
-            self._stages.insert(0, _Stage(program, compile_job(Job(program, (), ())), cut))
+            self._stages.insert(0, _Stage(program, backend.compile_job(Job(program, (), ()), backend), cut))
             needed |= inputs
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
-        interpreter = Interpreter(sizes, run_inner=self._run_inner)
-        return finish(self._job, self._outputs(feeds, interpreter, lambda stage, *given: stage.run(*given)))
+        return finish(
+            self._job, self._outputs(feeds, self._backend.interpreter(sizes), lambda stage, *given: stage.run(*given))
+        )
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
-        stopwatch, times = Stopwatch(sizes, run_inner=self._run_inner), list[KernelTime]()
+        stopwatch, times = self._backend.interpreter(sizes, Stopwatch), list[KernelTime]()
 
         def run(stage: Executable, arrays: Sequence[NDArray], known: Bindings) -> list[NDArray]:
             times.extend(stage.profile(arrays, known))
             return stage.run(arrays, known)
 
         self._outputs(feeds, stopwatch, run)
-        return times + stopwatch.times()
+        return [*times, *stopwatch.times()]
 
     def _outputs(self, feeds: Sequence[NDArray], interpreter: Interpreter, run: Callable[..., Any]) -> list[NDArray]:
         arrays = dict(zip(self._job.program.inputs, [*feeds, *self._job.stored], strict=True))
 
         def arrays_of(values: Sequence[Value]) -> list[NDArray]:
-            return [_plain(arrays[value] if value.constant is None else value.constant) for value in values]
+            return [
+                self._backend.plain(arrays[value] if value.constant is None else value.constant) for value in values
+            ]
 
         for stage in self._stages:
             if stage.program.steps:
@@ -92,6 +102,6 @@ class _Staged:
         return arrays_of(self._job.program.outputs)
 
     def explain(self, sizes: Bindings) -> str:
-        cuts = ", ".join(f'"{stage.cut.origin.name}"' for stage in self._stages if stage.cut)
+        cuts = ", ".join(f'"{stage.cut.origin._label}"' for stage in self._stages if stage.cut)
         first = self._stages[0].executable.explain(sizes)
         return f"{first}\n\nThe rest is planned after {cuts}, whose shapes depend on data."

@@ -42,9 +42,13 @@ def host_array(value: Any) -> np.ndarray[Any, Any]:
     return array.astype(as_dtype(array.dtype), copy=False)
 
 
-def _from_dlpack(value: Any) -> Any:
+def ready_for_dlpack(value: Any) -> Any:
     value = value.detach() if hasattr(value, "detach") else value
-    value = value.resolve_neg() if hasattr(value, "resolve_neg") else value  # DLPack drops PyTorch's lazy minus sign
+    return value.resolve_neg() if hasattr(value, "resolve_neg") else value  # DLPack drops PyTorch's lazy minus sign
+
+
+def _from_dlpack(value: Any) -> Any:
+    value = ready_for_dlpack(value)
     try:
         return np.from_dlpack(value, device="cpu")
     except (TypeError, BufferError, RuntimeError):  # an older protocol, or a dtype that NumPy cannot take

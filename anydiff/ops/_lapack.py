@@ -9,6 +9,7 @@ import numpy as np
 
 from anydiff.ir import FLOATS, ArgumentError, Array, Shape, Size, dims, dtypes, kernel_op, shapes
 from anydiff.ir.errors import Error
+from anydiff.ir.source import warn
 from anydiff.ops._families import Declare, to_float
 
 
@@ -37,25 +38,33 @@ def square_shape(a: Shape) -> Shape:
     return (*batch, size, size)
 
 
-def on_finite(routine: Callable[[Array], Sequence[Array]], a: Array) -> list[Array]:
+def on_finite(xp: Any, routine: Callable[[Array], Sequence[Array]], a: Array) -> list[Array]:
     """The results of `routine`, run in float64. For a matrix with a NaN or an infinity they are NaN, or integer 0.
 
     LAPACK never sees such a matrix, on which it may loop for ever, or fail the rest of the batch.
     """
-    finite = np.isfinite(a).all((-2, -1))
-    harmless = np.where(finite[..., None, None], a, np.eye(*a.shape[-2:]))
+    finite = xp.isfinite(a).all((-2, -1))
+    harmless = xp.where(finite[..., None, None], a, xp.eye(*a.shape[-2:]))
     try:
-        results = list(map(np.asarray, routine(harmless)))
+        results = list(map(xp.asarray, routine(harmless)))
     except np.linalg.LinAlgError as error:
         raise Error(f"LAPACK failed: {error}") from None
 
     def masked(result: Array) -> Array:
         kept = finite.reshape(finite.shape + (1,) * (result.ndim - finite.ndim))
         if dtypes.is_float(result.dtype):
-            return np.where(kept, result, np.nan).astype(a.dtype, copy=False)
-        return np.where(kept, result, np.zeros_like(result))
+            return xp.where(kept, result, np.nan).astype(a.dtype, copy=False)
+        return xp.where(kept, result, xp.zeros_like(result))
 
     return list(map(masked, results))
+
+
+def on_host(xp: Any, what: str, routine: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
+    """For what CuPy has no function for."""
+    if xp is np:
+        return list(routine(*arrays))
+    warn(f"CuPy has no function for {what}, so that runs on the CPU")
+    return [xp.asarray(result) for result in routine(*(array.get() for array in arrays))]
 
 
 def bad_matrix(place: Sequence[int], fault: str) -> ArgumentError:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import FLOATS, Array, Shape, kernel_op, shapes
-from anydiff.ops._lapack import lapack_op, on_finite, square_shape
+from anydiff.ops._lapack import lapack_op, on_finite, on_host, square_shape
 
 
 @lapack_op("linalg", "a", "y", lambda a: [square_shape(a)[:-2]])
@@ -18,7 +18,7 @@ def det(xp: Any, a: Array) -> Array:
     Its derivatives of every order are right at singular matrices too. For a matrix of size n, that
     of order k takes memory for n ** k numbers.
     """
-    return on_finite(lambda a: [np.linalg.det(a)], a)[0]
+    return on_finite(xp, lambda a: [xp.linalg.det(a)], a)[0]
 
 
 @lapack_op("linalg", "a", "sign logabsdet", lambda a: [square_shape(a)[:-2]] * 2)
@@ -27,7 +27,7 @@ def slogdet(xp: Any, a: Array) -> list[Array]:
 
     A singular matrix gives 0 and -inf, and running the gradient there is an error.
     """
-    return on_finite(np.linalg.slogdet, a)
+    return on_finite(xp, xp.linalg.slogdet, a)
 
 
 def _products_of_the_others(values: Array, count: int) -> tuple[Array, Array]:
@@ -93,4 +93,8 @@ def _cofactors_shape(a: Shape, directions: list[Shape]) -> list[Shape]:
 )
 def cofactors(xp: Any, a: Array, directions: list[Array]) -> Array:
     """The gradient of `det`, differentiated once along each direction. It never divides by a singular value."""
-    return on_finite(lambda a: [_cofactors(a, directions)], a)[0]
+
+    def routine(a: Array, *directions: Array) -> list[Array]:
+        return on_finite(np, lambda a: [_cofactors(a, list(directions))], a)
+
+    return on_host(xp, "the derivatives of det", routine, a, *directions)[0]

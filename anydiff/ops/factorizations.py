@@ -8,7 +8,7 @@ import numpy as np
 
 from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, function, op, shapes
 from anydiff.ops._families import to_float
-from anydiff.ops._lapack import blaming, lapack_op, matrix_sizes, on_finite, square_shape
+from anydiff.ops._lapack import blaming, lapack_op, matrix_sizes, on_finite, on_host, square_shape
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.diagonals import diagonal_numbers, on_diagonal
 from anydiff.ops.slicing import pad_with
@@ -21,7 +21,7 @@ def cholesky(xp: Any, a: Array, *, upper: bool = False) -> Array:
     As in NumPy, only that triangle of `a` is read, so the other has gradient 0. A matrix that is
     not positive definite is an error when the graph runs, and one that is not finite gives NaN.
     """
-    y = on_finite(blaming(np.linalg.cholesky, "not positive definite"), np.tril(a.mT if upper else a))[0]
+    y = on_finite(xp, blaming(xp.linalg.cholesky, "not positive definite"), xp.tril(a.mT if upper else a))[0]
     return y.mT if upper else y
 
 
@@ -37,24 +37,28 @@ def lu(xp: Any, a: Array) -> list[Array]:
     A matrix that is not finite gives NaN. The derivative holds `p` fixed, and running it is an error
     if `upper` has a 0 on its diagonal.
     """
+    return on_host(xp, "lu", _lu, a)
+
+
+def _lu(a: Array) -> list[Array]:
     import scipy.linalg
 
     if not a.size:
         p = np.broadcast_to(np.eye(a.shape[-2], dtype=a.dtype), (*a.shape[:-1], a.shape[-2]))
         return [p, *(np.zeros(shape, a.dtype) for shape in _two_factors(a.shape))]  # type: ignore[type-var]
-    return on_finite(scipy.linalg.lu, a)
+    return on_finite(np, scipy.linalg.lu, a)
 
 
 @lapack_op("_core", "a", "q r", _two_factors)
 def reduced_qr(xp: Any, a: Array) -> list[Array]:
     """`qr` with no more columns in `q` than `a` has."""
-    return on_finite(np.linalg.qr, a)
+    return on_finite(xp, xp.linalg.qr, a)
 
 
 @lapack_op("_core", "a", "y", lambda a: [(*a[:-2], matrix_sizes(a)[3])], no_gradient="a")
 def reflection_signs(xp: Any, a: Array) -> Array:
     """For each column of `qr`'s `q`: 1, or -1 where LAPACK skipped a reflection that would only have negated it."""
-    return on_finite(lambda a: [np.where(np.linalg.qr(a, "raw")[1] == 0, -1.0, 1.0)], a)[0]
+    return on_finite(xp, lambda a: [xp.where(xp.linalg.qr(a, "raw")[1] == 0, -1.0, 1.0)], a)[0]
 
 
 def complement(sd: Builder, a: Variable, q: Variable) -> Variable:

@@ -21,7 +21,7 @@ def inv(xp: Any, a: Array) -> Array:
     A singular matrix is an error when the graph runs. As in NumPy, that means a pivot of exactly 0:
     a matrix that is singular only to within rounding gives huge numbers.
     """
-    return on_finite(blaming(np.linalg.inv, "singular"), a)[0]
+    return on_finite(xp, blaming(xp.linalg.inv, "singular"), a)[0]
 
 
 def _solution_shape(a: Shape, b: Shape) -> list[Shape]:
@@ -31,12 +31,12 @@ def _solution_shape(a: Shape, b: Shape) -> list[Shape]:
     return [(*shapes.broadcast_shapes(a[:-2], b[:-2]), size, *columns)]
 
 
-def _solved(solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+def _solved(xp: Any, solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """Run a solver of finite matrices, which takes `b` as columns."""
     columns = b[:, None] if b.ndim == 1 else b
-    run = blaming(lambda a: solver(a, columns), "singular", np.linalg.inv)
+    run = blaming(lambda a: solver(a, columns), "singular", xp.linalg.inv)
     # With the result's rank, a matrix that is not finite lines up with the solutions that it spoils.
-    y = on_finite(lambda finite: run(finite.reshape(a.shape)), a[(None,) * (columns.ndim - a.ndim)])[0]
+    y = on_finite(xp, lambda finite: run(finite.reshape(a.shape)), a[(None,) * (columns.ndim - a.ndim)])[0]
     return y[..., 0] if b.ndim == 1 else y
 
 
@@ -46,7 +46,7 @@ def solve(xp: Any, a: Array, b: Array) -> Array:
 
     Matrices that are singular or not finite are treated as by `inv`.
     """
-    return _solved(np.linalg.solve, a, b)
+    return _solved(xp, xp.linalg.solve, a, b)
 
 
 def _prepare_flags(a: Variable, b: Variable, **flags: Any) -> dict[str, bool]:
@@ -67,16 +67,20 @@ def triangular_solve(
     from scipy.linalg.blas import dtrsm
 
     def substitute(a: Array, b: Array) -> Array:
-        for place in np.argwhere(a.diagonal(0, -2, -1) == 0)[:1]:
+        for place in xp.argwhere(a.diagonal(0, -2, -1) == 0)[:1].tolist():
             raise bad_matrix(place[:-1], f"singular: element {place[-1]} of its diagonal is 0")
+        if xp is not np:  # CuPy's own triangular solver takes no batch
+            return xp.linalg.solve(a.mT if trans else a, b)
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, y = np.broadcast_to(a, batch + a.shape[-2:]), np.broadcast_to(b, batch + b.shape[-2:]).astype("float64")
+        a, y = xp.broadcast_to(a, batch + a.shape[-2:]), xp.broadcast_to(b, batch + b.shape[-2:]).astype("float64")
         for at in np.ndindex(batch) if y.size else ():
             y[at] = dtrsm(1.0, a[at], y[at], lower=lower, trans_a=trans)
         return y
 
-    triangle = np.tril(a) if lower else np.triu(a)
-    return _solved(substitute, np.where(np.eye(a.shape[-1], dtype=bool), 1, triangle) if unit_diagonal else triangle, b)
+    triangle = xp.tril(a) if lower else xp.triu(a)
+    return _solved(
+        xp, substitute, xp.where(xp.eye(a.shape[-1], dtype=bool), 1, triangle) if unit_diagonal else triangle, b
+    )
 
 
 def _pseudo_inverse_shapes(a: Shape) -> list[Shape]:
@@ -96,12 +100,12 @@ def pseudo_inverse(xp: Any, a: Array, rcond: float | None = None) -> list[Array]
     rounding = _EPSILON * max(a.shape[-2:])
 
     def invert(a: Array) -> list[Array]:
-        u, values, vh = np.linalg.svd(a, full_matrices=False)
+        u, values, vh = xp.linalg.svd(a, full_matrices=False)
         kept = values > (rounding if rcond is None else rcond) * values[..., :1]
         truncated = ~kept & (values > rounding * values[..., :1])
-        return [(vh.mT * np.where(kept, 1 / values, 0)[..., None, :]) @ u.mT, kept.sum(-1), truncated.any(-1)]
+        return [(vh.mT * xp.where(kept, 1 / values, 0)[..., None, :]) @ u.mT, kept.sum(-1), truncated.any(-1)]
 
-    return on_finite(invert, a)
+    return on_finite(xp, invert, a)
 
 
 @op(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, function, op, shapes
 from anydiff.ops._families import to_float
 from anydiff.ops._lapack import lapack_op, matrix_sizes, on_finite, square_shape
@@ -17,12 +15,12 @@ from anydiff.ops.factorizations import complement
 _NEAR_TIE = 0.99
 
 
-def _column_signs(vectors: Array) -> Array:
+def _column_signs(xp: Any, vectors: Array) -> Array:
     if not vectors.size:
-        return np.ones(())
-    sizes = np.abs(vectors)
+        return xp.ones(())
+    sizes = xp.abs(vectors)
     leading = (sizes >= _NEAR_TIE * sizes.max(-2, keepdims=True)).argmax(-2, keepdims=True)
-    return np.sign(np.take_along_axis(vectors, leading, -2))
+    return xp.sign(xp.take_along_axis(vectors, leading, -2))
 
 
 def _eigh_shapes(a: Shape, UPLO: str) -> list[Shape]:
@@ -44,10 +42,10 @@ def eigh(xp: Any, a: Array, UPLO: str = "L") -> list[Array]:
     """
 
     def decompose(a: Array) -> list[Array]:
-        w, v = np.linalg.eigh(a)
-        return [w, v * _column_signs(v)]
+        w, v = xp.linalg.eigh(a)
+        return [w, v * _column_signs(xp, v)]
 
-    return on_finite(decompose, np.tril(a if UPLO == "L" else a.mT))
+    return on_finite(xp, decompose, xp.tril(a if UPLO == "L" else a.mT))
 
 
 def _svd_shapes(a: Shape) -> list[Shape]:
@@ -58,7 +56,7 @@ def _svd_shapes(a: Shape) -> list[Shape]:
 @lapack_op("_core", "a", "s", lambda a: _svd_shapes(a)[1:2])
 def singular_values(xp: Any, a: Array) -> Array:
     """`svd` without the vectors."""
-    return on_finite(lambda a: [np.linalg.svd(a, compute_uv=False)], a)[0]
+    return on_finite(xp, lambda a: [xp.linalg.svd(a, compute_uv=False)], a)[0]
 
 
 @lapack_op("_core", "a", "u s vh", _svd_shapes)
@@ -66,11 +64,11 @@ def reduced_svd(xp: Any, a: Array) -> list[Array]:
     """`svd` with one pair of vectors for each singular value."""
 
     def decompose(a: Array) -> list[Array]:
-        u, s, vh = np.linalg.svd(a, full_matrices=False)
-        signs = _column_signs(u)
+        u, s, vh = xp.linalg.svd(a, full_matrices=False)
+        signs = _column_signs(xp, u)
         return [u * signs, s, (vh.mT * signs).mT]
 
-    return on_finite(decompose, a)
+    return on_finite(xp, decompose, a)
 
 
 def _completed(sd: Builder, vectors: Variable) -> Variable:

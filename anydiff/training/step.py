@@ -113,16 +113,16 @@ class TrainStep:
         step._runner()  # so that a missing or wrong derivative is reported here, and leaves nothing behind
         return step
 
-    def __call__(self, feeds: Any = None) -> StepResults:
+    def __call__(self, feeds: Any = None, *, on_device: bool = False) -> StepResults:
         """Take one step. If the loss or a gradient is not finite, it stores nothing and raises `NotFiniteError`."""
-        arrays = self._run(*self._runner(), feeds)
+        arrays = self._run(*self._runner(), feeds, on_device)
         results = StepResults(zip([v._name for v in self._losses + self._outputs], arrays, strict=True))
         results.loss = sum(map(total, arrays[: len(self._losses)]))
         return results
 
-    def _run(self, runner: Runner, update: Update, feeds: Any) -> list[NDArray]:
+    def _run(self, runner: Runner, update: Update, feeds: Any, on_device: bool = False) -> list[NDArray]:
         try:
-            return runner(feeds)
+            return runner(feeds, on_device)
         except IndexRangeError as error:
             if error._reason != finiteness.MESSAGE:
                 raise
@@ -178,7 +178,7 @@ class TrainStep:
 
         with self._sd._build_lock:
             stored = build_update(self, checked=False).stored
-            return self._sd._values.reading(export_step, self, stored, path, opset, external_data)
+            return self._sd._on_host(export_step, self, stored, path, opset, external_data)
 
     @property
     def _key_base(self) -> int:

@@ -210,10 +210,9 @@ def test_every_combination_of_optional_inputs(name):
             ad.check_gradients(*differentiable(results, feeds), feeds, order=2)
 
 
-@every_table
-def test_native_agrees_with_numpy(name):
+def outputs_to_compare(sd, table):
     """Every case with its first derivatives, the first with its second too, and then every dtype."""
-    table, sd, outputs, all_feeds = TABLES[name], graph(), [], {}
+    outputs, all_feeds = [], {}
     for number, case in enumerate(table.cases):
         results, feeds = table.build(sd, case)
         first = gradients(sd, results, feeds)
@@ -223,7 +222,13 @@ def test_native_agrees_with_numpy(name):
         results, feeds = table.build(sd, case) if accepted else ([], {})
         outputs += results
         all_feeds |= feeds
-    check_executors_agree(sd, trees.leaves(outputs), all_feeds)
+    return trees.leaves(outputs), all_feeds
+
+
+@every_table
+def test_native_agrees_with_numpy(name):
+    sd = graph()
+    check_executors_agree(sd, *outputs_to_compare(sd, TABLES[name]))
 
 
 @pytest.mark.parametrize("name", [name for name, table in TABLES.items() if table.refusals])

@@ -7,13 +7,13 @@ import functools
 from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.native.running import Compiled
 from anydiff.executors.native.toolchain import find_toolchain
-from anydiff.executors.stages import in_stages
+from anydiff.executors.stages import Backend, in_stages
 from anydiff.ir.errors import DeviceError
 from anydiff.ir.source import warn
 
 
 def compile_job(job: Job) -> Executable:
-    return in_stages(job, Compiled)
+    return in_stages(job, Backend(Compiled))
 
 
 def is_available() -> bool:

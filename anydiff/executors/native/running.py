@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from anydiff._profiling import KernelTime
-from anydiff.executors.interpreter import Interpreter, NDArray
+from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
 from anydiff.executors.native.kernels import SCRATCH_BYTES
@@ -24,8 +24,8 @@ from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT
 from anydiff.executors.planner.report import kernel_time, report
 from anydiff.executors.program import Bindings, Program
-from anydiff.executors.stages import inner_runner
-from anydiff.ir.errors import DeviceError, index_out_of_range
+from anydiff.executors.stages import Backend
+from anydiff.ir.errors import DeviceError
 
 _MOST_PLANS = 32
 _NO_BYTES = ctypes.c_char * 0
@@ -92,13 +92,11 @@ class _Specialized:
     def _attend(self, launch: p.Launch, slots: Any) -> None:
         """A while loop stops here too, only so that Python can raise KeyboardInterrupt."""
         if isinstance(launch, p.Check):
-            ends = (self._array(place, slots) for place in launch.reads)
-            least, greatest = (int(end.view(np.uint64) if launch.unsigned else end) for end in ends)
-            index = least if -launch.limit * launch.wrap <= greatest < launch.limit else greatest
-            raise launch.origins[0].blame(index_out_of_range(index, launch.limit, launch.message), self._sizes)
+            least, greatest = (int(self._array(place, slots)) for place in launch.reads)
+            raise launch.error(least, greatest, self._sizes)
         if isinstance(launch, p.Interpret):
             inputs = [np.array(self._array(place, slots)) for place in launch.reads]  # a kernel may keep its input
-            results = Interpreter(self._sizes, run_inner=inner_runner(Compiled)).run_step(launch.step, inputs)
+            results = Backend(Compiled).interpreter(self._sizes).run_step(launch.step, inputs)
             for place, result in zip(launch.writes, results, strict=True):
                 if result.size:
                     self._array(place, slots)[...] = result.reshape(place.shape)
@@ -120,7 +118,7 @@ def _declared_sizes(program: Program) -> Iterator[int]:
 class Compiled:
     """A job none of whose shapes depend on data."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, backend: Backend) -> None:
         self._job, self._toolchain = job, find_toolchain()
         self._declared = frozenset(_declared_sizes(job.program))
         self._plans: OrderedDict[Any, _Specialized] = OrderedDict()

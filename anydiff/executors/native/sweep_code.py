@@ -19,12 +19,11 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from anydiff.executors.expressions import register_type, render, stored_type, unit_literal
+from anydiff.executors.expressions import register_type, render, stored_type, total_type, unit_literal
 from anydiff.executors.native.kernels import LEAST_SHARE, NAME, Call, Source, Workspace
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner.algebra import COMBINE
 from anydiff.executors.planner.plan import Accumulation, Compute, Load, Offsets, Store, Sweep
-from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
 
 _BLOCK = 1024  # of the innermost dim
@@ -32,10 +31,6 @@ _LANES = 16
 _RUNS_IN_A_BLOCK = 32
 _MOST_PARTS = 16
 _SCALAR, _OUTER, _INNER = range(3)  # how often a value changes
-
-
-def _total_type(dtype: DType) -> str:
-    return "double" if dtypes.is_float(dtype) else register_type(dtype)
 
 
 def _combined(store: Store, left: str, right: str) -> str:
@@ -103,7 +98,7 @@ class _Writer:
         for number, n in enumerate(pointers):
             self._arguments.append(f"{stored_type(self._places[n].dtype)} *const a{n} = (void *)p[{number}];")
         for slot, n in enumerate(self._folds, number + 1):
-            self._arguments.append(f"{_total_type(self._sweep.writes[n].dtype)} *const partial{n} = (void *)p[{slot}];")
+            self._arguments.append(f"{total_type(self._sweep.writes[n].dtype)} *const partial{n} = (void *)p[{slot}];")
         self._count = [self._size(count) for count in self._counts]
         self._length = str(self._extent) if self._fixed else self._size(self._extent)
         self._stride = [
@@ -247,7 +242,7 @@ class _Writer:
         return -(-self._extent // _LANES) * _LANES if self._fixed else _BLOCK
 
     def _reduce_along(self) -> None:
-        self._lines += [f"{_total_type(dtype)} total{n} = {unit};" for n, _, dtype, unit in self._each_fold()]
+        self._lines += [f"{total_type(dtype)} total{n} = {unit};" for n, _, dtype, unit in self._each_fold()]
         with self._walk(self._runs, "r"):
             self._declare_length()
             for n, _, dtype, _ in self._each_fold():
@@ -275,7 +270,7 @@ class _Writer:
     def _reduce_across(self) -> None:
         for n, _, dtype, _ in self._each_fold():
             self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
-            self._lines.append(f"_Alignas(64) {_total_type(dtype)} total{n}[{self._capacity()}];")
+            self._lines.append(f"_Alignas(64) {total_type(dtype)} total{n}[{self._capacity()}];")
         with self._inner_loop():
             self._lines += [f"total{n}[j] = some{n}[j] = {unit};" for n, _, _, unit in self._each_fold()]
         with self._walk(self._runs, "r"):
@@ -323,7 +318,7 @@ def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
 
 def accumulation_call(launch: Accumulation) -> Call:
     source, target = launch.reads[0], launch.writes[0]
-    type_, total = stored_type(source.dtype), _total_type(source.dtype)
+    type_, total = stored_type(source.dtype), total_type(source.dtype)
     text = f"""AD_KERNEL({NAME}) {{
   for (int64_t i = first; i < last; i++)
     for (int64_t k = 0; k < n[1]; k++) {{

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from anydiff.executors.program import Step
+from anydiff.executors.program import Bindings, Step
 from anydiff.ir.dtypes import DType
+from anydiff.ir.errors import Error, index_out_of_range
 from anydiff.ir.forms import Combiner
 
 
@@ -140,6 +141,11 @@ class Check(Launch):
     wrap: bool
     unsigned: bool
     message: str
+
+    def error(self, least: int, greatest: int, sizes: Bindings) -> Error:
+        least, greatest = (end % 2**64 if self.unsigned else end for end in (least, greatest))
+        index = least if -self.limit * self.wrap <= greatest < self.limit else greatest
+        return self.origins[0].blame(index_out_of_range(index, self.limit, self.message), sizes)
 
     @property
     def can_fail(self) -> bool:

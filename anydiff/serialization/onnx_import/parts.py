@@ -44,12 +44,13 @@ def onnx_part(
     xp: Any, key: Any, training: Any, operands: Any, *, model: bytes, requests: Any, types: Any, run: Any = None
 ) -> list[NDArray]:
     """The outputs of `model`, or their gradients: each request is (outputs given a gradient, inputs wanted)."""
+    given, (key, *operands) = [key, *operands], (np.asarray(x if xp is np else x.get()) for x in (key, *operands))
     variants = _variants(model, requests, bool(training), tuple((x.dtype, x.shape) for x in operands))
     built = next((variant for variant in variants if variant.fits(operands)), None)
     if built is None:
         built = _build(model, requests, bool(training), key, operands)
         variants[:] = [built, *variants[: _MOST_VARIANTS - 1]]
-    results: list[NDArray] = run(built.program, [key if at is None else operands[at] for at in built.inputs])
+    results: list[NDArray] = run(built.program, [given[0 if at is None else at + 1] for at in built.inputs])
     for result, (_, shape) in zip(results, types, strict=True):
         if result.ndim != len(shape):
             raise ShapeError(f"with the values fed, a result has rank {result.ndim}, but the file says {len(shape)}")

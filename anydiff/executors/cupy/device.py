@@ -1,0 +1,69 @@
+"""Finding CuPy and a GPU, or saying which is missing."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from anydiff.ir.errors import DeviceError
+
+_NO_DRIVER = (34, 35)  # cudaErrorStubLibrary and cudaErrorInsufficientDriver
+_NO_DEVICE = 100
+_EXTRAS = "install anydiff with the extra `cuda12` or `cuda13`, whichever version of CUDA `nvidia-smi` shows"
+
+# Runs take turns: each plan has one arena, and CuPy's setting for TF32 is the whole process's.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        fault = "is not installed" if error.name == "cupy" else f"cannot be imported ({str(error).strip():.300})"
+        raise DeviceError(f'the executor "cupy" needs CuPy, which {fault}; {_EXTRAS}') from None
+
+
+def require_device() -> None:
+    """Importing CuPy proves nothing: that works without a driver."""
+    runtime = cupy().cuda.runtime
+    try:
+        count = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        if error.status in _NO_DRIVER:
+            reason = f"there is no NVIDIA driver, or it is too old for this CuPy ({error}); install one, or {_EXTRAS}"
+            raise DeviceError(reason) from None
+        if error.status != _NO_DEVICE:
+            raise DeviceError(f"CUDA cannot start: {error}") from None
+        count = 0
+    if not count:
+        raise DeviceError("the NVIDIA driver sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
+
+
+@contextmanager
+def in_use(tf32: bool) -> Iterator[None]:
+    """CuPy ignores a failed factorisation unless it is told otherwise, and takes TF32 from the environment."""
+    cp = cupy()
+    settings = cp._core._routines_linalg
+    with _lock, importlib.import_module("cupyx").errstate(linalg="raise"):
+        before = settings.get_compute_type(np.float32)
+        settings.set_compute_type(np.float32, settings.COMPUTE_TYPE_TF32 if tf32 else settings.COMPUTE_TYPE_DEFAULT)
+        try:
+            yield
+        except cp.cuda.memory.OutOfMemoryError as error:
+            raise DeviceError(f"the GPU's memory is too small for this run: {error}") from None
+        finally:
+            settings.set_compute_type(np.float32, before)
