@@ -172,3 +172,13 @@ def test_every_updater_exports_with_a_schedule_clipping_accumulation_and_our_dra
     np.testing.assert_allclose(losses, [step(DATA).loss for _ in range(5)], rtol=1e-5)
     assert {"first", "variance", "step/count"} <= stored.keys()
     assert_close(list(stored.values()), [sd[name].value for name in stored], 1e-4)
+
+
+def test_a_sigmoid_keeps_its_derivatives_after_a_plain_import():
+    sd, points = ad.Graph(), np.array([-1000, -100, -20, -1, 0, 1, 100, 1000])
+    sd.nn.sigmoid(sd.placeholder("x", (8,)), name="y")
+    back = ad.from_onnx(without_graph(sd.to_onnx(outputs=["y"])), "numpy")
+    y, sigmoid = back["y"], np.exp(-np.logaddexp(0, -points))
+    for expected in sigmoid, sigmoid * (1 - sigmoid), sigmoid * (1 - sigmoid) * (1 - 2 * sigmoid):
+        np.testing.assert_allclose(y.eval({"x": points}), expected, rtol=1e-5, atol=1e-30)
+        y = back.grad(y, "x")

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 
-from anydiff.ir import dtypes
+from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ops.activations import SATURATED
 from anydiff.serialization.onnx_export.rules.arithmetic import of_floats, same_as
-from anydiff.serialization.onnx_export.table import writes
+from anydiff.serialization.onnx_export.table import lowers, writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 
 _SOFTPLUS_IS_LINEAR = 17  # from here on, in float32
@@ -23,6 +23,13 @@ def _within_float32(onnx: Writer, x: Wire, *others: object, **attributes: object
 
 
 same_as(of_floats, relu="Relu")
+
+
+@lowers("sigmoid")
+def sigmoid(sd: Builder, x: Variable) -> Variable:
+    """Its `exp` never overflows, so whoever differentiates the nodes gets no NaN. `abs` would have no slope at 0."""
+    small = sd.math.exp(sd.where(x < 0, x, -x))
+    return sd.where(x < 0, small, 1) / (1 + small)
 
 
 @writes("hard_tanh")
