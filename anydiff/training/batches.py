@@ -26,9 +26,12 @@ class Batch(NamedTuple):
 
 
 class Columns:
-    """Arrays that run over the same examples: along the dim named "batch", or else along their first."""
+    """Arrays that run over the same examples: along the dim named "batch", or the one that all share, or their first.
 
-    def __init__(self, sd: Builder, data: Any, what: str, unfed: Collection[str]) -> None:
+    Those that will not be cut may differ in length where their dims' names allow it, as nodes and edges do.
+    """
+
+    def __init__(self, sd: Builder, data: Any, what: str, unfed: Collection[str], is_cut: bool = True) -> None:
         if not hasattr(data, "items"):
             raise FeedError(f"each batch of {what} must be a dict from placeholders' names to arrays, not {data!r:.60}")
         self.arrays: dict[Key, NDArray] = {}
@@ -44,20 +47,21 @@ class Columns:
                 raise about(key, f"in {what} it has shape {shapes.show(self.arrays[key].shape)}")
         self.axes = self._example_axes()
         lengths = {_name(key): self.arrays[key].shape[axis] for key, axis in self.axes.items()}
-        if len(set(lengths.values())) > 1:
+        names = {_name(key): (_dim_names(key) or [None])[axis] for key, axis in self.axes.items()}
+        may_differ = not is_cut and all(names.values()) and len(set(names.values())) > 1
+        if len(set(lengths.values())) > 1 and not may_differ:
             listed = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
             raise FeedError(f"the arrays in {what} differ in length: {listed}")
-        self.count = next(iter(lengths.values()), 1)
+        self.count = next(iter([lengths[key] for key in names if names[key] in _BATCH_NAMES] or lengths.values()), 1)
 
     def _example_axes(self) -> dict[Key, int]:
-        axes: dict[Key, int] = {}
-        for key, array in self.arrays.items():
-            declared = key.shape if isinstance(key, Variable) else ()
-            named = [axis for axis, size in enumerate(declared) if isinstance(size, Dim) and size in _BATCH_NAMES]
-            axes |= {key: named[0] if named else 0} if array.ndim else {}
+        keys = [key for key, array in self.arrays.items() if array.ndim]
         # One that is given at its whole declared size, beside others that are cut up, is a setting such as a mask.
-        whole = {key for key in axes if isinstance(key, Variable) and key.shape == self.arrays[key].shape}
-        return {key: axis for key, axis in axes.items() if key not in whole} or axes
+        keys = [key for key in keys if isinstance(key, str) or key.shape != self.arrays[key].shape] or keys
+        declared = [set(_dim_names(key)) - {None} for key in keys if isinstance(key, Variable)]
+        shared = set.intersection(*declared) if len(declared) > 1 else set()
+        wanted = set().union(*declared).intersection(_BATCH_NAMES) or (shared if len(shared) == 1 else set())
+        return {key: next((axis for axis, name in enumerate(_dim_names(key)) if name in wanted), 0) for key in keys}
 
     def declared_size(self) -> int | None:
         sizes = (key.shape[axis] for key, axis in self.axes.items() if isinstance(key, Variable))
@@ -66,6 +70,10 @@ class Columns:
     def take(self, rows: slice | NDArray) -> dict[Key, NDArray]:
         # `take` would first copy all of an array that is not in row-major order.
         return self.arrays | {key: self.arrays[key][(slice(None),) * axis + (rows,)] for key, axis in self.axes.items()}
+
+
+def _dim_names(key: Key) -> list[str | None]:
+    return [] if isinstance(key, str) else [size.name if isinstance(size, Dim) else None for size in key.shape]
 
 
 def _name(key: Key) -> str:
@@ -143,10 +151,11 @@ class DataSet:
         for end, feeds in zip(itertools.count(1), source):
             self._has_been_read = True
             if end > position:
-                columns = Columns(self._sd, feeds, self._what, self._unfed)
+                columns = Columns(self._sd, feeds, self._what, self._unfed, is_cut=share[1] > 1)
                 if not columns.count:
                     raise FeedError(f"batch {end} of {self._what} is empty")
-                yield Batch(columns.take(_rows(0, columns.count, share)), columns.count, end)
+                arrays = columns.take(_rows(0, columns.count, share)) if share[1] > 1 else columns.arrays
+                yield Batch(arrays, columns.count, end)
         if not end:
             used_up = " this time: it was used up after one epoch" if had_been_read else ", or has been used up"
             raise FeedError(f"{self._what} is empty{used_up}")

@@ -74,6 +74,24 @@ def test_the_batch_may_be_on_another_axis_and_settings_are_fed_whole():
     assert (sd["w"].value, sd.steps["fit"].count) == (-28, 4)
 
 
+@pytest.mark.parametrize("trips", [3, 5])
+def test_the_batch_is_the_dim_that_all_placeholders_share(trips):
+    sd, x = ad.Graph(0, "numpy"), np.arange(trips * 5.0).reshape(trips, 5)
+    sd.set_loss_variables(sd.var("w", 0.0) * sd.placeholder("x", ("time", "n")) * sd.placeholder("y", ("n",)))
+    sd.fit({"x": x, "y": np.arange(5)}, ad.Sgd(1), batch_size=2)
+    assert (sd["w"].value, sd.steps["fit"].count) == (-(x * np.arange(5)).sum(), 3)
+
+
+def test_a_ready_batch_may_hold_arrays_of_other_lengths():
+    sd = ad.Graph(0, "numpy")
+    edges, x = sd.placeholder("edges", ("edges",), "int64"), sd.placeholder("x", ("batch",))
+    sd.set_loss_variables((sd.var("w", 1.0) * x[edges]).sum())
+    batches = [{"edges": [0, 1, 1], "x": [1, 2]}, {"edges": [2], "x": [3, 4, 6]}]
+    assert sd.fit(batches, ad.Sgd(0)).loss == [(2 * 5 + 3 * 6) / 5]
+    with pytest.raises(ad.FeedError, match="differ in length"):
+        sd.fit(batches[0], batch_size=1)
+
+
 class OnlyOnce:
     def __init__(self):
         self.batches = iter([{"x": [1.0]}])
