@@ -26,7 +26,7 @@ class Evaluation:
 
     def run(self, data: DataSet) -> tuple[float | None, Scores | None]:
         shown = [variable for variable in (self._predictions, self._labels) if variable is not None]
-        scorer, weighted, count = None, 0.0, 0
+        scorer, weighted, count = metrics.AnyKind(**self._options), 0.0, 0
         for arrays, size, _ in data.batches():
             results = self._sd.output(
                 {k: a for k, a in arrays.items() if isinstance(k, Variable)}, self._losses + shown
@@ -37,16 +37,9 @@ class Evaluation:
                 if self.unfed and self.unfed[0] not in arrays:
                     raise ArgumentError(f'labels is "{self.unfed[0]}", which is neither a variable nor in the data')
                 pair = results[self._predictions], arrays[self.unfed[0]] if self.unfed else results[self._labels]
-                scorer = scorer or self._scorer(*pair)
                 scorer.add(*pair)
         loss = weighted / count if self._losses else None
-        return loss, None if scorer is None else scorer.result(loss=loss)
-
-    def _scorer(self, predicted: Any, true: Any) -> Any:
-        options = dict(self._options)
-        kind = options.pop("kind", None)
-        guessed = kind or metrics.kind_of(predicted, true, **{k: v for k, v in options.items() if k != "threshold"})
-        return metrics.scorer(guessed, **options)
+        return loss, None if self._predictions is None else scorer.result(loss)
 
 
 def evaluate(sd: Graph, data: Any, predictions: Any, labels: Any, batch_size: int | None, **options: Any) -> Scores:

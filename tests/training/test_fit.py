@@ -230,6 +230,14 @@ def test_it_learns_and_evaluate_scores_it(sd):
     assert (errors.mae, errors.loss) == (pytest.approx(2), None)
 
 
+@pytest.mark.parametrize("batch_size", [None, 1, 2])
+def test_the_kind_of_score_does_not_depend_on_the_batches(batch_size):
+    sd = ad.Graph(0, "numpy")
+    sd.outputs = [sd.placeholder("x", ("batch",)) * 1]
+    assert sd.evaluate({"x": [1, 1, 1, 1], "y": [0, 1, 3, 1]}, batch_size=batch_size).mse == 5 / 4
+    assert sd.evaluate({"x": [1, 1, 1, 1], "y": [0, 1, 1, 1]}, batch_size=batch_size).accuracy == 3 / 4
+
+
 def test_the_bar_is_quiet_in_logs(capsys, monkeypatch):
     sd = line()
     sd.fit({"x": [1.0]}, ad.Sgd(0))

@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from anydiff.ir import ArgumentError, shapes
+from anydiff.ir.errors import Error
 from anydiff.training.metrics.classification import Classification, ClassificationScorer
 from anydiff.training.metrics.regression import Regression, RegressionScorer
 from anydiff.training.metrics.rows import as_rows, is_one_hot
 
-__all__ = ["Classification", "Kind", "Regression", "kind_of", "scorer"]
+__all__ = ["AnyKind", "Classification", "Kind", "Regression", "kind_of", "scorer"]
 
 Kind = Literal["classification", "regression"]
 
@@ -42,3 +43,27 @@ def kind_of(predictions: Any, labels: Any, *, axis: int | None = -1, ignore_inde
     else:
         are_classes = bool(np.isin(true, [0, 1] if ignore_index is None else [0, 1, ignore_index]).all())
     return "classification" if are_classes else "regression"
+
+
+class AnyKind:
+    """A scorer of `kind`, or else of the kind that all the batches together suggest."""
+
+    def __init__(self, kind: Kind | None = None, axis: int | None = -1, **for_classes: Any) -> None:
+        if kind is None and any(option is not None for option in for_classes.values()):
+            kind = "classification"
+        self._axis, self._scorer = axis, scorer(kind or "classification", axis=axis, **for_classes)
+        # Labels of 0 and 1 may be only the start of a regression, so that is scored too while it is possible.
+        self._spare = None if kind else RegressionScorer(axis)
+
+    def add(self, predictions: Any, labels: Any) -> None:
+        if self._spare and kind_of(predictions, labels, axis=self._axis) == "regression":
+            self._scorer, self._spare = self._spare, None
+        self._scorer.add(predictions, labels)
+        if self._spare:
+            try:
+                self._spare.add(predictions, labels)
+            except Error:
+                self._spare = None
+
+    def result(self, loss: float | None) -> Classification | Regression:
+        return self._scorer.result(loss=loss)
