@@ -172,18 +172,25 @@ class CsvLog(Listener):
         try:
             text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
             for delimiter in ",;\t":
-                rows = [row for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter) if any(row)]
-                if not rows or rows[0][0].strip().lower() == "epoch":
+                rows = [
+                    row
+                    for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+                    if "".join(row).strip()
+                ]
+                if not rows or "epoch" in map(_column, rows[0]):
                     return rows, delimiter
         except (UnicodeError, csv.Error):
             pass
-        raise FormatError(f'{self._path} is not a log of epochs, in UTF-8 with "epoch" first; choose another path')
+        raise FormatError(
+            f'{self._path} is not a log of epochs, in UTF-8 with "epoch" in its first row; choose another path'
+        )
 
     def on_epoch(self, run: Run) -> None:
         rows, delimiter = self._read()
         header, *body = rows or [["epoch"]]
         figures = {_as_text(key): value for key, value in {"epoch": run.epoch, **run.figures}.items()}
-        columns = [name.strip() for name in ["epoch", *header[1:]]]
+        by_column = {_column(name): name for name in figures}
+        columns = [name if name in figures else by_column.get(_column(name), name) for name in header]
         added = [name for name in figures if name not in columns]
         text = io.StringIO()
         padded = [row + [""] * (len(header) + len(added) - len(row)) for row in body]
@@ -191,6 +198,11 @@ class CsvLog(Listener):
         csv.writer(text, delimiter=delimiter).writerows(table)
         with replacing(self._path) as file:
             file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def _column(title: str) -> str:
+    """Someone may have retyped it, as "Learning Rate"."""
+    return "_".join(title.lower().split())
 
 
 def _as_text(cell: Any) -> str:

@@ -62,3 +62,11 @@ def test_another_file_is_not_written_over(tmp_path):
     with pytest.raises(ad.FormatError, match="not a log"):
         sd.fit(ONE, ad.Sgd(1), listeners=[ad.CsvLog(tmp_path / "log.csv")])
     assert (tmp_path / "log.csv").read_text() == "name,age\n" and sd["w"].value == 1
+
+
+def test_a_log_whose_columns_were_moved_and_retitled_is_carried_on(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("  \nLOSS,Learning Rate,Epoch\n7,8,9\n")
+    line().fit({"x": [3.0]}, ad.Sgd(0.5), listeners=[ad.CsvLog(path)])
+    rows = [row.rpartition(",")[0] for row in path.read_text().splitlines()]
+    assert rows == ["LOSS,Learning Rate,Epoch", "7,8,9", "3.0,0.5,1"]
