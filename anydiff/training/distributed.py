@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import sys
 import time
 import traceback
@@ -21,10 +20,11 @@ from anydiff.ir.declare import make_op
 from anydiff.ir.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.ir.inference import infer_from_shapes
 from anydiff.ir.types import TensorType
-from anydiff.training.batches import Batch, Columns, DataSet, share_size
+from anydiff.training.batches import Batch, DataSet, share_size
 from anydiff.training.fitting import Team
 from anydiff.training.listeners import Run
-from anydiff.training.step import TrainStep, total
+from anydiff.training.reductions import which_are_sums
+from anydiff.training.step import TrainStep
 from anydiff.training.updating import Pass, Update, build_update
 
 _RANK_KEY_GAP = 2**48  # between two ranks' random keys; no run takes that many steps
@@ -130,9 +130,8 @@ class Ranks(Team):
     def _build(self, step: TrainStep, batch: Batch) -> tuple[int, Runner, Update, Variable]:
         sd = step._sd
         share = Variable(sd, "<share of the batch>", "placeholder", TensorType(dtypes.float64, ()), sd._root)
-        are_sums = [self._reduction == "sum"] * len(step._losses)
-        if self._reduction is None and self._comm.size > 1:
-            are_sums = self._comm.bcast(_which_are_sums(step, batch) if self._comm.rank == 0 else None)
+        reduction = self._reduction if self._comm.size > 1 else "mean"
+        are_sums = self._comm.bcast(which_are_sums(step, batch, reduction) if self._comm.rank == 0 else None)
         results: list[Variable] = []
 
         def combine(own: Pass) -> Pass:
@@ -159,26 +158,6 @@ class Ranks(Team):
         ends = list(itertools.accumulate(int(value.size) for value in values))
         pieces = sd.split(sd.apply(_all_reduce_op(self), flat), ends[:-1])
         return [sd.as_variable(piece.reshape(v.shape), v.dtype) for piece, v in zip(pieces, values, strict=True)]
-
-
-def _which_are_sums(step: TrainStep, batch: Batch) -> list[bool]:
-    """Whether each loss doubles when every example is given twice. A mean stays as it is."""
-    sd, keys = step._sd, itertools.count()
-    runner = Runner(sd, step._losses, training=False, eager=False, next_key=lambda: next(keys))
-    columns = Columns(sd, batch.arrays, "the data", ())
-    rows = np.arange(columns.count)
-    once, again, twice = ([*map(total, runner(columns.take(taken)))] for taken in (rows, rows, np.tile(rows, 2)))
-    found = []
-    for loss, first, second, doubled in zip(step._losses, once, again, twice, strict=True):
-        noise = 0.3 if first != second else 1e-2 if dtypes.is_narrow(loss.dtype) else 1e-5
-        fits = [math.isclose(doubled, first * times, rel_tol=noise) for times in (1, 2)]
-        if math.isfinite(first) and sum(fits) != 1 and (first or loss.shape):
-            raise ArgumentError(
-                f'the loss "{loss.name}" is neither a mean nor a sum over examples, so ranks cannot be weighed; '
-                'make each part a loss variable of its own, or pass reduction="mean" or "sum"'
-            )
-        found.append(fits[1] and not fits[0])
-    return found
 
 
 def _abort(communicator: Any) -> None:
