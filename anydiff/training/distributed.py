@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
+import functools
 import itertools
 import sys
 import time
@@ -62,16 +64,15 @@ class Ranks(Team):
         self.share = self._comm.rank, self._comm.size
         self._reduction = reduction
         self._built: tuple[int, Runner, Update, Variable] | None = None
+        self._shared_error: NotFiniteError | None = None
         _abort_on_uncaught_errors(self._mpi.COMM_WORLD)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         try:
             yield
-        except NotFiniteError:
-            raise  # all ranks see the same sum, so all raise this at the same step
-        except BaseException:
-            if self._comm.size == 1:
+        except BaseException as error:
+            if self._comm.size == 1 or error is self._shared_error:
                 raise
             print(f"Rank {self._comm.rank} failed, which ends all ranks:\n{traceback.format_exc()}", file=sys.stderr)
             _abort(self._comm)
@@ -88,7 +89,9 @@ class Ranks(Team):
             raise FeedError(complaint.format(values))
 
     def begin(self, step: TrainStep, data: DataSet) -> None:
-        sd = step._sd
+        sd, world = step._sd, self._mpi.COMM_WORLD
+        if self._comm.size == world.size and not _roll_call(self._mpi).allreduce(True, self._mpi.LAND):
+            raise DeviceError("another rank has exited, so it cannot take part in fit")
         layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
@@ -98,7 +101,13 @@ class Ranks(Team):
         self._share_values(step._sd)
 
     def _share_values(self, sd: Any) -> None:
-        for variable in (v for v in sd._names if v._array is not None and not v._is_fixed):
+        """And kinds. Values that only some ranks hold, such as a listener's own, are left as they are."""
+        own = {v.name: v for v in sd._names if v._array is not None and not v._is_fixed}
+        listed = self._comm.allgather({name: (v.kind, str(v._type)) for name, v in own.items()})
+        for name, (kind, type_) in listed[0].items():
+            if any(name not in other or other[name][1] != type_ for other in listed):
+                continue
+            variable = own[name] if own[name].kind == kind else sd._convert(own[name], kind)
             array = variable.value
             data = array.reshape(-1).view(np.uint8)
             for start in range(0, data.size, _MOST_BYTES_IN_A_MESSAGE):
@@ -112,20 +121,27 @@ class Ranks(Team):
             yield from () if batch is None else [batch]
 
     def on_first(self, run: Run, action: Callable[[], None]) -> None:
-        writes = run.sd._writes
+        before = run.sd._writes, run.sd._revision()
         if self._comm.rank == 0:
             action()
-        run._stopped, figures, has_written = self._comm.bcast((run._stopped, run.figures, run.sd._writes != writes))
+        changes = run.sd._writes != before[0], run.sd._revision() != before[1]
+        run._stopped, figures, (has_written, has_edited) = self._comm.bcast((run._stopped, run.figures, changes))
         run.figures.update(figures)
-        if has_written:
+        if has_written or has_edited:
             self._share_values(run.sd)
+        if has_edited:
+            self._built = None  # all must build again together
 
     def take_step(self, step: TrainStep, batch: Batch) -> float:
         if self._built is None or self._built[0] != step._sd._revision():
             self._built = self._build(step, batch)
         _, runner, update, share = self._built
         feeds = {**batch.arrays, share: np.array(share_size(batch.size, *self.share) / batch.size)}
-        return float(step._run(runner, update, feeds)[0])
+        try:
+            return float(step._run(runner, update, feeds)[0])
+        except NotFiniteError as error:
+            self._shared_error = error  # all ranks see the same sum, so all raise this at the same step
+            raise
 
     def _build(self, step: TrainStep, batch: Batch) -> tuple[int, Runner, Update, Variable]:
         sd = step._sd
@@ -158,6 +174,14 @@ class Ranks(Team):
         ends = list(itertools.accumulate(int(value.size) for value in values))
         pieces = sd.split(sd.apply(_all_reduce_op(self), flat), ends[:-1])
         return [sd.as_variable(piece.reshape(v.shape), v.dtype) for piece, v in zip(pieces, values, strict=True)]
+
+
+@functools.cache
+def _roll_call(mpi: Any) -> Any:
+    """A communicator on which ranks say true in each `fit`, and false at exit, since no hook sees `sys.exit`."""
+    comm = mpi.COMM_WORLD.Dup()
+    atexit.register(lambda: mpi.Is_finalized() or comm.allreduce(False, mpi.LAND))
+    return comm
 
 
 def _abort(communicator: Any) -> None:

@@ -1,5 +1,6 @@
 """What each rank runs: `python ranks.py SCENARIO FOLDER`."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -69,6 +70,33 @@ def failing_between(folder):
     sd.fit(DATA, ad.Sgd(0.1), distributed=True)
     assert RANK == 0, "rank 1 trips"
     sd.fit(DATA, distributed=True)
+
+
+def exiting_between(folder):
+    sd = regression()
+    sd.fit(DATA, ad.Sgd(0.1), distributed=True)
+    if RANK == 1:
+        sys.exit(0)
+    sd.fit(DATA, distributed=True)
+
+
+def failing_listener(folder):
+    def listener(run):
+        raise ad.NotFiniteError("only the listener saw it")
+
+    with contextlib.suppress(ad.NotFiniteError):
+        regression().fit(DATA, ad.Sgd(0.1), listeners=[listener], distributed=True)
+
+
+def freezing(folder):
+    def freeze(run):
+        if run.epoch == 1:
+            run.sd.convert_to_constant("v")
+            run.sd.state("only_here", run.sd["v"].value)
+
+    sd = regression("sum")
+    sd.fit(DATA, ad.Sgd(0.01), epochs=3, listeners=[freeze], distributed=True, reduction="sum")
+    record(sd, folder, frozen=sd["v"].value)
 
 
 def other_data(folder):

@@ -48,6 +48,8 @@ def test_only_rank_0_writes_and_prints_and_all_follow_it(tmp_path):
     [
         ("failing_inside", "the disk of rank 1 is gone"),
         ("failing_between", "rank 1 trips"),
+        ("exiting_between", "another rank has exited"),
+        ("failing_listener", "only the listener saw it"),
         ("other_data", "[23, 22] examples"),
         ("mixed_loss", "neither a mean nor a sum"),
     ],
@@ -60,3 +62,10 @@ def test_one_ranks_failure_ends_all(scenario, message, tmp_path):
 def test_a_nan_on_one_rank_stores_nothing_on_any(tmp_path):
     first, second = results("not_finite", 2, tmp_path)[1]
     assert first["fit/count"] == second["fit/count"] == 0 and 'placeholder "x"' in str(second["error"])
+
+
+def test_all_ranks_follow_a_listener_that_freezes_a_weight(tmp_path):
+    (alone,), together = results("freezing", 1, tmp_path / "one")[1], results("freezing", 2, tmp_path / "two")[1]
+    for found in together:
+        np.testing.assert_allclose(found["w"], alone["w"], rtol=1e-11)
+        np.testing.assert_allclose(found["frozen"], alone["only_here"], rtol=1e-11)
