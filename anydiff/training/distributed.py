@@ -64,6 +64,7 @@ class Ranks(Team):
         self.share = self._comm.rank, self._comm.size
         self._reduction = reduction
         self._built: tuple[int, Runner, Update, Variable] | None = None
+        self._are_sums: list[bool] = []
         self._shared_error: NotFiniteError | None = None
         _abort_on_uncaught_errors(self._mpi.COMM_WORLD)
 
@@ -147,7 +148,9 @@ class Ranks(Team):
         sd = step._sd
         share = Variable(sd, "<share of the batch>", "placeholder", TensorType(dtypes.float64, ()), sd._root)
         reduction = self._reduction if self._comm.size > 1 else "mean"
-        are_sums = self._comm.bcast(which_are_sums(step, batch, reduction) if self._comm.rank == 0 else None)
+        are_sums = self._are_sums = self._are_sums or self._comm.bcast(
+            which_are_sums(step, batch, reduction) if self._comm.rank == 0 else None
+        )
         results: list[Variable] = []
 
         def combine(own: Pass) -> Pass:

@@ -36,7 +36,7 @@ def _doubles(step: TrainStep, loss: Variable, batch: Batch) -> bool:
     runner = Runner(step._sd, [loss], training=False, eager=False, next_key=lambda: next(keys))
     both = [columns.take(np.tile(np.arange(columns.count), times)) for times in (1, 2)]
     rounding = 1e-2 if dtypes.is_narrow(loss.dtype) else 1e-5
-    is_random = step._sd._run_key in program_for([loss], training=False)[1]
+    is_random = any(leaf is step._sd._run_key for leaf in program_for([loss], training=False)[1])
     draws: list[list[float]] = []
     for count in _DRAWS if is_random else [2]:
         draws += [[total(runner(feeds)[0]) for feeds in both] for _ in range(count - len(draws))]
