@@ -48,6 +48,13 @@ def test_convert_there_and_back_and_run(inputs):
             np.testing.assert_array_equal(results["file"], (X @ W) ** 2)
 
 
+def test_grad_of_its_own_file():
+    assert main(["grad", "model.onnx", "once.onnx"]) == 0
+    assert main(["grad", "once.onnx", "twice.onnx", "--loss", "w.grad"]) == 0
+    assert onnx.load("twice.onnx").graph.output[-1].name == "w.grad.grad"
+    np.testing.assert_array_equal(on_onnxruntime("twice.onnx", {"x": X})[-1], 2 * X.T @ X @ np.ones((2, 2)))
+
+
 def test_grad_and_check(capsys):
     assert (
         main(["grad", "model.onnx", "grad.onnx"])

@@ -106,12 +106,22 @@ def convert(model: str, target: str, opset: int | None, outputs: Names, training
     return 0
 
 
+def _gradient_name(sd: ad.Graph, name: str) -> str:
+    """A model that `grad` wrote has the first choice already."""
+    name += ".grad"
+    while name in sd:
+        name += ".grad"
+    return name
+
+
 def grad(model: str, target: str, opset: int | None, loss: Names, wrt: Names, training: bool) -> int:
     """Write the model with one more output, NAME.grad, for the gradient of each weight."""
     sd = _open(model)
     outputs, (losses, chosen) = _outputs(sd, None), _loss_and_wrt(sd, loss, wrt)
     ends: Any = losses
-    gradients = [sd.identity(g, name=f"{x.name}.grad") for x, g in zip(chosen, sd.grad(ends, chosen), strict=True)]
+    gradients = [
+        sd.identity(g, name=_gradient_name(sd, x.name)) for x, g in zip(chosen, sd.grad(ends, chosen), strict=True)
+    ]
     sd.outputs = list(dict.fromkeys([*outputs, *losses, *gradients]))
     _write(sd, target, opset, training)
     print(f"wrote {target}, with {len(gradients)} gradients of the sum of {', '.join(y.name for y in losses)}")
