@@ -55,10 +55,13 @@ def build_update(
         add_updates(sd, upstream(step._losses + step._outputs), own.states)
         watched = {loss: f'the loss "{mine.name}"' for loss, mine in zip(losses, step._losses, strict=True)}
         watched |= {gradient: f'the gradient of "{weight.name}"' for weight, gradient in own.gradients.items()}
+        moving = [state for state in own.states if dtypes.is_float(state.dtype)]
+        watched |= {own.states[state]: f'the next value of "{state.name}"' for state in moving}
         whole = combine(own) if combine else own
         new = whole.states | {step._count: step._count + 1} | _new_weights(step, whole.gradients)
         if checked:
-            new[step._count] += finiteness.zero_if_finite(sd, [*whole.losses, *whole.gradients.values()])
+            results = [*whole.losses, *whole.gradients.values(), *(whole.states[state] for state in moving)]
+            new[step._count] += finiteness.zero_if_finite(sd, results)
         targets = [target for target in step._updates if target.kind != "constant"]
         new |= zip(targets, substitute(sd, [step._updates[target] for target in targets], new), strict=True)
     return Update(new, watched)

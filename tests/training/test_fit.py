@@ -238,6 +238,13 @@ def test_the_kind_of_score_does_not_depend_on_the_batches(batch_size):
     assert sd.evaluate({"x": [1, 1, 1, 1], "y": [0, 1, 1, 1]}, batch_size=batch_size).accuracy == 3 / 4
 
 
+def test_a_running_variance_that_overflows_is_not_stored(sd):
+    """The loss stays finite, but inference would give one answer for every input from then on."""
+    with pytest.raises(ad.NotFiniteError, match='infinity that reached the next value of "variance"'):
+        classifier(sd).fit(DATA | {"x": DATA["x"] * 1e25}, ad.Sgd(0.1))
+    assert (sd["variance"].value == 1).all()
+
+
 def test_the_bar_is_quiet_in_logs(capsys, monkeypatch):
     sd = line()
     sd.fit({"x": [1.0]}, ad.Sgd(0))
