@@ -137,7 +137,7 @@ def log(sd: Builder, node: Call, x: Variable) -> Variable:
                 and any(v is pair[0] for v in _operands(pair[1], "max"))
                 and x.shape == pair[1].shape != shifted.shape
             ):
-                axes = x._node.attributes.get("axis", ()) if x._node else ()
+                axes: tuple[int, ...] = x._node.attributes.get("axis", ()) if x._node else ()
                 if len(axes) == 1 and x.ndim == shifted.ndim:
                     # One of the terms is 1 by value, but it still has a derivative.
                     is_first = _hardmax(shifted, axes[0]) > 0
