@@ -74,6 +74,24 @@ def test_the_batch_may_be_on_another_axis_and_settings_are_fed_whole():
     assert (sd["w"].value, sd.steps["fit"].count) == (-28, 4)
 
 
+@pytest.mark.parametrize("trips", [3, 5])
+def test_the_batch_is_the_dim_that_all_placeholders_share(trips):
+    sd, x = ad.Graph(0, "numpy"), np.arange(trips * 5.0).reshape(trips, 5)
+    sd.set_loss_variables(sd.var("w", 0.0) * sd.placeholder("x", ("time", "n")) * sd.placeholder("y", ("n",)))
+    sd.fit({"x": x, "y": np.arange(5)}, ad.Sgd(1), batch_size=2)
+    assert (sd["w"].value, sd.steps["fit"].count) == (-(x * np.arange(5)).sum(), 3)
+
+
+def test_a_ready_batch_may_hold_arrays_of_other_lengths():
+    sd = ad.Graph(0, "numpy")
+    edges, x = sd.placeholder("edges", ("edges",), "int64"), sd.placeholder("x", ("batch",))
+    sd.set_loss_variables((sd.var("w", 1.0) * x[edges]).sum())
+    batches = [{"edges": [0, 1, 1], "x": [1, 2]}, {"edges": [2], "x": [3, 4, 6]}]
+    assert sd.fit(batches, ad.Sgd(0)).loss == [(2 * 5 + 3 * 6) / 5]
+    with pytest.raises(ad.FeedError, match="differ in length"):
+        sd.fit(batches[0], batch_size=1)
+
+
 class OnlyOnce:
     def __init__(self):
         self.batches = iter([{"x": [1.0]}])
@@ -210,6 +228,21 @@ def test_it_learns_and_evaluate_scores_it(sd):
     assert scores.loss == pytest.approx(sd["loss"].eval(DATA), rel=1e-5) == history.validation_loss[-1]
     errors = sd.evaluate({"x": DATA["x"], "target": logits + 2}, "logits", "target")
     assert (errors.mae, errors.loss) == (pytest.approx(2), None)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 2])
+def test_the_kind_of_score_does_not_depend_on_the_batches(batch_size):
+    sd = ad.Graph(0, "numpy")
+    sd.outputs = [sd.placeholder("x", ("batch",)) * 1]
+    assert sd.evaluate({"x": [1, 1, 1, 1], "y": [0, 1, 3, 1]}, batch_size=batch_size).mse == 5 / 4
+    assert sd.evaluate({"x": [1, 1, 1, 1], "y": [0, 1, 1, 1]}, batch_size=batch_size).accuracy == 3 / 4
+
+
+def test_a_running_variance_that_overflows_is_not_stored(sd):
+    """The loss stays finite, but inference would give one answer for every input from then on."""
+    with pytest.raises(ad.NotFiniteError, match='infinity that reached the next value of "variance"'):
+        classifier(sd).fit(DATA | {"x": DATA["x"] * 1e25}, ad.Sgd(0.1))
+    assert (sd["variance"].value == 1).all()
 
 
 def test_the_bar_is_quiet_in_logs(capsys, monkeypatch):
