@@ -1,7 +1,8 @@
 # Each target makes its own virtual environment under .venv/, with only the extras that it needs.
 PYTHON ?= python3
+CUDA ?= 12
 
-.PHONY: demo test test-torch test-mpi lint bench examples fine-tune generate clean
+.PHONY: demo test test-torch test-mpi test-cuda test-gpu lint bench bench-gpu examples fine-tune generate clean
 .PRECIOUS: .venv/%/ready
 
 .venv/%/ready: pyproject.toml
@@ -13,6 +14,9 @@ EXTRAS_demo = examples
 EXTRAS_test = test
 EXTRAS_torch = test,torch
 EXTRAS_mpi = test,mpi
+EXTRAS_cuda = test,nvrtc
+EXTRAS_gpu = test,cuda$(CUDA)
+EXTRAS_bench-gpu = bench,cuda$(CUDA),jax-cuda$(CUDA)
 EXTRAS_lint = lint
 EXTRAS_bench = bench
 
@@ -38,6 +42,13 @@ test-torch: .venv/torch/ready
 test-mpi: .venv/mpi/ready
 	.venv/mpi/bin/python -m pytest -q tests/mpi/test_*.py $(ARGS)
 
+# Needs g++, and no GPU.
+test-cuda: .venv/cuda/ready
+	.venv/cuda/bin/python -m pytest -q -n auto --dist worksteal --cupy double $(ARGS)
+
+test-gpu: .venv/gpu/ready
+	.venv/gpu/bin/python -m pytest -q --cupy real $(ARGS)
+
 lint: .venv/lint/ready
 	.venv/lint/bin/ruff check .
 	.venv/lint/bin/ruff format --check .
@@ -45,6 +56,9 @@ lint: .venv/lint/ready
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks $(ARGS)
+
+bench-gpu: .venv/bench-gpu/ready
+	.venv/bench-gpu/bin/python -m benchmarks --device gpu $(ARGS)
 
 generate: .venv/test/ready
 	.venv/test/bin/python tools/generate.py

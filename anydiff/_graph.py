@@ -561,7 +561,7 @@ class Graph(Builder):
     ) -> Any:
         """Score `predictions` against `labels`, a variable or a key of `data`, which is as for `fit`.
 
-        Returns an `ad.Classification` or an `ad.Regression`, as `kind` says or else as the first batch suggests.
+        Returns an `ad.Classification` or an `ad.Regression`, as `kind` says or else as the data suggest.
         By default the predictions are the one variable in `sd.outputs`, and the labels what they do not need.
         """
         options = {"kind": kind, "axis": axis, "threshold": threshold, "ignore_index": ignore_index}

@@ -79,7 +79,7 @@ def training(executor: str) -> None:
             step({labels: [3, 20]})
         except ad.IndexRangeError:
             ends.append(table.value)
-    if len(ends) < 2 or not np.allclose(*ends, atol=1e-5):
+    if len(ends) < 2 or not np.allclose(ends[0], ends[1], atol=1e-5):
         raise ad.Error("the weights differ from NumPy's, or an index out of range was not refused")
 
 

@@ -114,7 +114,7 @@ class TrainStep:
         return step
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> StepResults:
-        """Take one step. If the loss or a gradient is not finite, it stores nothing and raises `NotFiniteError`."""
+        """Take one step. If the loss, a gradient or a running moment is not finite, it stores nothing and raises."""
         arrays = self._run(*self._runner(), feeds, on_device)
         results = StepResults(zip([v._name for v in self._losses + self._outputs], arrays, strict=True))
         results.loss = sum(map(total, arrays[: len(self._losses)]))

@@ -2,6 +2,7 @@
 
 import importlib
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -93,6 +94,22 @@ def test_ctrl_c_waits_for_the_whole_step():
     with pytest.raises(KeyboardInterrupt):
         step()
     assert (w.value, step.count) == (0, 1) and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_kernel_cannot_change_a_stored_value():
+    @ad.kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, dtypes={"T": ad.FLOATS}, shapes=lambda x: [x])
+    def doubling_in_place(xp, x):
+        x *= 2
+        return x
+
+    x = ad.Graph(0, "cupy").var("x", [1.0, 2.0])
+    assert [doubling_in_place(x).eval().tolist() for _ in range(2)] == [[2, 4], [2, 4]]
+
+
+def test_a_missing_cupy_names_the_extras(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(ad.DeviceError, match=r"needs CuPy, which is not installed.*cuda12"):
+        ad.Graph(executor="cupy")
 
 
 def test_selftest(capsys):

@@ -62,7 +62,8 @@ def test_adam_is_one_kernel_that_writes_in_place():
     sd = ad.Graph(executor="native")
     w = sd.var("w", shape=(5000,))
     step = sd.train_step((w * sd.placeholder("x", (5000,))).sum(), ad.Adam())
-    assert [line.count("in") >= 6 for line in step.explain().splitlines() if " [5000]" in line] == [True]
+    checking, updating = (line for line in step.explain().splitlines() if " [5000]" in line)
+    assert "reduce" in checking and updating.count("in") >= 6
 
 
 def test_a_new_batch_size_needs_no_new_kernel(monkeypatch):

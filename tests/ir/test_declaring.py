@@ -174,7 +174,7 @@ def test_a_kernel_op(sd):
     [
         (lambda x: x[:1], ad.SignatureError, r"returned float32\[1\], but declares float32\[2\]"),
         (lambda x: x.astype("float64"), ad.SignatureError, r"returned float64\[2\]"),
-        (lambda x: x.fill(0), ValueError, "read-only"),
+        pytest.param(lambda x: x.fill(0), ValueError, "read-only", marks=pytest.mark.cpu_only),
     ],
 )
 def test_a_kernel_must_keep_to_its_declaration(sd, kernel, error, message):

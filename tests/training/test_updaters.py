@@ -94,7 +94,7 @@ def path(sd, updater, gradients, dtype="float64", start=0.0, name="w"):
     """The weights after each step, when the gradients are those given."""
     w = sd.var(name, np.full(gradients.shape[1], start, dtype))
     x = sd.placeholder(f"{name}_gradient", w.shape, dtype)
-    step, weights = sd.train_step(w * x, updater), []
+    step, weights = sd.train_step(w.astype("float64") * x, updater), []
     for gradient in gradients:
         step({x: gradient})
         weights.append(w.value.copy())

@@ -264,7 +264,8 @@ def accumulation_call(launch: Accumulation) -> Call:
 def check_call(launch: Check, number: int) -> Call:
     """The first check to fail leaves its `number`, which is not 0, and its least and greatest index in the status."""
     kernel = _Kernel(())
-    status, least, greatest = (kernel.pointer("int64_t", place) for place in (STATUS, *launch.reads))
+    status = kernel.pointer("int64_t", STATUS)
+    least, greatest = (kernel.pointer("int64_t", place) for place in launch.reads)
     low, limit = kernel.number(-launch.limit * launch.wrap), kernel.number(launch.limit)
     kernel.lines += [
         f"if ({status}[0] || (*{least} >= {low} && *{greatest} >= {low} && *{greatest} < {limit})) return;",

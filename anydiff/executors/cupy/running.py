@@ -197,7 +197,8 @@ class Compiled:
 
     def _run(self, feeds: Sequence[Any], sizes: Bindings, spent: dict[p.Launch, float] | None) -> list[Any]:
         key = frozenset(sizes.items())
-        specialized = self._plans[key] = self._plans.pop(key, None) or _Specialized(self._job, sizes, self._backend)
+        specialized = self._plans[key] = self._plans.get(key) or _Specialized(self._job, sizes, self._backend)
+        self._plans.move_to_end(key)
         if len(self._plans) > _MOST_PLANS:
             self._plans.popitem(last=False)
         if self._memory is None or self._memory.size < specialized.memory_bytes:
