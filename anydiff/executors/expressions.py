@@ -1,4 +1,4 @@
-"""Ops' expressions as C or CUDA text. The functions that they call are in `scalar.h`."""
+"""Ops' expressions as C or CUDA text. The functions that they call are in `scalar.h` and `functions.h`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
-SCALAR_FUNCTIONS = Path(__file__).with_name("scalar.h")
-
+_SCALAR_STEPS = Path(__file__).with_name("scalar.h")
 _STORED = {
     dtypes.bool_: "uint8_t",
     **{dtype: f"{dtype.name}_t" for dtype in dtypes.INTEGERS},
@@ -19,6 +18,11 @@ _STORED = {
     dtypes.float32: "float",
     dtypes.float64: "double",
 }
+
+
+def functions(steps: Path = _SCALAR_STEPS) -> str:
+    """The source of `functions.h`, after that of the `steps` which it is built from."""
+    return steps.read_text() + Path(__file__).with_name("functions.h").read_text()
 
 
 def stored_type(dtype: DType) -> str:

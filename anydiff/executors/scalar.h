@@ -1,103 +1,20 @@
-/* The functions that ops' expressions call. Plain C without branches or calls where it matters, so that
-   loops over them vectorise. The includer defines AD_INLINE, AD_FMA and AD_INFINITY.
+/* The functions that ops' expressions call, and the scalar steps from which `functions.h` builds more. Plain C
+   without branches or calls where it matters, so that loops over them vectorise. The includer defines
+   AD_INLINE, AD_FMA and AD_INFINITY. */
 
-   The polynomials are least-squares fits at Chebyshev points. Tests hold each function to 3 ulps. */
+#define AD(name) name
+#define AD_REAL float
+#define AD_WHOLE int32_t
+#define AD_BITS uint32_t
+#define AD_ALL(x) (x)
 
 AD_INLINE uint32_t ad_bits(float x) { union { float f; uint32_t u; } v; v.f = x; return v.u; }
 AD_INLINE float ad_float(uint32_t x) { union { float f; uint32_t u; } v; v.u = x; return v.f; }
-AD_INLINE float ad_power_of_two(int32_t n) { return ad_float((uint32_t)(n + 127) << 23); }
-
-/* Writes x as n ln 2 + r, and returns expm1(r). */
-AD_INLINE float ad_exp_split(float x, int32_t *n) {
-  const float shifter = 12582912.0f; /* adding it rounds to an integer, found in the low bits */
-  float shifted = AD_FMA(x, 1.44269504f, shifter), k = shifted - shifter;
-  float r = AD_FMA(k, 2.12194440e-4f, AD_FMA(k, -0.693359375f, x));
-  float p = AD_FMA(0.000198993192f, r, 0.00139336765f);
-  p = AD_FMA(p, r, 0.00833329838f);
-  p = AD_FMA(p, r, 0.041666463f);
-  p = AD_FMA(p, r, 0.166666672f);
-  p = AD_FMA(p, r, 0.5f);
-  *n = (int32_t)(ad_bits(shifted) - ad_bits(shifter));
-  return AD_FMA(r * r, p, r);
-}
-
-/* Keeps NaN. */
-AD_INLINE float ad_clamp(float x, float low, float high) {
-  x = x < low ? low : x;
-  return x > high ? high : x;
-}
-
-AD_INLINE float ad_expf(float x) {
-  int32_t n;
-  float p = ad_exp_split(ad_clamp(x, -104.0f, 89.0f), &n);
-  /* Two factors, since 2^n itself may be out of range. */
-  return (p + 1.0f) * ad_power_of_two(n >> 1) * ad_power_of_two(n - (n >> 1));
-}
-
-AD_INLINE float ad_expm1f(float x) {
-  int32_t n;
-  float p = ad_exp_split(ad_clamp(x, -20.0f, 89.0f), &n), half = ad_power_of_two(n - 1);
-  float far = 2.0f * AD_FMA(half, p, half - 0.5f);
-  return copysignf(n == 0 ? p : far, x);
-}
-
-AD_INLINE float ad_tanhf(float x) {
-  int32_t n;
-  float twice = 2.0f * fabsf(x), p = ad_exp_split(twice > 20.0f ? 20.0f : twice, &n);
-  float scale = ad_power_of_two(n), t = AD_FMA(scale, p, scale - 1.0f);
-  return copysignf(t / (t + 2.0f), x);
-}
-
-/* log(x) + extra, for a positive, finite x. */
-AD_INLINE float ad_log_plus(float x, float extra) {
-  int32_t tiny = x < 1.17549435e-38f;
-  uint32_t bits = ad_bits(x * (tiny ? 8388608.0f : 1.0f));
-  int32_t exponent = (int32_t)(bits - 0x3f3504f3u) >> 23; /* leaves a factor from sqrt(1/2) to sqrt(2) */
-  float f = ad_float(bits - ((uint32_t)exponent << 23)) - 1.0f, k = (float)(exponent - (tiny ? 23 : 0));
-  float p = AD_FMA(0.0715135932f, f, -0.115730077f);
-  p = AD_FMA(p, f, 0.116617613f);
-  p = AD_FMA(p, f, -0.124108292f);
-  p = AD_FMA(p, f, 0.14249891f);
-  p = AD_FMA(p, f, -0.166684881f);
-  p = AD_FMA(p, f, 0.200007096f);
-  p = AD_FMA(p, f, -0.249999896f);
-  p = AD_FMA(p, f, 0.333333313f);
-  p = AD_FMA(p, f, -0.5f);
-  return AD_FMA(k, 0.693359375f, f + AD_FMA(f * f, p, AD_FMA(k, -2.12194440e-4f, extra)));
-}
-
-AD_INLINE float ad_log_or_limit(float x, float value) {
-  float limit = x < 0.0f ? ad_float(0x7fc00000u) : x;
-  limit = x == 0.0f ? -AD_INFINITY : limit;
-  return (x > 0.0f) & (x < AD_INFINITY) ? value : limit;
-}
-
-AD_INLINE float ad_logf(float x) { return ad_log_or_limit(x, ad_log_plus(x, 0.0f)); }
-
-AD_INLINE float ad_log1pf(float x) {
-  float u = 1.0f + x; /* what this sum rounds away is added back to first order */
-  return copysignf(ad_log_or_limit(u, ad_log_plus(u, (x - (u - 1.0f)) / u)), x);
-}
-
-AD_INLINE float ad_erff(float x) {
-  float a = fabsf(x), s = a * a, t = (a > 4.0f ? 4.0f : a) - 1.0f;
-  float near = AD_FMA(7.88249672e-05f, s, -0.000801885501f);
-  near = AD_FMA(near, s, 0.00518931216f);
-  near = AD_FMA(near, s, -0.0268543288f);
-  near = AD_FMA(near, s, 0.112835974f);
-  near = AD_FMA(near, s, -0.37612626f);
-  near = AD_FMA(near, s, 0.128379166f);
-  float log_rest = AD_FMA(-1.95856737e-05f, t, 0.000278634543f); /* log(erfc(1 + t)) */
-  log_rest = AD_FMA(log_rest, t, -0.00199137093f);
-  log_rest = AD_FMA(log_rest, t, 0.0100285383f);
-  log_rest = AD_FMA(log_rest, t, -0.0415560901f);
-  log_rest = AD_FMA(log_rest, t, -0.843108416f);
-  log_rest = AD_FMA(log_rest, t, -2.63896751f);
-  log_rest = AD_FMA(log_rest, t, -1.84960556f);
-  int32_t n;
-  float p = ad_exp_split(log_rest, &n), far = 1.0f - (p + 1.0f) * ad_power_of_two(n);
-  return copysignf(a < 1.0f ? AD_FMA(near, a, a) : far, x);
-}
+AD_INLINE float ad_converted(int32_t n) { return (float)n; }
+AD_INLINE float ad_fma(float a, float b, float c) { return AD_FMA(a, b, c); }
+AD_INLINE float ad_select(int32_t condition, float a, float b) { return condition ? a : b; }
+AD_INLINE float ad_at_least(float x, float low) { return x < low ? low : x; }
+AD_INLINE float ad_at_most(float x, float high) { return x > high ? high : x; }
 
 #define ad_exp exp
 #define ad_expm1 expm1

@@ -73,7 +73,10 @@ def mod(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _small_power(base: str, exponent: Any) -> str | None:
-    """Multiplications in place of `pow`, where the exponent is a small whole number."""
+    """What can take the place of `pow`, where the exponent is a small whole number or a half."""
+    if exponent in (0.5, -0.5):  # unlike sqrt, pow is positive at -0 and at minus infinity
+        root = f"({base} == -AD_INFINITY ? AD_INFINITY : fabs{{f}}(sqrt{{f}}({base})))"
+        return root if exponent > 0 else f"1 / {root}"
     if exponent not in (0, 1, 2, 3, 4):
         return None
     return " * ".join([base] * int(exponent)) or "1"

@@ -21,7 +21,7 @@ from anydiff.executors.cupy import kernel_code
 from anydiff.executors.cupy.device import cupy
 from anydiff.executors.cupy.kernel_code import NAME, STATUS, WORKSPACE, Call
 from anydiff.executors.cupy.products import with_dense_products
-from anydiff.executors.expressions import SCALAR_FUNCTIONS
+from anydiff.executors.expressions import functions
 from anydiff.executors.jobs import Job
 from anydiff.executors.planner import make_plan
 from anydiff.executors.planner import plan as p
@@ -38,7 +38,7 @@ OPTIONS = ("--fmad=false", "--disable-warnings")
 
 @functools.cache
 def prelude() -> str:
-    return Path(__file__).with_name("prelude.cuh").read_text() + SCALAR_FUNCTIONS.read_text()
+    return Path(__file__).with_name("prelude.cuh").read_text() + functions()
 
 
 def _name(source: str) -> str:

@@ -15,7 +15,8 @@ import numpy as np
 from anydiff.executors.native import library
 from anydiff.executors.native.kernels import LEAST_SHARE, SCRATCH_BYTES, Call, Source, Workspace
 from anydiff.executors.native.product_code import Tables, product_call
-from anydiff.executors.native.sweep_code import accumulation_call, sweep_call
+from anydiff.executors.native.sweep_code import accumulation_call
+from anydiff.executors.native.vector_code import sweep_call
 from anydiff.executors.native.toolchain import MOST_THREADS, Target, Toolchain
 from anydiff.executors.planner import plan as p
 
@@ -92,6 +93,8 @@ class Assembler:
             buffer = buffer.parent
         if buffer.kind == "arena":
             return ARENA_SLOT, buffer.offset + offset
+        if buffer.kind == "counter":
+            return ZERO_SLOT, offset
         if buffer.kind == "window":
             return self._windows[buffer], offset
         if buffer.kind == "constant" or (buffer.kind == "input" and buffer.index in self._stored):

@@ -36,3 +36,11 @@ class Call(NamedTuple):
 
 # Below this many cycles a thread, handing work over costs more than it saves.
 LEAST_SHARE = 4000
+_LEAST_TASK = 40_000
+_MOST_TASKS_A_THREAD = 8
+
+
+def task_count(work: float, threads: int) -> int:
+    """Several tasks a thread, if each is still long, so that one that is held up leaves its last to the others."""
+    threads = max(min(threads, int(work // LEAST_SHARE)), 1)
+    return threads * max(min(int(work // (threads * _LEAST_TASK)), _MOST_TASKS_A_THREAD), 1) if threads > 1 else 1

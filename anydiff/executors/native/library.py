@@ -20,7 +20,7 @@ from pathlib import Path
 
 import platformdirs
 
-from anydiff.executors.expressions import SCALAR_FUNCTIONS
+from anydiff.executors.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
 from anydiff.executors.native.toolchain import Toolchain, thread_count
 from anydiff.ir.errors import DeviceError
@@ -42,13 +42,18 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 @functools.cache
 def _prelude() -> str:
-    return Path(__file__).with_name("prelude.h").read_text() + SCALAR_FUNCTIONS.read_text()
+    return Path(__file__).with_name("prelude.h").read_text() + functions() + _vector_functions()
+
+
+def _vector_functions() -> str:
+    return f"#if defined(__AVX2__) && defined(__FMA__)\n{functions(Path(__file__).with_name('vector.h'))}#endif\n"
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
+@functools.lru_cache(4096)
 def _symbol(source: Source) -> str:
     return "ad_" + _digest(f"{_prelude()}{source.contracts}{source.text}".encode())
 

@@ -18,3 +18,43 @@ AD_INLINE int64_t ad_least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* Where part `index` begins when `count` items are cut into `parts`. */
 AD_INLINE int64_t ad_cut(int64_t count, int64_t index, int64_t parts) { return count * index / parts; }
+
+#ifdef __has_builtin
+#define AD_HAS(builtin) __has_builtin(builtin)
+#else
+#define AD_HAS(builtin) 0
+#endif
+
+/* Defines `load` and `store` for the first `count` lanes of the CPU's widest vector V, whose elements are T.
+   The lanes that are not loaded are 0. */
+#if defined(__AVX512F__) && AD_HAS(__builtin_ia32_loadups512_mask) && AD_HAS(__builtin_ia32_storeups512_mask)
+typedef float ad_widest __attribute__((vector_size(64)));
+#define AD_MASK(T, count) ((1u << (count) * (sizeof(T) / 4)) - 1)
+#define AD_LOAD_SOME(v, T, from, count) v = (__typeof__(v))__builtin_ia32_loadups512_mask((const float *)from, (ad_widest){0}, AD_MASK(T, count))
+#define AD_STORE_SOME(v, T, to, count) __builtin_ia32_storeups512_mask((float *)to, (ad_widest)v, AD_MASK(T, count))
+#define AD_IS_WHOLE(lanes, count) (__builtin_constant_p(count) && count == lanes)
+#else
+#if defined(__AVX__) && !defined(__AVX512F__) && AD_HAS(__builtin_ia32_maskloadps256) && AD_HAS(__builtin_ia32_maskstoreps256)
+typedef float ad_widest __attribute__((vector_size(32)));
+typedef int32_t ad_mask __attribute__((vector_size(32)));
+#define AD_MASK(T, count) ((ad_mask){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)((count) * (sizeof(T) / 4)))
+#define AD_LOAD_SOME(v, T, from, count) v = (__typeof__(v))__builtin_ia32_maskloadps256((const ad_widest *)from, AD_MASK(T, count))
+#define AD_STORE_SOME(v, T, to, count) __builtin_ia32_maskstoreps256((ad_widest *)to, AD_MASK(T, count), (ad_widest)v)
+#else
+#define AD_LOAD_SOME(v, T, from, count) for (int l = 0; l < count; l++) v[l] = from[l]
+#define AD_STORE_SOME(v, T, to, count) for (int l = 0; l < count; l++) to[l] = v[l]
+#endif
+#define AD_IS_WHOLE(lanes, count) __builtin_expect(count == lanes, 1)
+#endif
+
+#define AD_PARTIAL_ACCESS(load, store, T, V) \
+  AD_INLINE V load(const T *from, int64_t count) { \
+    V v = {0}; \
+    if (AD_IS_WHOLE(sizeof v / sizeof(T), count)) __builtin_memcpy(&v, from, sizeof v); \
+    else AD_LOAD_SOME(v, T, from, count); \
+    return v; \
+  } \
+  AD_INLINE void store(T *to, V v, int64_t count) { \
+    if (AD_IS_WHOLE(sizeof v / sizeof(T), count)) __builtin_memcpy(to, &v, sizeof v); \
+    else AD_STORE_SOME(v, T, to, count); \
+  }

@@ -53,7 +53,7 @@ class _Specialized:
         self._results: list[Any] = [v.type.substitute(sizes) for v in job.program.outputs[: job.result_count]]
         _require_memory(self.plan.arena_bytes + sum(math.prod(shape) * d.itemsize for d, shape in self._results))
         feeds = len(job.program.inputs) - len(job.stored)
-        target = Target(toolchain.vector_bytes, toolchain.registers, thread_count())
+        target = Target(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())
         writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
         self._code = writer.assemble(self.plan, toolchain)
         self._start = self._code.words.ctypes.data

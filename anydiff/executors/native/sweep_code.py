@@ -20,25 +20,37 @@ from contextlib import contextmanager
 from typing import Any
 
 from anydiff.executors.expressions import register_type, render, stored_type, total_type, unit_literal
-from anydiff.executors.native.kernels import LEAST_SHARE, NAME, Call, Source, Workspace
+from anydiff.executors.native.kernels import LEAST_SHARE, NAME, Call, Source, Workspace, task_count
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner.algebra import COMBINE
 from anydiff.executors.planner.plan import Accumulation, Compute, Load, Offsets, Store, Sweep
 from anydiff.ir.dtypes import DType
 
-_BLOCK = 1024  # of the innermost dim
+BLOCK = 1024  # of the innermost dim
 _LANES = 16
 _RUNS_IN_A_BLOCK = 32
 _MOST_PARTS = 16
-_SCALAR, _OUTER, _INNER = range(3)  # how often a value changes
+SCALAR, OUTER, INNER = range(3)  # how often a value changes
 
 
-def _combined(store: Store, left: str, right: str) -> str:
+def combined(store: Store, left: str, right: str) -> str:
     assert store.combiner is not None
     return COMBINE[store.combiner].format(left, right)
 
 
-class _Writer:
+def levels(sweep: Sweep) -> list[int]:
+    found: list[int] = []
+    for value in sweep.values:
+        if isinstance(value, Load):
+            strides = sweep.reads[value.read].strides or (0,)
+            own = INNER if strides[-1] else OUTER if any(strides) else SCALAR
+            found.append(max([own, *(found[index] for index, _ in value.offsets)]))
+        else:
+            found.append(max(found[operand] for operand in value.operands))
+    return found
+
+
+class SweepWriter:
     def __init__(self, sweep: Sweep, declared: Container[int], target: Target) -> None:
         self._sweep = sweep
         self._places = sweep.reads + sweep.writes
@@ -46,12 +58,9 @@ class _Writer:
         self._arguments: list[str] = []
         self._sizes: list[int] = []
         *outer, self._extent = sweep.shape or (1,)
-        self._fixed = self._extent == 1 or (bool(outer) and self._extent <= _BLOCK and self._extent in declared)
-        # A short row would spend most of its time in the scalar remainder. AVX-512 can mask that off instead.
-        plain = all(place.dtype.itemsize >= 4 and place.strides[-1:] in ((0,), (1,)) for place in self._places)
-        self._masked = self._fixed and plain and target.vector_bytes == 64 and self._extent % _LANES not in (0, 8)
+        self._fixed = self._extent == 1 or (bool(outer) and self._extent <= BLOCK and self._extent in declared)
         # Dims are numbered as in the sweep, with the last one counting blocks of the innermost.
-        self._counts = [*outer, -(-self._extent // _BLOCK)]
+        self._counts = [*outer, -(-self._extent // BLOCK)]
         self._inner = len(outer)
         reduced = sweep.reduced or (False,)
         dims = range(len(self._counts) - self._fixed)
@@ -59,7 +68,7 @@ class _Writer:
         self._along = reduced[-1]
         self._folds = [n for n, store in enumerate(sweep.stores) if store.combiner and not sweep.scatters]
         self._patterns = list(dict.fromkeys(place.strides or (0,) for place in self._places))
-        self._levels: list[int] = []
+        self._levels = levels(sweep)
         cost = sum(
             1 + len(v.expression) // 16 + 12 * ("{f}(" in v.expression) for v in sweep.values if isinstance(v, Compute)
         )
@@ -67,15 +76,16 @@ class _Writer:
         groups, runs = (math.prod(self._counts[dim] for dim in dims) for dims in (self._groups, self._runs))
         shares = max(int(self._work // LEAST_SHARE), 1)
         # How the runs are cut changes the rounding, so it depends on the shapes alone and not on the threads.
-        self._parts = 1 << min(shares, runs, _MOST_PARTS).bit_length() - 1 if groups < _MOST_PARTS else 1
-        self._shares = 1 if self._parts > 1 else min(shares, groups, target.threads)
-        self._kept = groups * (1 if self._along else min(self._extent, _BLOCK))
+        is_cut = groups < _MOST_PARTS and not target.in_strip
+        self._parts = 1 << min(shares, runs, _MOST_PARTS).bit_length() - 1 if is_cut else 1
+        self._shares = 1 if self._parts > 1 else min(task_count(self._work, target.threads), groups)
+        self._kept = groups * (1 if self._along else min(self._extent, BLOCK))
 
     def call(self) -> Call:
         self._kernel()
         lines = [f"AD_KERNEL({NAME}) {{", *self._arguments, *self._lines, "}", ""]
         partials = [Workspace(place * self._parts * self._kept * 8) for place in range(len(self._folds))]
-        pointers: list[Any] = [place for place in self._places if place.buffer.kind != "counter"] + partials
+        pointers: list[Any] = [*self._places, *partials]
         workspace = len(partials) * self._parts * self._kept * 8 * (self._parts > 1)
         return Call(Source("\n".join(lines)), pointers, self._sizes, self._parts * self._shares, self._work, workspace)
 
@@ -93,11 +103,9 @@ class _Writer:
         self._lines.append("}")
 
     def _declare(self) -> None:
-        pointers = (n for n, place in enumerate(self._places) if place.buffer.kind != "counter")
-        number = -1
-        for number, n in enumerate(pointers):
-            self._arguments.append(f"{stored_type(self._places[n].dtype)} *const a{n} = (void *)p[{number}];")
-        for slot, n in enumerate(self._folds, number + 1):
+        for n, place in enumerate(self._places):
+            self._arguments.append(f"{stored_type(place.dtype)} *const a{n} = (void *)p[{n}];")
+        for slot, n in enumerate(self._folds, len(self._places)):
             self._arguments.append(f"{total_type(self._sweep.writes[n].dtype)} *const partial{n} = (void *)p[{slot}];")
         self._count = [self._size(count) for count in self._counts]
         self._length = str(self._extent) if self._fixed else self._size(self._extent)
@@ -137,7 +145,7 @@ class _Writer:
     def _position(self, pattern: int, dims: Sequence[int]) -> str:
         strides = self._stride[pattern]
         terms = (
-            f"i{dim} * {strides[dim]}" + f" * {_BLOCK}" * (dim == self._inner) for dim in dims if strides[dim] != "0"
+            f"i{dim} * {strides[dim]}" + f" * {BLOCK}" * (dim == self._inner) for dim in dims if strides[dim] != "0"
         )
         return " + ".join(terms) or "0"
 
@@ -150,18 +158,9 @@ class _Writer:
         terms = [start or (f"o{pattern}" if any(place.strides) else "0")]
         terms += [] if stride == "0" else ["j" if stride == "1" else f"j * {stride}"]
         terms += [f"v{value} * {self._size(step)}" for value, step in offsets]
-        if place.buffer.kind == "counter":
-            return " + ".join([self._size(place.offset), *terms])
+        if place.buffer.storage.kind == "counter":  # it begins at address 0
+            return " + ".join([f"((int64_t)(intptr_t)a{access} >> 3)", *terms])
         return f"a{access}[{' + '.join(terms)}]"
-
-    def _find_levels(self) -> None:
-        for value in self._sweep.values:
-            if isinstance(value, Load):
-                strides = self._places[value.read].strides or (0,)
-                own = _INNER if strides[-1] else _OUTER if any(strides) else _SCALAR
-                self._levels.append(max([own, *(self._levels[index] for index, _ in value.offsets)]))
-            else:
-                self._levels.append(max(self._levels[operand] for operand in value.operands))
 
     def _values(self, level: int) -> None:
         values = self._sweep.values
@@ -179,25 +178,19 @@ class _Writer:
         self._lines += ['_Pragma("omp simd")'] * simd
         return self._block("for (int64_t j = 0; j < length; j++)")
 
-    def _masked_loop(self) -> Any:
-        self._lines.append('_Pragma("omp simd")')
-        limit = self._size(self._extent)  # as a constant, the compiler would shorten the loop again
-        return self._block(f"for (int32_t j = 0; j < {self._capacity()}; j++) if (j < (int32_t){limit})")
-
     def _declare_length(self) -> None:
-        length = self._length if self._fixed else f"ad_least({_BLOCK}, {self._length} - i{self._inner} * {_BLOCK})"
+        length = self._length if self._fixed else f"ad_least({BLOCK}, {self._length} - i{self._inner} * {BLOCK})"
         self._lines.append(f"const int64_t length = {length};")
 
     def _kernel(self) -> None:
         self._declare()
-        self._find_levels()
         self._lines.append(f"const int64_t parts = {self._size(self._parts)}, shares = {self._size(self._shares)};")
         self._lines.append(f"const int64_t groups = {self._product(self._groups)}, runs = {self._product(self._runs)};")
         if self._folds:
             self._lines.append(f"const int64_t kept = {self._size(self._kept)};")
             with self._block("if (first < 0)"):
                 self._combine_parts()
-        self._values(_SCALAR)
+        self._values(SCALAR)
         with self._block("for (int64_t task = first; task < last; task++)"):
             self._lines.append("const int64_t part = task / shares, share = task % shares;")
             self._lines.append(
@@ -215,22 +208,26 @@ class _Writer:
                     self._reduce_across()
 
     def _run(self) -> None:
-        sweep, dims = self._sweep, self._groups + self._runs
+        dims = self._groups + self._runs
         self._lines += [f"const int64_t o{n} = {self._position(n, dims)};" for n in range(len(self._patterns))]
-        self._values(_OUTER)
+        self._values(OUTER)
+        self._along_run()
+
+    def _along_run(self) -> None:
+        sweep = self._sweep
         # Scattered elements may collide, unless the loop runs along a row.
         simd = not sweep.scatters or any(sweep.writes[0].strides[-1:])
-        with self._masked_loop() if simd and self._masked and self._extent > 1 else self._inner_loop(simd):
-            self._values(_INNER)
+        with self._inner_loop(simd):
+            self._values(INNER)
             for n, store in enumerate(sweep.stores):
                 value = f"v{store.value}"
                 if n in self._folds:
                     self._lines.append(
-                        f"some{n}[j] = {value if self._along else _combined(store, f'some{n}[j]', value)};"
+                        f"some{n}[j] = {value if self._along else combined(store, f'some{n}[j]', value)};"
                     )
                 else:
                     target = self._element(len(sweep.reads) + n, store.offsets)
-                    self._lines.append(f"{target} = {_combined(store, target, value) if store.combiner else value};")
+                    self._lines.append(f"{target} = {combined(store, target, value) if store.combiner else value};")
 
     def _each_fold(self) -> Iterator[tuple[int, Store, DType, str]]:
         for n in self._folds:
@@ -239,19 +236,22 @@ class _Writer:
             yield n, store, dtype, unit_literal(store.combiner, dtype)
 
     def _capacity(self) -> int:
-        return -(-self._extent // _LANES) * _LANES if self._fixed else _BLOCK
+        return -(-self._extent // _LANES) * _LANES if self._fixed else BLOCK
 
     def _reduce_along(self) -> None:
         self._lines += [f"{total_type(dtype)} total{n} = {unit};" for n, _, dtype, unit in self._each_fold()]
         with self._walk(self._runs, "r"):
             self._declare_length()
-            for n, _, dtype, _ in self._each_fold():
-                self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
-            self._run()
-            for n, store, dtype, unit in self._each_fold():
-                with self._block():
-                    self._reduce_lanes(n, store, register_type(dtype), unit)
+            self._reduce_run()
         self._hand_in("")
+
+    def _reduce_run(self) -> None:
+        for n, _, dtype, _ in self._each_fold():
+            self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
+        self._run()
+        for n, store, dtype, unit in self._each_fold():
+            with self._block():
+                self._reduce_lanes(n, store, register_type(dtype), unit)
 
     def _reduce_lanes(self, n: int, store: Store, type_: str, unit: str) -> None:
         def each_lane(count: int, statement: str) -> str:
@@ -261,29 +261,36 @@ class _Writer:
         with self._block(f"if (length >= {_LANES})"):
             self._lines.append(each_lane(_LANES, f"some{n}[l]"))
             with self._block(f"for (j = {_LANES}; j + {_LANES} <= length; j += {_LANES})"):
-                self._lines.append(each_lane(_LANES, _combined(store, "lane[l]", f"some{n}[j + l]")))
-            self._lines += [each_lane(half, _combined(store, "lane[l]", f"lane[l + {half}]")) for half in (8, 4, 2, 1)]
+                self._lines.append(each_lane(_LANES, combined(store, "lane[l]", f"some{n}[j + l]")))
+            self._lines += [each_lane(half, combined(store, "lane[l]", f"lane[l + {half}]")) for half in (8, 4, 2, 1)]
             self._lines.append("rest = lane[0];")
-        self._lines.append(f"for (; j < length; j++) rest = {_combined(store, 'rest', f'some{n}[j]')};")
-        self._lines.append(f"total{n} = {_combined(store, f'total{n}', 'rest')};")
+        self._lines.append(f"for (; j < length; j++) rest = {combined(store, 'rest', f'some{n}[j]')};")
+        self._lines.append(f"total{n} = {combined(store, f'total{n}', 'rest')};")
 
     def _reduce_across(self) -> None:
-        for n, _, dtype, _ in self._each_fold():
-            self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
+        for n, _, dtype, unit in self._each_fold():
             self._lines.append(f"_Alignas(64) {total_type(dtype)} total{n}[{self._capacity()}];")
-        with self._inner_loop():
-            self._lines += [f"total{n}[j] = some{n}[j] = {unit};" for n, _, _, unit in self._each_fold()]
+            self._lines.append(f'_Pragma("omp simd") for (int j = 0; j < (length + 15 & -16); j++) total{n}[j] = {unit};')
+        self._declare_sums()
         with self._walk(self._runs, "r"):
             self._run()
-            with self._block(f"if ((r + 1) % {_RUNS_IN_A_BLOCK} == 0 || r + 1 == r1)"), self._inner_loop():
-                for n, store, _, unit in self._each_fold():
-                    self._lines.append(
-                        f"total{n}[j] = {_combined(store, f'total{n}[j]', f'some{n}[j]')}; some{n}[j] = {unit};"
-                    )
+            with self._block(f"if (__builtin_expect((r + 1 & {_RUNS_IN_A_BLOCK - 1}) == 0 || r + 1 == r1, 0))"):
+                self._flush_sums()
         self._hand_in("[j]")
 
+    def _declare_sums(self) -> None:
+        for n, _, dtype, _ in self._each_fold():
+            self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
+        with self._inner_loop():
+            self._lines += [f"some{n}[j] = {unit};" for n, _, _, unit in self._each_fold()]
+
+    def _flush_sums(self) -> None:
+        with self._inner_loop():
+            for n, store, _, unit in self._each_fold():
+                self._lines.append(f"total{n}[j] = {combined(store, f'total{n}[j]', f'some{n}[j]')}; some{n}[j] = {unit};")
+
     def _partial(self, n: int, part: str) -> str:
-        width = self._length if self._fixed else f"ad_least({_BLOCK}, {self._length})"
+        width = self._length if self._fixed else f"ad_least({BLOCK}, {self._length})"
         return f"partial{n}[{part} * kept + {'g' if self._along else f'g * {width} + j'}]"
 
     def _result(self, n: int) -> str:
@@ -306,14 +313,10 @@ class _Writer:
             ):
                 for n, store, _, _ in self._each_fold():
                     first = self._partial(n, "0")
-                    self._lines.append(f"{first} = {_combined(store, first, self._partial(n, 'part'))};")
+                    self._lines.append(f"{first} = {combined(store, first, self._partial(n, 'part'))};")
             with self._block() if self._along else self._inner_loop(simd=False):
                 self._lines += [f"{self._result(n)} = {self._partial(n, '0')};" for n in self._folds]
         self._lines.append("return;")
-
-
-def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
-    return _Writer(sweep, declared, target).call()
 
 
 def accumulation_call(launch: Accumulation) -> Call:

@@ -26,12 +26,15 @@ class Toolchain(NamedTuple):
     identity: str  # of the compiler, its flags and the CPU's features
     vector_bytes: int
     registers: int
+    has_vector_functions: bool  # those of vector.h
 
 
 class Target(NamedTuple):
     vector_bytes: int
     registers: int
+    has_vector_functions: bool
     threads: int
+    in_strip: bool = False  # then a kernel is one task, and has no workspace
 
 
 def find_toolchain() -> Toolchain:
@@ -58,9 +61,8 @@ def _probe(chosen: str, extra_flags: str) -> Toolchain | str:
                 macros = probe.stdout
                 identity = hashlib.sha256(repr((command, sorted(macros.splitlines()))).encode()).hexdigest()[:24]
                 vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
-                return Toolchain(
-                    command, identity, vector_bytes, 32 if vector_bytes == 64 or "__aarch64__" in macros else 16
-                )
+                registers = 32 if vector_bytes == 64 or "__aarch64__" in macros else 16
+                return Toolchain(command, identity, vector_bytes, registers, "__AVX2__" in macros and "__FMA__" in macros)
             problem = f"{compiler[0]} failed: {probe.stderr.strip()[-300:]}"
     return problem
 

@@ -1,0 +1,130 @@
+"""Sweeps whose innermost loop is written in vectors: those of float32 and bool that go along their arrays.
+
+Left to the compiler, such loops get longer forms of `exp`, scalar remainders and their sums in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from anydiff.executors.native.kernels import Call
+from anydiff.executors.native.sweep_code import INNER, SweepWriter, combined, levels
+from anydiff.executors.native.toolchain import Target
+from anydiff.executors.native.vector_expressions import vector_form
+from anydiff.executors.planner.algebra import COMBINE
+from anydiff.executors.planner.plan import Compute, Load, Store, Sweep
+from anydiff.ir import dtypes
+
+_MOST_UNROLLED_VALUES = 64
+
+
+def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
+    writer = _VectorWriter if target.has_vector_functions and _suits_vectors(sweep) else SweepWriter
+    return writer(sweep, declared, target).call()
+
+
+def _form(sweep: Sweep, value: Compute) -> str | None:
+    operands = [sweep.values[operand].dtype for operand in value.operands]
+    if not {*operands, value.dtype} <= {dtypes.float32, dtypes.bool_}:
+        return None
+    return vector_form(value.expression, tuple(d == dtypes.bool_ for d in operands), value.dtype == dtypes.bool_)
+
+
+def _suits_vectors(sweep: Sweep) -> bool:
+    if not sweep.shape or sweep.scatters:
+        return False
+    found = levels(sweep)
+    for value in (value for value, level in zip(sweep.values, found, strict=True) if level == INNER):
+        if isinstance(value, Compute):
+            if _form(sweep, value) is None:
+                return False
+        elif sweep.reads[value.read].strides[-1] != 1 or any(found[index] == INNER for index, _ in value.offsets):
+            return False
+        elif value.dtype not in (dtypes.float32, dtypes.bool_):
+            return False
+    return all(
+        place.dtype == dtypes.float32
+        if store.combiner
+        else place.dtype in (dtypes.float32, dtypes.bool_) and place.strides[-1] == 1
+        for place, store in zip(sweep.writes, sweep.stores, strict=True)
+    )
+
+
+def _folded(store: Store, left: str, right: str) -> str:
+    form = vector_form(COMBINE[store.combiner or ""], (False, False), False)
+    assert form is not None
+    return form.format(left, right)
+
+
+class _VectorWriter(SweepWriter):
+    def __init__(self, sweep: Sweep, declared: Container[int], target: Target) -> None:
+        super().__init__(sweep, declared, target)
+        self._lanes = target.vector_bytes // 4
+
+    def _vector(self, number: int) -> str:
+        if self._levels[number] == INNER:
+            return f"v{number}"
+        is_bool = self._sweep.values[number].dtype == dtypes.bool_
+        return f"((ad_wholes){{0}} - v{number})" if is_bool else f"ad_all(v{number})"
+
+    @contextmanager
+    def _each_vector(self) -> Iterator[None]:
+        trips = -(-self._extent // self._lanes)
+        if self._fixed and trips * self._levels.count(INNER) <= _MOST_UNROLLED_VALUES and trips <= 4:
+            self._lines.append('_Pragma("GCC unroll 4")')  # a row's sums can then stay in registers
+        is_even = self._fixed and self._extent % self._lanes == 0
+        with self._block("for (int64_t j = 0; j < length; j += AD_LANES)"):
+            self._lines.append(f"const int64_t count = {'AD_LANES' if is_even else 'ad_least(length - j, AD_LANES)'};")
+            yield
+
+    def _along_run(self) -> None:
+        sweep = self._sweep
+        with self._each_vector():
+            for number, value in enumerate(sweep.values):
+                if self._levels[number] == INNER:
+                    self._lines.append(self._definition(number, value))
+            for n, store in enumerate(sweep.stores):
+                self._lines.append(self._storing(n, store))
+
+    def _definition(self, number: int, value: Load | Compute) -> str:
+        is_bool = value.dtype == dtypes.bool_
+        if isinstance(value, Load):
+            text = f"ad_load{'_bools' * is_bool}(&{self._element(value.read, value.offsets)}, count)"
+        else:
+            text = (_form(self._sweep, value) or "").format(*map(self._vector, value.operands))
+        return f"const {'ad_wholes' if is_bool else 'ad_reals'} v{number} = {text};"
+
+    def _storing(self, n: int, store: Store) -> str:
+        sweep, value = self._sweep, self._vector(store.value)
+        if n not in self._folds:
+            suffix = "_bools" * (sweep.writes[n].dtype == dtypes.bool_)
+            return f"ad_store{suffix}(&{self._element(len(sweep.reads) + n)}, {value}, count);"
+        if self._along:
+            return f"some{n} = ad_select_v(ad_first_lanes(count), {_folded(store, f'some{n}', value)}, some{n});"
+        return f"some{n}[j / AD_LANES] = {_folded(store, f'some{n}[j / AD_LANES]', value)};"
+
+    def _reduce_run(self) -> None:
+        self._lines += [f"ad_reals some{n} = ad_all((float){unit});" for n, _, _, unit in self._each_fold()]
+        self._run()
+        for n, store, _, _ in self._each_fold():
+            for gap in (gap for gap in (8, 4, 2, 1) if gap < self._lanes):
+                swapped = f"const ad_reals other = ad_swapped(some{n}, {gap});"
+                self._lines.append(f"{{ {swapped} some{n} = {_folded(store, f'some{n}', 'other')}; }}")
+            self._lines.append(f"total{n} = {combined(store, f'total{n}', f'some{n}[0]')};")
+
+    def _declare_sums(self) -> None:
+        for n, _, _, _ in self._each_fold():
+            self._lines.append(f"ad_reals some{n}[{self._capacity() // self._lanes}];")
+        with self._each_vector():
+            self._lines += [f"some{n}[j / AD_LANES] = ad_all((float){unit});" for n, _, _, unit in self._each_fold()]
+
+    def _flush_sums(self) -> None:
+        with self._each_vector():
+            for n, store, _, unit in self._each_fold():
+                total = f"total{n}[j + l]"
+                self._lines += [
+                    f"{{ float lane[AD_LANES]; ad_store(lane, some{n}[j / AD_LANES], AD_LANES);",
+                    f'_Pragma("omp simd") for (int l = 0; l < AD_LANES; l++) {total} = {combined(store, total, "lane[l]")};',
+                    f"some{n}[j / AD_LANES] = ad_all((float){unit}); }}",
+                ]
