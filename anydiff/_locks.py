@@ -15,6 +15,10 @@ class ValueLock:
         self._readers: set[object] = set()
         self._no_readers = threading.Event()
         self._writer_waits = False
+        self._writes = 0
+
+    def revision(self) -> int:
+        return self._writes
 
     def reading(self, action: Callable[..., Result], *args: Any) -> Result:
         token = object()
@@ -34,4 +38,7 @@ class ValueLock:
                 self._no_readers.wait(0.01)
                 self._no_readers.clear()
             self._writer_waits = False
-            return action(*args)
+            try:
+                return action(*args)
+            finally:
+                self._writes += 1

@@ -81,7 +81,7 @@ class Runner:
         places = {variable: place for place, variable in enumerate(stored)}
         self._sd = sd
         self._eager = eager
-        self._job = Job(program, list(stored.values()), [places[variable] for variable in updates])
+        self._job = Job(program, list(stored.values()), [places[variable] for variable in updates], sd._values.revision)
         self._placeholders = [v for v in inputs if v._array is None and v is not sd._run_key]
         self._takes_key = len(self._placeholders) + len(stored) < len(inputs)
         key = program.inputs[len(self._placeholders)] if self._takes_key else None

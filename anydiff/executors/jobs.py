@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -33,10 +33,17 @@ class Job:
     program: Program
     stored: Sequence[NDArray]  # they keep their addresses for the life of the graph
     updated: Sequence[int]  # places in `stored`
+    revision: Callable[[], int] | None = None  # changes whenever a stored array does
 
     @property
     def result_count(self) -> int:
         return len(self.program.outputs) - len(self.updated)
+
+    @property
+    def steady_inputs(self) -> range:
+        """Those that are likely to be the same in the next run, and can be seen not to be."""
+        count = len(self.program.inputs)
+        return range(count - len(self.stored) if self.revision and not self.updated else count, count)
 
 
 class Executable(Protocol):

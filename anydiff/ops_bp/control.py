@@ -87,8 +87,8 @@ def scan_bp(
     start = {n: final.get(n, None) for n in needed if n < carries.stop}
     start = {n: sd.zeros_like([*constants, *init][n]) if g is None else g for n, g in start.items()}
 
-    def trip(state: Any, item: Any) -> Any:
-        (carried, has_begun), (carry, items, dy, dentry) = state, item
+    def trip(carried: Any, item: Any) -> Any:
+        carry, items, dy, dentry, has_begun = item
         inputs = [*constants, *carry, *items]
         results = call(sd, body, inputs)
         seeds = [(results[place], gradient) for place, gradient in dy.items()]
@@ -100,10 +100,11 @@ def scan_bp(
         found = {n: sd.zeros_like(inputs[n]) if gradient is None else gradient for n, gradient in found.items()}
         found |= {n: found[n] + carried[n] for n in needed if n < carries.start}
         found |= {n: found[n] + gradient for n, gradient in dentry.items() if n in needed}
-        return ({n: found[n] for n in carried}, True), {n: found[n] for n in needed if n >= carries.stop}
+        return {n: found[n] for n in carried}, {n: found[n] for n in needed if n >= carries.stop}
 
-    xs = (tuple(history), tuple(sequences), stacked, direct)
-    (totals, _), per_item = sd.scan(trip, (start, False), xs, length=length, reverse=not reverse)
+    is_later = sd.arange(length) != (0 if reverse else length - 1)
+    xs = (tuple(history), tuple(sequences), stacked, direct, is_later)
+    totals, per_item = sd.scan(trip, start, xs, length=length, reverse=not reverse)
     return _in_groups(totals | per_item, constants, init, sequences)
 
 

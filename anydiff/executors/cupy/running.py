@@ -46,7 +46,10 @@ def _name(source: str) -> str:
 
 
 def _plan(job: Job, sizes: Bindings) -> p.Plan:
-    return make_plan(job, sizes, _WARP_BYTES, with_dense_products)
+    def rewrite(plan: p.Plan) -> None:
+        plan.launches = with_dense_products(plan.launches)
+
+    return make_plan(job, sizes, _WARP_BYTES, rewrite)
 
 
 class _Specialized:

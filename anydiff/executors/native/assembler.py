@@ -7,17 +7,24 @@ import enum
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from anydiff.executors.native import library
-from anydiff.executors.native.kernels import LEAST_SHARE, SCRATCH_BYTES, Call, Source, Workspace
-from anydiff.executors.native.product_code import Tables, product_call
+from anydiff.executors.native.kernels import (
+    LEAST_SHARE,
+    PACKING_BYTES,
+    SCRATCH_BYTES,
+    Call,
+    Source,
+    Workspace,
+    from_file,
+)
+from anydiff.executors.native.product_code import Packing, Tables, product_call
 from anydiff.executors.native.sweep_code import accumulation_call
-from anydiff.executors.native.vector_code import sweep_call
 from anydiff.executors.native.toolchain import MOST_THREADS, Target, Toolchain
+from anydiff.executors.native.vector_code import sweep_call
 from anydiff.executors.planner import plan as p
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
@@ -34,6 +41,7 @@ class Opcode(enum.IntEnum):
     JUMP_IF_FALSE = 5
     WHILE = 6
     HOST = 7
+    STRIPS = 8
 
 
 @functools.cache
@@ -41,15 +49,14 @@ def _runtime() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
     macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
     macros |= {"MOST_POINTERS": _MOST_POINTERS, "MOST_THREADS": MOST_THREADS}
-    defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    undefines = "".join(f"#undef {name}\n" for name in macros)
-    return Source(defines + Path(__file__).with_name("runtime.c").read_text() + undefines)
+    return from_file("runtime.c", macros)
 
 
 @dataclass(eq=False)
 class Code:
     words: np.ndarray[Any, Any]
     run: Callable[[int, Any, int, int | None], int]
+    preparation: int  # where its instructions begin
     slot_count: int
     workspace_bytes: int
     launches: dict[int, p.Launch]  # by the position of their instructions
@@ -73,6 +80,9 @@ class Assembler:
 
     def assemble(self, plan: p.Plan, toolchain: Toolchain) -> Code:
         self._block(plan.launches)
+        preparation = self._instruction(Opcode.END)
+        launches = dict(self._launches)
+        self._block(plan.preparation)
         self._instruction(Opcode.END)
         found = library.addresses(toolchain, [_runtime(), *self._kernels.values()])
         for position, source in self._kernels.items():
@@ -81,7 +91,9 @@ class Assembler:
             found[_runtime()]
         )
         words = np.array(self._words, np.int64)
-        return Code(words, run, self._slot_count, self._workspace_bytes, self._launches, self._address, self._arrays)
+        return Code(
+            words, run, preparation, self._slot_count, self._workspace_bytes, launches, self._address, self._arrays
+        )
 
     def _address(self, place: p.Strided | Workspace | np.ndarray[Any, Any]) -> tuple[int, int]:
         if isinstance(place, Workspace):
@@ -93,6 +105,8 @@ class Assembler:
             buffer = buffer.parent
         if buffer.kind == "arena":
             return ARENA_SLOT, buffer.offset + offset
+        if buffer.kind == "private":
+            return SCRATCH_SLOT, PACKING_BYTES + buffer.offset + offset
         if buffer.kind == "counter":
             return ZERO_SLOT, offset
         if buffer.kind == "window":
@@ -118,12 +132,14 @@ class Assembler:
                 self._launches[len(self._words)] = launch
             if isinstance(launch, p.Sweep):
                 self._call(sweep_call(launch, self._declared, self._target))
-            elif isinstance(launch, p.Contraction):
+            elif isinstance(launch, p.Contraction | Packing):
                 self._call(product_call(launch, self._target, self._tables))
             elif isinstance(launch, p.Accumulation):
                 self._call(accumulation_call(launch))
             elif isinstance(launch, p.Loop):
                 self._loop(launch)
+            elif isinstance(launch, p.Strips):
+                self._strips(launch)
             elif isinstance(launch, p.Branch):
                 self._branch(launch)
             elif isinstance(launch, p.Check):
@@ -138,8 +154,10 @@ class Assembler:
         self._workspace_bytes = max(self._workspace_bytes, call.workspace_bytes)
         threads = max(min(self._target.threads, call.tasks, int(call.work // LEAST_SHARE)), 1)
         addresses = [word for pointer in call.pointers for word in self._address(pointer)]
-        header = [0, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers)]
-        self._kernels[self._instruction(Opcode.CALL, *header, *addresses, *call.sizes)] = call.source
+        header: list[int | Source] = [call.source, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers)]
+        arguments = [*header, *addresses, *call.sizes]
+        start = self._instruction(Opcode.CALL, *(0 if isinstance(word, Source) else word for word in arguments))
+        self._kernels.update((at, word) for at, word in enumerate(arguments, start) if isinstance(word, Source))
 
     def _land(self, jump: int) -> None:
         self._words[jump] = len(self._words)
@@ -167,6 +185,23 @@ class Assembler:
         self._instruction(Opcode.SET, remaining, remaining, -1)
         self._instruction(Opcode.JUMP_IF_ZERO, start, ZERO_SLOT)
         self._land(leave)
+
+    def _strips(self, strips: p.Strips) -> None:
+        outer, first_slot, windows = self._target, self._slot_count, list[int]()
+        for buffer, offset, stride in strips.windows:
+            assert buffer.parent is not None
+            self._windows[buffer] = self._new_slot()
+            start = self._address(p.Strided(buffer.parent, offset, (), ()))
+            windows += [*start, stride * buffer.dtype.itemsize]
+        threads = min(outer.threads, strips.count)
+        at = self._instruction(Opcode.STRIPS, 0, 0, 0, strips.count, threads, first_slot, *windows)
+        self._target = outer._replace(threads=1, in_strip=True)
+        self._block(strips.body)
+        self._words[at + 1] = self._instruction(Opcode.END) if strips.last else at + 6 + len(windows)
+        self._block(strips.last)
+        self._instruction(Opcode.END)
+        self._land(at)
+        self._target, self._words[at + 2] = outer, self._slot_count
 
     def _branch(self, branch: p.Branch) -> None:
         to_else = self._instruction(Opcode.JUMP_IF_FALSE, 0, *self._address(branch.reads[0]))

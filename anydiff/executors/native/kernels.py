@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anydiff.executors.planner.plan import Strided
+from anydiff.executors.planner.strips import PRIVATE_BYTES
 
 NAME = "AD_THIS_KERNEL"  # stands for a kernel's name in its source, which the name is a hash of
-SCRATCH_BYTES = 1 << 19  # for each thread
+# Each thread has this scratch memory: for a block of a product's operand, and then for a strip's own buffers.
+PACKING_BYTES = 1 << 18
+SCRATCH_BYTES = PACKING_BYTES + PRIVATE_BYTES
 
 
 class Source(NamedTuple):
@@ -17,6 +22,12 @@ class Source(NamedTuple):
     # Whether a multiply and an add may be fused. Not in elementwise kernels: a value that two of them
     # compute must have the same bits in both, or `x == max(x)` could be false everywhere.
     contracts: bool = False
+
+
+def from_file(name: str, macros: Mapping[str, object], contracts: bool = False) -> Source:
+    defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
+    undefines = "".join(f"#undef {macro.removesuffix('(x)')}\n" for macro in macros)
+    return Source(defines + Path(__file__).with_name(name).read_text() + undefines, contracts)
 
 
 class Workspace(NamedTuple):
@@ -28,7 +39,7 @@ class Workspace(NamedTuple):
 class Call(NamedTuple):
     source: Source
     pointers: list[Strided | Workspace | np.ndarray[Any, Any]]
-    sizes: list[int]
+    sizes: Sequence[int | Source]  # a source stands for its address
     tasks: int = 1
     work: float = 0  # in cycles, roughly
     workspace_bytes: int = 0  # if not 0, the kernel is called again to combine its partial results

@@ -58,3 +58,13 @@ typedef int32_t ad_mask __attribute__((vector_size(32)));
     if (AD_IS_WHOLE(sizeof v / sizeof(T), count)) __builtin_memcpy(to, &v, sizeof v); \
     else AD_STORE_SOME(v, T, to, count); \
   }
+
+/* Some rows of one panel of a product: see product.h. */
+typedef struct {
+  const void *a, *b;
+  void *c;
+  const int64_t *a_rows, *a_inner, *c_rows, *c_columns;
+  int64_t height, depth, b_step, last_lanes, adds;
+  const char *ahead; /* fetched into the cache meanwhile, `ahead_step` bytes for each k */
+  int64_t ahead_step;
+} ad_panel;

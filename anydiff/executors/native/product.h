@@ -1,13 +1,14 @@
 /* C = A B over tables of offsets: element (m, k) of A is at a_rows[m] + a_inner[k], and so on. A matrix
    product, a convolution and its adjoints differ only in their tables.
 
-   A block of B is packed into panels of VECTORS vectors. A is read in place, an element at a time, and a
-   tile of ROWS rows of C stays in registers. The includer defines KERNEL, NAME(x), T, LANES, ROWS, VECTORS,
-   and EVEN_ZIP and ODD_ZIP, the lanes that interleave the low and the high halves of two vectors. */
+   B is read in panels of a few vectors, which tile.h multiplies. Unless B lies in panels already, a block of it
+   at a time is packed. With no rows, that is all that is done, into the array that takes the place of C.
+   The includer defines KERNEL, NAME(x), T, LANES, MOST_ROWS, MOST_VECTORS, and EVEN_ZIP and ODD_ZIP, the lanes
+   that interleave the low and the high halves of two vectors. */
 
-#define WIDTH (VECTORS * LANES)
 #define V NAME(vector)
-typedef T V __attribute__((vector_size(LANES * sizeof(T)), aligned(sizeof(T)), may_alias));
+typedef T V __attribute__((vector_size(LANES * sizeof(T))));
+AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
 
 #if defined(__clang__) || __GNUC__ >= 12
 #define ZIP(a, b, lanes) __builtin_shufflevector(a, b, lanes)
@@ -18,21 +19,17 @@ typedef __typeof__((V){0} < (V){0}) NAME(lanes);
 
 /* One vector's worth of columns, for `depth` values of k. `along` says that the columns lie side by side,
    and `across[i]` that the i-th LANES values of k do, or the last LANES if fewer are left. */
-static void NAME(pack)(V *restrict panel, const T *restrict b, const int64_t *columns, int64_t count, int along,
-                       const int64_t *inner, const uint8_t *across, int64_t depth) {
+static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vectors, const T *restrict b, const int64_t *columns,
+                                                  int64_t count, int along, const int64_t *inner, const uint8_t *across, int64_t depth) {
   if (along) {
-    for (int64_t k = 0; k < depth; k++) {
-      T *lanes = (T *)(panel + k * VECTORS);
-      const T *row = b + columns[0] + inner[k];
-      _Pragma("omp simd") for (int32_t j = 0; j < LANES; j++) lanes[j] = j < (int32_t)count ? row[j] : 0;
-    }
+    for (int64_t k = 0; k < depth; k++) panel[k * vectors] = NAME(load)(b + columns[0] + inner[k], count);
     return;
   }
   for (int64_t k = 0; k < depth; k += LANES) {
-    if (count && depth >= LANES && across[k / LANES]) {
+    if (depth >= LANES && across[k / LANES]) {
       k = ad_least(k, depth - LANES); /* the last square overlaps the one before */
       V rows[LANES], zipped[LANES];
-      _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = *(const V *)(b + columns[j < count ? j : 0] + inner[k]);
+      _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = NAME(load)(b + columns[j < count ? j : 0] + inner[k], LANES);
       _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) { /* log2(LANES) zips transpose */
         _Pragma("GCC unroll 8") for (int j = 0; j < LANES / 2; j++) {
           zipped[2 * j] = ZIP(rows[j], rows[j + LANES / 2], EVEN_ZIP);
@@ -40,69 +37,61 @@ static void NAME(pack)(V *restrict panel, const T *restrict b, const int64_t *co
         }
         _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = zipped[j];
       }
-      _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) panel[(k + j) * VECTORS] = rows[j];
+      _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) panel[(k + j) * vectors] = rows[j];
     } else {
-      for (int64_t i = k; i < ad_least(k + LANES, depth); i++) {
-        T *lanes = (T *)(panel + i * VECTORS);
-        panel[i * VECTORS] = (V){0};
-        for (int64_t j = 0; j < count; j++) lanes[j] = b[columns[j] + inner[i]];
+      const int64_t end = ad_least(k + LANES, depth);
+      for (int64_t i = k; i < end && count < LANES; i++) panel[i * vectors] = (V){0};
+      for (int64_t j = 0; j < count; j++) {
+        const T *column = b + columns[j];
+        T *lane = (T *)(panel + k * vectors) + j;
+        for (int64_t i = k; i < end; i++, lane += vectors * LANES) *lane = column[inner[i]];
       }
     }
   }
 }
 
-/* The first `count` lanes. The compiler makes a masked store of the loop, where the CPU has one. */
-AD_INLINE void NAME(put)(T *c, const int64_t *columns, int32_t count, int along, const T *values, int add) {
-  T *target = c + columns[0];
-  if (along && add) {
-    _Pragma("omp simd") for (int32_t j = 0; j < LANES; j++) if (j < count) target[j] += values[j];
-  } else if (along) {
-    _Pragma("omp simd") for (int32_t j = 0; j < LANES; j++) if (j < count) target[j] = values[j];
-  } else {
-    for (int64_t j = 0; j < count; j++) c[columns[j]] = values[j] + (add ? c[columns[j]] : 0);
-  }
+/* Columns 0 to `width`, as panels that begin `gap` elements apart. */
+static __attribute__((noinline)) void NAME(pack_block)(T *panels, int64_t gap, int64_t vectors, const T *b, const int64_t *columns,
+                                                        const uint8_t *along, int64_t width, const int64_t *inner,
+                                                        const uint8_t *across, int64_t depth) {
+  int64_t whole = 0; /* panels of side-by-side columns, which are copied a row of B at a time */
+  while ((whole + 1) * LANES <= width && along[whole]) whole++;
+  whole /= vectors;
+  for (int64_t k = 0; k < depth && whole; k++)
+    for (int64_t i = 0; i < whole; i++) {
+      V *row = (V *)(panels + i * gap) + k * vectors;
+      for (int64_t v = 0; v < vectors; v++) row[v] = NAME(load)(b + inner[k] + columns[(i * vectors + v) * LANES], LANES);
+    }
+  for (int64_t v = whole * vectors; v * LANES < width; v++)
+    NAME(pack)((V *)(panels + v / vectors * gap) + v % vectors, vectors, b, columns + v * LANES, ad_least(width - v * LANES, LANES),
+               along[v], inner, across, depth);
 }
 
-static __attribute__((noinline)) void NAME(tile)(const T *a, const int64_t *a_rows, int64_t height, const int64_t *inner,
-                                                  int64_t depth, const V *panel, T *c, const int64_t *c_rows,
-                                                  const int64_t *columns, const uint8_t *along, int64_t width, int add) {
-  const T *rows[ROWS];
-  V sums[ROWS][VECTORS];
-  int whole = height == ROWS && width == WIDTH;
-  _Pragma("GCC unroll 16") for (int i = 0; i < ROWS; i++) {
-    rows[i] = a + a_rows[i < height ? i : 0];
-    _Pragma("GCC unroll 8") for (int j = 0; j < VECTORS; j++) sums[i][j] = (V){0};
-  }
-  for (const int64_t *end = inner + depth; inner < end; inner++, panel += VECTORS) {
-    int64_t at = *inner;
-    _Pragma("GCC unroll 16") for (int i = 0; i < ROWS; i++) {
-      T element = rows[i][at];
-      _Pragma("GCC unroll 8") for (int j = 0; j < VECTORS; j++) sums[i][j] += element * panel[j];
-    }
-  }
-  _Pragma("GCC unroll 8") for (int j = 0; j < VECTORS; j++) whole = whole && along[j];
-  if (whole) {
-    _Pragma("GCC unroll 16") for (int i = 0; i < ROWS; i++) {
-      _Pragma("GCC unroll 8") for (int j = 0; j < VECTORS; j++) {
-        V *target = (V *)(c + c_rows[i] + columns[j * LANES]);
-        if (add) sums[i][j] += *target;
-        *target = sums[i][j];
+/* For a panel whose columns do not lie side by side in C. */
+static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel *), const ad_panel *panel, int64_t rows, int64_t width) {
+  enum { WIDTH = MOST_VECTORS * LANES };
+  _Alignas(64) T tile[MOST_ROWS * WIDTH];
+  int64_t tile_rows[MOST_ROWS], tile_columns[WIDTH];
+  for (int i = 0; i < MOST_ROWS; i++) tile_rows[i] = i * WIDTH;
+  for (int j = 0; j < WIDTH; j += LANES) tile_columns[j] = j;
+  ad_panel one = *panel;
+  one.c = tile, one.c_rows = tile_rows, one.c_columns = tile_columns, one.adds = 0;
+  for (int64_t m = 0; m < panel->height; m += rows) {
+    one.a_rows = panel->a_rows + m, one.height = ad_least(panel->height - m, rows);
+    tiles(&one);
+    for (int64_t j = 0; j < width; j++)
+      for (int64_t i = 0; i < one.height; i++) {
+        T *target = (T *)panel->c + panel->c_rows[m + i] + panel->c_columns[j];
+        *target = panel->adds ? *target + tile[i * WIDTH + j] : tile[i * WIDTH + j];
       }
-    }
-    return;
   }
-  V spilled[ROWS][VECTORS];
-  _Pragma("GCC unroll 16") for (int i = 0; i < ROWS; i++) {
-    _Pragma("GCC unroll 8") for (int j = 0; j < VECTORS; j++) spilled[i][j] = sums[i][j];
-  }
-  for (int64_t i = 0; i < height; i++)
-    for (int64_t j = 0; j < width; j += LANES)
-      NAME(put)(c + c_rows[i], columns + j, ad_least(width - j, LANES), along[j / LANES], (T *)&spilled[i][j / LANES], add);
 }
 
 AD_KERNEL(KERNEL) {
-  const int64_t M = n[0], N = n[1], K = n[2], row_parts = n[3], column_parts = n[4], inner_parts = n[5];
-  const int64_t batches = n[6], block_depth = n[7], block_width = n[8];
+  const int64_t batches = n[0], M = n[1], N = n[2], K = n[3], row_parts = n[4], column_parts = n[5], inner_parts = n[6];
+  const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
+  /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
+  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
   const uint8_t *b_across = (uint8_t *)p[10], *b_along = (uint8_t *)p[11];
@@ -111,50 +100,54 @@ AD_KERNEL(KERNEL) {
   char *const *tables = p + (first < 0 ? 16 : 12);
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
-  const int64_t panels = (N + WIDTH - 1) / WIDTH, part_size = batches * M * panels * WIDTH;
+  const int64_t part_size = batches * M * panels * width;
 
   for (int64_t row = 0; first < 0 && row < batches * M; row++) {
+    T *c = (T *)p[2] + c_batch[row / M] + c_rows[row % M];
     for (int64_t j = 0; j < N; j += LANES) {
-      const T *partial = (T *)p[3] + row * panels * WIDTH + j;
-      V total = *(const V *)partial;
-      for (int64_t part = 1; part < inner_parts; part++) total += *(const V *)(partial + part * part_size);
-      NAME(put)((T *)p[2] + c_batch[row / M] + c_rows[row % M], c_columns + j, ad_least(N - j, LANES), c_along[j / LANES], (T *)&total, 0);
+      const T *partial = (T *)p[3] + row * panels * width + j;
+      const int64_t count = ad_least(N - j, LANES);
+      V total = NAME(load)(partial, count);
+      for (int64_t part = 1; part < inner_parts; part++) total += NAME(load)(partial + part * part_size, count);
+      if (c_along[j / LANES]) NAME(store)(c + c_columns[j], total, count);
+      else for (int64_t l = 0; l < count; l++) c[c_columns[j + l]] = total[l];
     }
   }
   for (int64_t task = first; first >= 0 && task < last; task++) {
-    int64_t column_part = task % column_parts, row_part = task / column_parts % row_parts;
-    int64_t batch = task / (column_parts * row_parts) % batches, part = task / (column_parts * row_parts * batches);
-    int64_t tiles = (M + ROWS - 1) / ROWS, steps = (K + LANES - 1) / LANES;
-    int64_t m0 = ad_cut(tiles, row_part, row_parts) * ROWS, m1 = ad_least(ad_cut(tiles, row_part + 1, row_parts) * ROWS, M);
-    int64_t n0 = ad_cut(panels, column_part, column_parts) * WIDTH, n1 = ad_least(ad_cut(panels, column_part + 1, column_parts) * WIDTH, N);
-    int64_t k0 = ad_cut(steps, part, inner_parts) * LANES, k1 = ad_least(ad_cut(steps, part + 1, inner_parts) * LANES, K);
-    const T *a = (T *)p[0] + a_batch[batch], *b = (T *)p[1] + b_batch[batch];
-    T *c = (T *)p[3] + c_batch[batch] + part * part_size;
+    const int64_t column_part = task % column_parts, row_part = task / column_parts % row_parts;
+    const int64_t batch = task / (column_parts * row_parts) % batches, part = task / (column_parts * row_parts * batches);
+    const int64_t tiles = (M + rows - 1) / rows, steps = (K + LANES - 1) / LANES;
+    const int64_t m0 = ad_cut(tiles, row_part, row_parts) * rows, m1 = ad_least(ad_cut(tiles, row_part + 1, row_parts) * rows, M);
+    const int64_t n0 = ad_cut(panels, column_part, column_parts) * width, n1 = ad_least(ad_cut(panels, column_part + 1, column_parts) * width, N);
+    const int64_t k0 = ad_cut(steps, part, inner_parts) * LANES, k1 = ad_least(ad_cut(steps, part + 1, inner_parts) * LANES, K);
+    const T *b = (T *)p[1] + b_batch[batch];
+    ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
+    panel.b_step = b_gap ? b_step : width;
     for (int64_t left = n0; left < n1; left += block_width) {
-      int64_t right = ad_least(left + block_width, n1);
+      const int64_t right = ad_least(left + block_width, n1);
       for (int64_t k = k0; k < k1; k += block_depth) {
-        int64_t depth = ad_least(block_depth, k1 - k);
-        int64_t packed = left; /* whole panels of side-by-side columns are copied a row of B at a time */
-        for (int64_t j = left; j + LANES <= right && b_along[j / LANES]; j += LANES) packed = left + (j + LANES - left) / WIDTH * WIDTH;
-        for (int64_t i = 0; i < depth && packed > left; i++) {
-          V *panel = (V *)scratch + i * VECTORS;
-          for (int64_t j = left; j < packed; j += WIDTH, panel += depth * VECTORS)
-            _Pragma("GCC unroll 8") for (int v = 0; v < VECTORS; v++) panel[v] = *(const V *)(b + b_inner[k + i] + b_columns[j + v * LANES]);
+        panel.depth = ad_least(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.adds = k > k0;
+        const int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
+        T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
+        if (!b_gap)
+          NAME(pack_block)(block, gap, vectors, b, b_columns + left, b_along + left / LANES, right - left, b_inner + k, b_across + k / LANES, panel.depth);
+        panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
+        for (int64_t m = m0; m < m1; m += block_height) {
+          panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_least(block_height, m1 - m), panel.b = block;
+          for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
+            const int64_t columns = ad_least(right - j, width);
+            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)n[j + width < N ? 15 : 16];
+            int along = 1;
+            for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];
+            panel.c_columns = c_columns + j, panel.last_lanes = (columns - 1) % LANES + 1;
+            if (along) multiply(&panel);
+            else NAME(scatter)(multiply, &panel, rows, columns);
+          }
         }
-        for (int64_t j = packed; j < right || (j - left) % WIDTH; j += LANES) {
-          V *panel = (V *)scratch + (j - left) / WIDTH * depth * VECTORS + (j - left) % WIDTH / LANES;
-          int64_t count = j < right ? ad_least(right - j, LANES) : 0;
-          NAME(pack)(panel, b, b_columns + (count ? j : 0), count, count && b_along[j / LANES], b_inner + k, b_across + k / LANES, depth);
-        }
-        for (int64_t m = m0; m < m1; m += ROWS)
-          for (int64_t j = left; j < right; j += WIDTH)
-            NAME(tile)(a, a_rows + m, ad_least(m1 - m, ROWS), a_inner + k, depth, (V *)scratch + (j - left) / LANES * depth,
-                       c, c_rows + m, c_columns + j, c_along + j / LANES, ad_least(right - j, WIDTH), k > k0);
       }
     }
   }
 }
 
-#undef WIDTH
 #undef V
 #undef ZIP

@@ -3,43 +3,93 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from anydiff.executors.expressions import stored_type
-from anydiff.executors.native.kernels import LEAST_SHARE, NAME, SCRATCH_BYTES, Call, Source, Workspace
+from anydiff.executors.native.kernels import (
+    LEAST_SHARE,
+    NAME,
+    PACKING_BYTES,
+    Call,
+    Source,
+    Workspace,
+    from_file,
+    task_count,
+)
 from anydiff.executors.native.toolchain import Target
-from anydiff.executors.planner.plan import Buffer, Contraction, Strided, dense
+from anydiff.executors.planner.plan import Buffer, Contraction, Launch, Strided, dense
+from anydiff.executors.planner.strides import coalesce
 
 _Table = np.ndarray[Any, Any]
 _MOST_ROWS = 10  # each row needs an address register
+_MOST_VECTORS = 4
 _MOST_INNER_PARTS = 8
+_BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
+FEW_ROWS = 128  # up to here, fetching B from memory takes much of a product's time
+
+
+@dataclass(eq=False)
+class Packing(Launch):
+    """Writes the second operand of `product` as panels."""
+
+    product: Contraction
+
+
+@dataclass(eq=False)
+class PackedProduct(Contraction):
+    """Its second read is the result of a `Packing`, and has strides along the batch alone."""
+
+
+def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
+    common = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes}
+    return from_file(file, common | macros, contracts=True)
 
 
 @functools.cache
-def _source(type_: str, lanes: int, rows: int, vectors: int) -> Source:
-    zips = [", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1)]
-    macros = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes, "ROWS": rows, "VECTORS": vectors}
-    macros |= {"EVEN_ZIP": zips[0], "ODD_ZIP": zips[1]}
-    defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    undefines = "".join(f"#undef {name.removesuffix('(x)')}\n" for name in macros)
-    return Source(defines + Path(__file__).with_name("product.h").read_text() + undefines, contracts=True)
+def _driver(type_: str, lanes: int) -> Source:
+    even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
+    return _source(
+        "product.h", type_, lanes, EVEN_ZIP=even, ODD_ZIP=odd, MOST_ROWS=_MOST_ROWS, MOST_VECTORS=_MOST_VECTORS
+    )
 
 
-def _tile(columns: int, lanes: int, registers: int) -> tuple[int, int]:
-    """The rows and vectors that keep the multiply-add units busiest, counting the columns padded on."""
+@functools.cache
+def _tiles(type_: str, lanes: int, registers: int, vectors: int) -> Source:
+    return _source("tile.h", type_, lanes, ROWS=_rows(vectors, registers), VECTORS=vectors)
 
-    def rows(vectors: int) -> int:
-        return min((registers - vectors - 1) // vectors, _MOST_ROWS if vectors < 3 else 8 if vectors < 4 else 6)
+
+def _rows(vectors: int, registers: int) -> int:
+    return min((registers - vectors - 1) // vectors, _MOST_ROWS if vectors < 3 else 8 if vectors < 4 else 6)
+
+
+@functools.cache
+def _vectors(needed: int, registers: int) -> int:
+    """The width of panel that keeps the multiply-add units busiest. The last panel may be narrower."""
 
     def cycles_a_row(vectors: int) -> float:
-        panels, loads = -(-columns // (vectors * lanes)), rows(vectors) + vectors + 1
-        return panels * (max(rows(vectors) * vectors, loads) + 0.15 * loads) / rows(vectors)
+        rows = _rows(vectors, registers) if vectors else 1
+        loads = rows + vectors + 1
+        return (max(rows * vectors, loads) + 0.15 * loads) / rows * bool(vectors)
 
-    vectors = min(range(1, 5 if registers > 16 else 4), key=cycles_a_row)
-    return rows(vectors), vectors
+    widths = range(_MOST_VECTORS if registers > 16 else 3, 0, -1)
+    return min(widths, key=lambda v: needed // v * cycles_a_row(v) + 1.1 * cycles_a_row(needed % v) + 99 * (v > needed))
+
+
+def panel_width(launch: Contraction, target: Target) -> int:
+    lanes = target.vector_bytes // launch.reads[0].dtype.itemsize
+    return lanes * _vectors(-(-launch.extent(launch.columns) // lanes), target.registers)
+
+
+def step_in_place(launch: Contraction, target: Target) -> int:
+    """The distance between B's rows if packing it would gain nothing, or else 0."""
+    b, width = launch.reads[1], panel_width(launch, target)
+    (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
+    if columns.strides != (1,) or columns.shape[0] * b.dtype.itemsize % target.vector_bytes or len(inner.shape) != 1:
+        return 0
+    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MOST_ROWS + 2)
 
 
 class Tables:
@@ -68,29 +118,39 @@ class Tables:
         return self._made[key]
 
 
-def product_call(launch: Contraction, target: Target, tables: Tables) -> Call:
-    (a, b), (c,) = launch.reads, launch.writes
+def _inner_parts(batches: int, m: int, n: int, k: int, work: float, target: Target) -> int:
+    """How k is cut changes the rounding, so it depends on the shapes alone and not on the threads."""
+    if batches > 1 or work <= 2 * LEAST_SHARE or target.in_strip:
+        return 1
+    return 1 << max(min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS).bit_length() - 1, 0)
+
+
+def product_call(given: Contraction | Packing, target: Target, tables: Tables) -> Call:
+    launch = given.product if isinstance(given, Packing) else given
+    (a, b), (c,) = launch.reads, given.writes
     batch, rows, columns, inner = launch.batch, launch.rows, launch.columns, launch.inner
     batches, m, n, k = map(launch.extent, (batch, rows, columns, inner))
-    itemsize = a.dtype.itemsize
+    type_, itemsize, width = stored_type(a.dtype), a.dtype.itemsize, panel_width(launch, target)
     lanes = target.vector_bytes // itemsize
-    height, vectors = _tile(n, lanes, target.registers)
-    width = vectors * lanes
-    panels = -(-n // width)
-    work = batches * m * panels * vectors * k / 2
-    # How k is cut changes the rounding, so it depends on the shapes alone and not on the threads.
-    inner_parts = min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS) if batches == 1 and work > 2 * LEAST_SHARE else 1
-    inner_parts = 1 << max(inner_parts.bit_length() - 1, 0)
-    threads = max(min(target.threads, int(work // LEAST_SHARE)), 1)
-    shares = 1 if (batches * inner_parts) % threads == 0 or batches > 4 * threads else threads
-    # Threads that share rows pack different panels. Those that share columns each pack all of them.
-    by_columns = panels % shares == 0 and m < 2 * n
-    row_parts, column_parts = (1, shares) if by_columns else (shares, 1)
+    vectors, panels = width // lanes, -(-n // width)
+    height, is_packed = _rows(vectors, target.registers), isinstance(launch, PackedProduct)
+    step = width if is_packed else step_in_place(launch, target)
+    if isinstance(given, Packing):
+        a, rows, m, step = b, range(0), 0, 0
+    work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
+    inner_parts = _inner_parts(batches, m, n, k, work, target) if m else 1
+    row_parts, column_parts = _shares(
+        batches * inner_parts, -(-m // height), panels, m < 2 * n, bool(step), work, target
+    )
     # A that is read across its rows gets shallow blocks, so that the next tile finds its lines in the cache.
     deepest = 512 if abs(a.strides[-1]) == 1 else 128
     part_depth = -(-k // inner_parts)
     depth = -(-part_depth // (-(-part_depth // deepest) * lanes)) * lanes
-    block_width = max(SCRATCH_BYTES // 2 // (depth * width * itemsize), 1) * width
+    looks_ahead = is_packed and m <= FEW_ROWS and batches * n * k * itemsize > PACKING_BYTES
+    block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
+    block_height = (
+        m if block_width == width or panels == 1 else max(_BLOCK_OF_A // (depth * itemsize * height), 1) * height
+    )
 
     def where(place: Strided, *groups: range) -> list[_Table]:
         return [tables.offsets(place, group) for group in groups]
@@ -104,6 +164,35 @@ def product_call(launch: Contraction, target: Target, tables: Tables) -> Call:
         pointers[3], workspace = Workspace(0), inner_parts * batches * m * panels * width * itemsize
         pointers += [*where(partial, *groups), tables.side_by_side(partial, groups[2], lanes)]
     pointers += [*where(c, batch, rows, columns), tables.side_by_side(c, columns, lanes)]
-    sizes = [m, n, k, row_parts, column_parts, inner_parts, batches, depth, block_width]
-    source = _source(stored_type(a.dtype), lanes, height, vectors)
-    return Call(source, pointers, sizes, batches * inner_parts * shares, work, workspace)
+    sizes: list[int | Source] = [
+        batches,
+        m,
+        n,
+        k,
+        row_parts,
+        column_parts,
+        inner_parts,
+        block_height,
+        block_width,
+        depth,
+    ]
+    sizes += [height, vectors, k * width if is_packed else width * bool(step), step, looks_ahead]
+    sizes += [_tiles(type_, lanes, target.registers, v) for v in (vectors, (n - 1) % width // lanes + 1)]
+    tasks = batches * inner_parts * row_parts * column_parts
+    return Call(_driver(type_, lanes), pointers, sizes, tasks, work, workspace)
+
+
+def _shares(
+    products: int, tiles: int, panels: int, is_wide: bool, is_in_panels: bool, work: float, target: Target
+) -> tuple[int, int]:
+    """Into how many parts the rows and the columns are cut, for the threads."""
+    threads = max(min(target.threads, int(work // LEAST_SHARE)), 1)
+    if products % threads == 0 or products > 4 * threads:
+        return 1, 1
+    tasks = max(task_count(work, threads) // (products * threads), 1) * threads
+    # Tasks that share rows pack different panels. Those that share columns each pack all of them.
+    if not tiles or (
+        is_wide and (panels % threads == 0 or panels > 4 * threads) and (tiles < 4 * tasks or not is_in_panels)
+    ):
+        return 1, min(tasks, panels)
+    return min(tasks if is_in_panels else threads, tiles), 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -18,11 +17,13 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
 from anydiff.executors.native.kernels import SCRATCH_BYTES
-from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain, thread_count
+from anydiff.executors.native.packing import Kept, pack_ahead
+from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain, physical_memory
 from anydiff.executors.planner import make_plan
 from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT
 from anydiff.executors.planner.report import kernel_time, report
+from anydiff.executors.planner.strips import in_strips
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.stages import Backend
 from anydiff.ir.errors import DeviceError
@@ -46,14 +47,23 @@ class _Memory:
         self.address = self._bytes.ctypes.data + -self._bytes.ctypes.data % ALIGNMENT
 
 
+def _plan(job: Job, sizes: Bindings, target: Target, kept: Kept) -> p.Plan:
+    def rewrite(plan: p.Plan) -> None:
+        plan.launches = in_strips(plan.launches, target.threads)
+        pack_ahead(plan, target, job.steady_inputs, kept)
+
+    return make_plan(job, sizes, target.vector_bytes, rewrite)
+
+
 class _Specialized:
-    def __init__(self, job: Job, sizes: Bindings, toolchain: Toolchain, declared: frozenset[int]) -> None:
-        self.plan = make_plan(job, sizes, toolchain.vector_bytes)
-        self._sizes = sizes
+    def __init__(self, job: Job, sizes: Bindings, toolchain: Toolchain, declared: frozenset[int], kept: Kept) -> None:
+        target = Target.of(toolchain)
+        self.plan = _plan(job, sizes, target, kept)
+        self._sizes, self._revision = sizes, job.revision if self.plan.preparation else None
+        self._prepared_at: int | None = None
         self._results: list[Any] = [v.type.substitute(sizes) for v in job.program.outputs[: job.result_count]]
         _require_memory(self.plan.arena_bytes + sum(math.prod(shape) * d.itemsize for d, shape in self._results))
         feeds = len(job.program.inputs) - len(job.stored)
-        target = Target(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())
         writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
         self._code = writer.assemble(self.plan, toolchain)
         self._start = self._code.words.ctypes.data
@@ -66,6 +76,9 @@ class _Specialized:
         arena = memory.address + SCRATCH_BYTES
         fixed = 0, memory.address, arena, arena + self.plan.arena_bytes
         slots = self._slots(*fixed, *map(_address_of, feeds), *map(_address_of, results))
+        if self._revision is not None and self._prepared_at != (revision := self._revision()):
+            code.run(self._start, slots, code.preparation, None)  # other threads can only be writing the same bytes
+            self._prepared_at = revision
         clock = None if spent is None else spent.ctypes.data
         position = code.run(self._start, slots, 0, clock)
         while position >= 0:
@@ -103,7 +116,7 @@ class _Specialized:
 
 
 def _require_memory(size: int) -> None:
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = physical_memory()
     if size > available:
         raise DeviceError(f"this run needs {size / 2**30:,.1f} GiB, but the machine has {available / 2**30:,.1f} GiB")
 
@@ -122,6 +135,7 @@ class Compiled:
         self._job, self._toolchain = job, find_toolchain()
         self._declared = frozenset(_declared_sizes(job.program))
         self._plans: OrderedDict[Any, _Specialized] = OrderedDict()
+        self._kept = Kept()
         self._idle: list[_Memory] = []
         self._lock = threading.Lock()
 
@@ -130,7 +144,7 @@ class Compiled:
         with self._lock:
             found = self._plans.get(key)
             if found is None:
-                found = self._plans[key] = _Specialized(self._job, sizes, self._toolchain, self._declared)
+                found = self._plans[key] = _Specialized(self._job, sizes, self._toolchain, self._declared, self._kept)
                 if len(self._plans) > _MOST_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(key)
@@ -160,4 +174,4 @@ class Compiled:
         return memory if memory.size >= size else _Memory(size)
 
     def explain(self, sizes: Bindings) -> str:
-        return report(make_plan(self._job, sizes, self._toolchain.vector_bytes))
+        return report(_plan(self._job, sizes, Target.of(self._toolchain), Kept()))

@@ -1,7 +1,8 @@
 /* Runs a plan's instructions, sharing large kernels out to one pool of threads.
 
-   The caller does the first share of a kernel itself, and then takes back any share that its worker has
-   not begun. So a sleeping or descheduled worker costs parallelism, but never holds the plan up. */
+   Each thread begins with a share of a kernel's tasks, the same each time so that its data stay in its cache,
+   and then takes what is left of the others'. So a sleeping or slow worker costs parallelism, but holds the
+   plan up for one task at most. */
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -17,19 +18,24 @@ typedef void (*Kernel)(char *const *, const int64_t *, int64_t, int64_t, char *)
 enum { IDLE, OFFERED, TAKEN };
 
 typedef struct {
-  _Alignas(128) atomic_int state;
-  atomic_int sleeping;
   Kernel kernel;
   char *const *pointers;
   const int64_t *sizes;
-  int64_t first, last;
+  int64_t tasks, threads;
+} Work;
+
+typedef struct {
+  _Alignas(128) atomic_int state;
+  atomic_int sleeping;
+  atomic_llong next; /* task of its share */
+  Work work;
   char *scratch;
   pthread_mutex_t mutex;
   pthread_cond_t wake;
 } Worker;
 
-static Worker workers[MOST_THREADS];
-static int started;
+static Worker workers[MOST_THREADS]; /* the first stands for the caller */
+static int started = 1;
 static atomic_int pool_in_use;
 
 static double seconds(void) {
@@ -56,6 +62,20 @@ static int take(Worker *worker, int new_state) {
   return atomic_load(&worker->state) == OFFERED && atomic_compare_exchange_strong(&worker->state, &expected, new_state);
 }
 
+/* With one task each, a worker does only its own: looking at the others' would cost more than it could gain. */
+static void do_tasks(const Work *work, int64_t me, char *scratch) {
+  const int64_t tasks = work->tasks, threads = work->threads, handful = tasks / (threads * 16) + 1;
+  if (tasks == threads) {
+    work->kernel(work->pointers, work->sizes, me, me + 1, scratch);
+    return;
+  }
+  for (int64_t turn = 0; turn < threads; turn++) {
+    const int64_t share = (me + turn) % threads, end = ad_cut(tasks, share + 1, threads);
+    for (int64_t task; atomic_load(&workers[share].next) < end && (task = atomic_fetch_add(&workers[share].next, handful)) < end;)
+      work->kernel(work->pointers, work->sizes, task, ad_least(task + handful, end), scratch);
+  }
+}
+
 static void *work(void *argument) {
   Worker *worker = argument;
   for (;;) {
@@ -72,7 +92,7 @@ static void *work(void *argument) {
       pthread_mutex_unlock(&worker->mutex);
       looks = 0, idle_since = 0;
     }
-    worker->kernel(worker->pointers, worker->sizes, worker->first, worker->last, worker->scratch);
+    do_tasks(&worker->work, worker - workers, worker->scratch);
     atomic_store(&worker->state, IDLE);
   }
   return NULL;
@@ -80,7 +100,7 @@ static void *work(void *argument) {
 
 /* A forked child has none of the threads. */
 static void forget_workers(void) {
-  started = 0;
+  started = 1;
   atomic_store(&pool_in_use, 0);
 }
 
@@ -110,12 +130,13 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
     kernel(pointers, sizes, 0, tasks, scratch);
     return;
   }
-  if (started < threads - 1) start_workers((int)threads - 1);
-  int64_t shares = threads < started + 1 ? threads : started + 1;
-  for (int64_t share = 1; share < shares; share++) {
-    Worker *worker = &workers[share - 1];
-    worker->kernel = kernel, worker->pointers = pointers, worker->sizes = sizes;
-    worker->first = tasks * share / shares, worker->last = tasks * (share + 1) / shares;
+  if (started < threads) start_workers((int)threads);
+  const Work work = {kernel, pointers, sizes, tasks, ad_least(threads, started)};
+  Worker *const end = workers + work.threads;
+  for (int64_t share = 0; share < work.threads && tasks > work.threads; share++)
+    atomic_store_explicit(&workers[share].next, ad_cut(tasks, share, work.threads), memory_order_relaxed);
+  for (Worker *worker = workers + 1; worker < end; worker++) {
+    worker->work = work;
     atomic_store(&worker->state, OFFERED);
     if (atomic_load(&worker->sleeping)) {
       pthread_mutex_lock(&worker->mutex);
@@ -123,16 +144,35 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
       pthread_mutex_unlock(&worker->mutex);
     }
   }
-  kernel(pointers, sizes, 0, tasks / shares, scratch);
-  for (Worker *worker = workers; worker < workers + shares - 1; worker++)
-    if (take(worker, IDLE)) kernel(pointers, sizes, worker->first, worker->last, scratch);
-  for (Worker *worker = workers; worker < workers + shares - 1; worker++)
+  do_tasks(&work, 0, scratch);
+  for (Worker *worker = workers + 1; worker < end; worker++)
+    if (take(worker, IDLE)) do_tasks(&work, worker - workers, scratch);
+  for (Worker *worker = workers + 1; worker < end; worker++)
     for (int64_t looks = 1; atomic_load(&worker->state) != IDLE; looks++) wait_briefly(looks);
   atomic_store(&pool_in_use, 0);
 }
 
 /* An address is a slot's value plus an offset. */
 #define ADDRESS(words) ((char *)(intptr_t)(slots[(words)[0]] + (words)[1]))
+
+int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent);
+
+/* A kernel whose tasks are the strips of the STRIPS instruction at `instruction`. Its arguments are: where the next
+   instruction is, where the last strip's are, how many slots they use, the strips, the threads, the slot of the first
+   window, and for each window an address and a step. The other strips' instructions follow it. */
+static void run_strips(char *const *given, const int64_t *instruction, int64_t first, int64_t last, char *scratch) {
+  const int64_t *code = (int64_t *)given[0], *outer = (int64_t *)given[1], *arguments = instruction + 2;
+  const int64_t *end = instruction + instruction[1];
+  int64_t slots[arguments[2]];
+  for (int64_t slot = 0; slot < arguments[5]; slot++) slots[slot] = outer[slot];
+  slots[SCRATCH_SLOT] = (int64_t)(intptr_t)scratch;
+  for (int64_t strip = first; strip < last; strip++) {
+    int64_t *slot = slots + arguments[5];
+    for (const int64_t *window = arguments + 6; window < end; window += 3) *slot++ = slots[window[0]] + window[1] + strip * window[2];
+    double *spent = slots[SCRATCH_SLOT] == outer[SCRATCH_SLOT] ? (double *)given[2] : NULL; /* the caller's times stand for all */
+    AD_THIS_KERNEL(code, slots, strip + 1 < arguments[3] ? end - code : arguments[1], spent);
+  }
+}
 
 /* Runs from the instruction at `position`. Returns -1 at the end, or the position of an instruction that
    needs Python: a HOST, a failed CHECK, or a WHILE that has run long enough to look for Ctrl-C.
@@ -156,6 +196,11 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
         if (spent) spent[position] += seconds();
         break;
       }
+      case STRIPS:
+        pointers[0] = (char *)code, pointers[1] = (char *)slots, pointers[2] = (char *)spent;
+        share_out(run_strips, pointers, code + position, arguments[3], arguments[4], (char *)(intptr_t)slots[SCRATCH_SLOT]);
+        next = arguments[0];
+        break;
       case CHECK: { /* address of the least index, of the greatest, the lowest allowed, the limit */
         int64_t least = *(int64_t *)ADDRESS(arguments), greatest = *(int64_t *)ADDRESS(arguments + 2);
         if (least < arguments[4] || greatest < arguments[4] || greatest >= arguments[5]) return position;

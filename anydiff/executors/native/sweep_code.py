@@ -270,7 +270,9 @@ class SweepWriter:
     def _reduce_across(self) -> None:
         for n, _, dtype, unit in self._each_fold():
             self._lines.append(f"_Alignas(64) {total_type(dtype)} total{n}[{self._capacity()}];")
-            self._lines.append(f'_Pragma("omp simd") for (int j = 0; j < (length + 15 & -16); j++) total{n}[j] = {unit};')
+            self._lines.append(
+                f'_Pragma("omp simd") for (int j = 0; j < (length + 15 & -16); j++) total{n}[j] = {unit};'
+            )
         self._declare_sums()
         with self._walk(self._runs, "r"):
             self._run()
@@ -287,7 +289,9 @@ class SweepWriter:
     def _flush_sums(self) -> None:
         with self._inner_loop():
             for n, store, _, unit in self._each_fold():
-                self._lines.append(f"total{n}[j] = {combined(store, f'total{n}[j]', f'some{n}[j]')}; some{n}[j] = {unit};")
+                self._lines.append(
+                    f"total{n}[j] = {combined(store, f'total{n}[j]', f'some{n}[j]')}; some{n}[j] = {unit};"
+                )
 
     def _partial(self, n: int, part: str) -> str:
         width = self._length if self._fixed else f"ad_least({BLOCK}, {self._length})"

@@ -36,6 +36,10 @@ class Target(NamedTuple):
     threads: int
     in_strip: bool = False  # then a kernel is one task, and has no workspace
 
+    @classmethod
+    def of(cls, toolchain: Toolchain) -> Target:
+        return cls(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())
+
 
 def find_toolchain() -> Toolchain:
     found = _probe(os.environ.get("ANYDIFF_CC", ""), os.environ.get("ANYDIFF_CFLAGS", ""))
@@ -62,7 +66,9 @@ def _probe(chosen: str, extra_flags: str) -> Toolchain | str:
                 identity = hashlib.sha256(repr((command, sorted(macros.splitlines()))).encode()).hexdigest()[:24]
                 vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
                 registers = 32 if vector_bytes == 64 or "__aarch64__" in macros else 16
-                return Toolchain(command, identity, vector_bytes, registers, "__AVX2__" in macros and "__FMA__" in macros)
+                return Toolchain(
+                    command, identity, vector_bytes, registers, "__AVX2__" in macros and "__FMA__" in macros
+                )
             problem = f"{compiler[0]} failed: {probe.stderr.strip()[-300:]}"
     return problem
 
@@ -73,6 +79,10 @@ def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     limits += [int(asked)] if asked.isdecimal() and int(asked) else []
     return min(limits + cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _words(path: Path) -> list[str]:

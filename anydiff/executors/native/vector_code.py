@@ -13,7 +13,7 @@ from anydiff.executors.native.sweep_code import INNER, SweepWriter, combined, le
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.native.vector_expressions import vector_form
 from anydiff.executors.planner.algebra import COMBINE
-from anydiff.executors.planner.plan import Compute, Load, Store, Sweep
+from anydiff.executors.planner.plan import Compute, Load, Store, Strided, Sweep
 from anydiff.ir import dtypes
 
 _MOST_UNROLLED_VALUES = 64
@@ -35,19 +35,18 @@ def _suits_vectors(sweep: Sweep) -> bool:
     if not sweep.shape or sweep.scatters:
         return False
     found = levels(sweep)
-    for value in (value for value, level in zip(sweep.values, found, strict=True) if level == INNER):
+
+    def is_plain(place: Strided) -> bool:
+        return place.dtype in (dtypes.float32, dtypes.bool_) and place.strides[-1] == 1
+
+    def suits(value: Load | Compute) -> bool:
         if isinstance(value, Compute):
-            if _form(sweep, value) is None:
-                return False
-        elif sweep.reads[value.read].strides[-1] != 1 or any(found[index] == INNER for index, _ in value.offsets):
-            return False
-        elif value.dtype not in (dtypes.float32, dtypes.bool_):
-            return False
-    return all(
-        place.dtype == dtypes.float32
-        if store.combiner
-        else place.dtype in (dtypes.float32, dtypes.bool_) and place.strides[-1] == 1
-        for place, store in zip(sweep.writes, sweep.stores, strict=True)
+            return _form(sweep, value) is not None
+        return is_plain(sweep.reads[value.read]) and all(found[index] != INNER for index, _ in value.offsets)
+
+    stores = zip(sweep.writes, sweep.stores, strict=True)
+    return all(suits(value) for value, level in zip(sweep.values, found, strict=True) if level == INNER) and all(
+        place.dtype == dtypes.float32 if store.combiner else is_plain(place) for place, store in stores
     )
 
 
@@ -122,9 +121,9 @@ class _VectorWriter(SweepWriter):
     def _flush_sums(self) -> None:
         with self._each_vector():
             for n, store, _, unit in self._each_fold():
-                total = f"total{n}[j + l]"
+                added = combined(store, f"total{n}[j + l]", "lane[l]")
                 self._lines += [
                     f"{{ float lane[AD_LANES]; ad_store(lane, some{n}[j / AD_LANES], AD_LANES);",
-                    f'_Pragma("omp simd") for (int l = 0; l < AD_LANES; l++) {total} = {combined(store, total, "lane[l]")};',
+                    f'_Pragma("omp simd") for (int l = 0; l < AD_LANES; l++) total{n}[j + l] = {added};',
                     f"some{n}[j / AD_LANES] = ad_all((float){unit}); }}",
                 ]

@@ -16,19 +16,17 @@ from anydiff.executors.jobs import Job
 from anydiff.executors.planner.layout import lay_out
 from anydiff.executors.planner.lowering import lower
 from anydiff.executors.planner.memory import allocate
-from anydiff.executors.planner.plan import Launch, Plan
+from anydiff.executors.planner.plan import Plan
 from anydiff.executors.program import Bindings
 
 
-def make_plan(
-    job: Job, sizes: Bindings, vector_bytes: int, rewrite: Callable[[list[Launch]], list[Launch]] = list
-) -> Plan:
+def make_plan(job: Job, sizes: Bindings, vector_bytes: int, rewrite: Callable[[Plan], None]) -> Plan:
     """`vector_bytes` is the width of the target's vectors, which decides which way round products are done.
 
     `rewrite` is the back end's own last pass, which may add buffers.
     """
     inputs, block = lower(job.program, sizes)
     plan = lay_out(inputs, block, job, vector_bytes)
-    plan.launches = rewrite(plan.launches)
-    allocate(plan)
+    rewrite(plan)
+    plan.buffers, plan.arena_bytes = allocate(plan.launches)
     return plan

@@ -19,7 +19,7 @@ _MOST_REPEATED_COST = 12
 _MOST_REPEATED_READS = 2
 # Limits on one kernel: past these the compiler slows down, and the caches have too many streams to follow.
 _MOST_VALUES = 160
-_MOST_STREAMS = 20
+_MOST_STREAMS = 32
 _SMALL = 2048
 
 
@@ -92,7 +92,7 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
                 (own.near if from_register else own.far).add(view.base)
                 own.streams.update([view] if all(view.walks) and not isinstance(view.base, t.Counting) else ())
         costly = own.cost > _MOST_REPEATED_COST or len(own.streams) > _MOST_REPEATED_READS
-        large = own.values > _MOST_VALUES // 4 or len(own.near | own.far) > _MOST_STREAMS // 2
+        large = own.values > _MOST_VALUES // 4 or len(own.near | own.far) > _MOST_STREAMS // 3
         is_root = tensor in in_memory or large or (costly and len(users[tensor]) > 1)
         (roots if is_root or not isinstance(tensor, t.Map | t.Lookup) else inlined)[tensor] = own
     return roots
@@ -150,12 +150,17 @@ class _Scheduler:
         kernel, values = Fused(sweep_shape(first)), 0
         members: set[Tensor] = set()
         touched: set[Tensor] = set()
+        helped: set[Tensor] = set()
         candidates = [first]
         for root in candidates:
             own = self._roots[root]
             if root in members or not is_fusable(root) or sweep_shape(root) != kernel.shape:
                 continue
-            if not self._waiting[root] <= members or not own.far.isdisjoint(members):
+            missing = self._waiting[root] - members
+            if missing and missing <= own.near - own.far and root not in helped and len(helped) < _MOST_STREAMS:
+                helped.add(root)  # if these join, it can too
+                candidates += t.in_order(missing)
+            if missing or not own.far.isdisjoint(members):
                 continue
             if root in self._late and first not in self._late and self._risks:
                 continue  # it could not be stored in place, since a check might yet fail

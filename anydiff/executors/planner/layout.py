@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import singledispatchmethod
 
 import numpy as np
@@ -24,11 +24,12 @@ from anydiff.executors.planner.strides import memory_order, preferred_order, res
 from anydiff.executors.planner.tensors import Block, Tensor, View
 from anydiff.ir.forms import IndexMap
 
+_SHORT_ROW = 64
 _MOST_NESTED = 100  # assemblies inside each other: finding a place recurses through them
 
 
 def lay_out(inputs: Sequence[t.Input], block: Block, job: Job, vector_bytes: int) -> p.Plan:
-    layout = _Layout(vector_bytes)
+    layout = _Layout(vector_bytes, job.steady_inputs)
     for index, tensor in enumerate(inputs):
         layout.places[tensor] = dense(Buffer("input", tensor.dtype, tensor.size, index), tensor.shape)
     for index, output in enumerate(block.outputs[: job.result_count]):
@@ -43,9 +44,9 @@ def _temporary(tensor: Tensor, order: Sequence[int] | None = None) -> Strided:
 
 
 class _Layout:
-    def __init__(self, vector_bytes: int) -> None:
+    def __init__(self, vector_bytes: int, steady_inputs: Container[int]) -> None:
         self.places: dict[Tensor, Strided] = {}
-        self._vector_bytes = vector_bytes
+        self._vector_bytes, self._steady_inputs = vector_bytes, steady_inputs
         self._homes: dict[Tensor, tuple[t.Assembly, IndexMap]] = {}  # of tensors made inside an assembly
         self._nesting: Counter[Tensor] = Counter()
         self._launches: list[Launch] = []
@@ -121,7 +122,7 @@ class _Layout:
         place = self.places[assembly]
         zero = Buffer("constant", assembly.dtype, 1, array=np.zeros((), assembly.dtype))
         whole = assembly.whole.walks
-        for shape, starts in _gaps(assembly):
+        for shape, starts in _gaps(assembly, memory_order(place)):
             source = Strided(zero, 0, shape, (0,) * len(shape))
             self._launches.append(
                 sweeps.copy(source, through(place, shape, whole, starts), memory_order(place), assembly)
@@ -199,13 +200,19 @@ class _Layout:
     @_emit.register
     def _product(self, tensor: t.Product) -> None:
         rank, fixed = len(tensor.shape), self._fixed_place(tensor)
-        first, second = (self._locate(view) for view in tensor.operands)
         lanes = self._vector_bytes // tensor.dtype.itemsize
-        a, b = min(
-            (first, second), (second, first), key=lambda pair: _product_cost(pair[0], pair[1], rank, fixed, lanes)
-        )
-        columns = memory_order(fixed or b, [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]])
+
+        def cost(views: Sequence[View]) -> float:
+            a, b = map(self._locate, views)
+            is_steady = b.buffer.kind == "input" and b.buffer.index in self._steady_inputs
+            return _product_cost(a, b, rank, fixed, lanes, is_steady or views[1].base.scope is not tensor.scope)
+
+        a, b = map(self._locate, min(tensor.operands, tensor.operands[::-1], key=cost))
         rows = [dim for dim in range(rank) if not b.strides[dim]]
+        columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
+        # Packing in another order than memory's is slow, but with many rows the result's readers matter more.
+        if fixed or math.prod(a.shape[dim] for dim in rows) < math.prod(a.shape[rank:]):
+            columns = memory_order(fixed or b, columns)
         batch = [dim for dim in range(rank) if a.strides[dim] and b.strides[dim]]
         others = [dim for dim in range(rank) if dim not in columns]
         place = self._place(tensor, others + columns)
@@ -274,7 +281,7 @@ class _Layout:
         self._add(p.Branch, choice, [self._locate(choice.operands[0])], results, blocks)
 
 
-def _gaps(assembly: t.Assembly) -> Iterator[tuple[tuple[int, ...], list[int]]]:
+def _gaps(assembly: t.Assembly, order: Sequence[int]) -> Iterator[tuple[tuple[int, ...], list[int]]]:
     """Boxes, as (shape, starts), that hold all that the pieces leave uncovered."""
     pieces, shape = assembly.operands[: len(assembly.maps)], list(assembly.shape)
     if sum(piece.size for piece in pieces) == assembly.size:
@@ -285,7 +292,12 @@ def _gaps(assembly: t.Assembly) -> Iterator[tuple[tuple[int, ...], list[int]]]:
         yield assembly.shape, starts
         return
     extents = {walk[0]: size for walk, size in zip(walks, pieces[0].shape, strict=True)}
-    for axis, first in enumerate(assembly.maps[0].starts):
+    last = max(place for place, axis in enumerate(order) if extents.get(axis, 1) < shape[axis])
+    if math.prod(shape[axis] for axis in order[last:]) <= _SHORT_ROW:  # one pass is quicker than many slivers
+        yield assembly.shape, starts
+        return
+    for axis in order:
+        first = assembly.maps[0].starts[axis]
         end = first + extents.get(axis, 1)
         for low, high in ((0, first), (end, shape[axis])):
             shape[axis], starts[axis] = high - low, low
@@ -294,7 +306,7 @@ def _gaps(assembly: t.Assembly) -> Iterator[tuple[tuple[int, ...], list[int]]]:
         shape[axis], starts[axis] = end - first, first
 
 
-def _product_cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int) -> float:
+def _product_cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int, is_packed_once: bool) -> float:
     """Cycles for each batch item, roughly, if vectors run along `b`'s own dims and `a`'s elements are broadcast."""
     columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
     rows = math.prod(a.shape[dim] for dim in range(rank) if not b.strides[dim])
@@ -305,4 +317,4 @@ def _product_cost(a: Strided, b: Strided, rank: int, target: Strided | None, lan
     packing = width * depth * (2 / lanes if along else 6 / lanes if across else 1.5)
     # A result in an unexpected order is paid for by whatever reads it next.
     in_order = any(target.strides[dim] == 1 for dim in columns) if target else rank - 1 in columns
-    return arithmetic + packing + (0 if in_order else 2 * rows * width)
+    return arithmetic + packing * (not is_packed_once) + (0 if in_order else 2 * rows * width)

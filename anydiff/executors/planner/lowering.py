@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
-from anydiff.executors.planner import contractions
+from anydiff.executors.planner import contractions, hoisting
 from anydiff.executors.planner import tensors as t
 from anydiff.executors.planner.algebra import Algebra
 from anydiff.executors.planner.tensors import Block, Extents, Scope, View, shaped, squeeze
@@ -238,10 +238,38 @@ class _Lowering:
         with self._inner_scope():
             carries, carried = self._stand_ins([view.shape for view in first], first)
             items, taken = self._stand_ins([view.shape[1:] for view in sequences], sequences)
-            body = self.block(self.program(step.bodies[0], constants + carried + taken))
-        inputs = (*self._own_copies(first), *sequences, *_captured(body))
+            results = self.program(step.bodies[0], constants + carried + taken)
+            sums = hoisting.summed_terms(carried, results, list(self._checks.values()), sum(v.size for v in taken))
+            kept = [n for n in range(len(results)) if n not in sums]
+            stacked = {
+                view.base: n for n, view in enumerate(results) if n >= len(first) and view.permutation is not None
+            }
+            needed = [view.base for terms in sums.values() for term in terms for view in term.base.operands]
+            for tensor in (x for x in needed if x.scope is self.algebra.scope and x not in items and x not in stacked):
+                stacked[tensor] = len(results)
+                kept.append(len(results))
+                results, types = [*results, tensor.whole], [*types, (tensor.dtype, (trips, *tensor.shape))]
+            body = self.block([results[n] for n in kept])
+        carries, starts = [carries[n] for n in kept if n < len(first)], [first[n] for n in kept if n < len(first)]
+        inputs = (*self._own_copies(starts), *sequences, *_captured(body))
         loop = t.Repeat((), dtypes.bool_, inputs, [carries], items, body, None, trips, reverse)
-        return self._results(self.algebra.fresh(loop, pinned=True), types)
+        found = dict(
+            zip(kept, self._results(self.algebra.fresh(loop, pinned=True), [types[n] for n in kept]), strict=True)
+        )
+
+        def stack_of(tensor: t.Tensor) -> View:
+            if tensor.scope is not body.scope:
+                return tensor.whole.broadcast((trips, *tensor.shape))
+            if tensor in items:
+                stack, item = sequences[items.index(tensor)], taken[items.index(tensor)]
+            else:
+                stack, item = found[stacked[tensor]], results[stacked[tensor]]
+            return stack.select([0, *(dim + 1 for dim in item.permutation or ())])
+
+        for n, terms in sums.items():
+            totals = [hoisting.over_trips(self.algebra, term, trips, stack_of) for term in terms]
+            found[n] = self.algebra.combine("add", [first[n], *totals])
+        return [found[n] for n in range(len(step.outputs))]
 
     def _while(self, step: Step, operands: list[View], types: Any) -> list[View]:
         algebra = self.algebra

@@ -6,14 +6,15 @@ import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 
-from anydiff.executors.planner.plan import Buffer, Launch, Loop, Plan
+from anydiff.executors.planner.plan import Buffer, Launch, Loop
 
 ALIGNMENT = 64
 
 
-def allocate(plan: Plan) -> None:
-    lives = _Lives()
-    lives.visit(plan.launches)
+def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buffer], int]:
+    """Give an offset to each buffer of this kind. Returns them, and the bytes that they need."""
+    lives = _Lives(kind)
+    lives.visit(launches)
     ending: dict[int, list[Buffer]] = defaultdict(list)
     arena, freed_before = _Arena(), 0
     for buffer, (first, last) in lives.spans.items():  # in order of first use
@@ -23,7 +24,7 @@ def allocate(plan: Plan) -> None:
         freed_before = first
         buffer.offset = arena.take(_rounded(buffer))
         ending[last].append(buffer)
-    plan.buffers, plan.arena_bytes = list(lives.spans), arena.size
+    return list(lives.spans), arena.size
 
 
 def _rounded(buffer: Buffer) -> int:
@@ -32,17 +33,18 @@ def _rounded(buffer: Buffer) -> int:
 
 
 class _Lives:
-    def __init__(self) -> None:
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
         self.spans: dict[Buffer, tuple[int, int]] = {}
         self._now = 0
 
     def visit(self, launches: Sequence[Launch]) -> set[Buffer]:
-        """Returns the arena buffers that the launches use."""
+        """Returns the buffers that the launches use."""
         used: set[Buffer] = set()
         for launch in launches:
             began = self._now = self._now + 1
             places = launch.reads + launch.writes
-            own = [place.buffer.storage for place in places if place.buffer.storage.kind == "arena"]
+            own = [place.buffer.storage for place in places if place.buffer.storage.kind == self._kind]
             self._touch(own)
             inner = set().union(*map(self.visit, launch.blocks))
             if isinstance(launch, Loop):  # what comes from before a loop is needed again on its next trip

@@ -15,15 +15,18 @@ from anydiff.ir.forms import Combiner
 
 @dataclass(eq=False)
 class Buffer:
-    """`index` numbers inputs and outputs. A "window" moves over `parent`, and a "counter" holds its own addresses."""
+    """`index` numbers inputs and outputs. A "window" moves over `parent`, and a "counter" holds its own addresses.
 
-    kind: Literal["arena", "input", "output", "constant", "window", "counter"]
+    Each thread has a "private" buffer to itself.
+    """
+
+    kind: Literal["arena", "input", "output", "constant", "window", "counter", "private"]
     dtype: DType
     size: int
     index: int = 0
     array: Any = None  # of a constant
     parent: Buffer | None = None  # of a window, or of an arena buffer that is written over another in place
-    offset: int = 0  # in the arena, in bytes
+    offset: int = 0  # in the arena or a thread's own memory, in bytes
 
     @property
     def nbytes(self) -> int:
@@ -191,6 +194,20 @@ class Loop(Launch):
 
 
 @dataclass(eq=False)
+class Strips(Launch):
+    """`count` runs of `body`, in any order or at once. `last`, unless it is empty, is for a shorter last one."""
+
+    windows: list[Window]
+    body: list[Launch]
+    last: list[Launch]
+    count: int
+
+    @property
+    def blocks(self) -> Sequence[list[Launch]]:
+        return self.body, self.last
+
+
+@dataclass(eq=False)
 class Branch(Launch):
     """The first block if `reads[0]` is true, else the second."""
 
@@ -206,6 +223,7 @@ class Plan:
     launches: list[Launch]
     buffers: list[Buffer] = field(default_factory=list)  # those in the arena
     arena_bytes: int = 0
+    preparation: list[Launch] = field(default_factory=list)  # to be run first if a stored value has changed
 
 
 def all_launches(launches: Sequence[Launch]) -> Iterator[Launch]:

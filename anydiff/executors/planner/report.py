@@ -30,14 +30,14 @@ def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: st
         texts = (
             f"t{numbers[b]}" if b in numbers else f"{labels[b.kind]}{b.index}"
             for b in buffers
-            if b.kind not in ("constant", "counter")
+            if b.kind not in ("constant", "counter", "private")
         )
         return " ".join(dict.fromkeys(texts))
 
     for launch in launches:
         kind, extent = describe(launch)
         yield indent + kind, extent, names(launch.reads), names(launch.writes), list_names(owners(launch))
-        for block in launch.blocks:
+        for block in [launch.body] if isinstance(launch, p.Strips) else launch.blocks:
             yield from _rows(block, numbers, indent + "  ")
 
 
@@ -59,6 +59,8 @@ def describe(launch: p.Launch) -> tuple[str, str]:
         return "product", f"{batch} x " * (batch > 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
     if isinstance(launch, p.Loop):
         return ("scan", f"{launch.trips} trips") if launch.flag is None else ("while", "")
+    if isinstance(launch, p.Strips):
+        return "strips", f"{launch.count} of them"
     if isinstance(launch, p.Interpret):
         return f"{launch.step.node.op.name} in Python", ""
     return type(launch).__name__.lower(), show(launch.reads[0].shape)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from anydiff.executors.planner.plan import Strided
 from anydiff.executors.planner.tensors import Walk
 
-_LONG = 32
+_SHORT, _LONG = 6, 32
 
 
 def through(place: Strided, shape: Sequence[int], walks: Sequence[Walk], starts: Sequence[int]) -> Strided:
@@ -73,10 +73,11 @@ def preferred_order(places: Sequence[Strided], rank: int) -> list[int]:
     return list(votes.most_common(1)[0][0]) if votes else list(range(rank))
 
 
-def with_long_inner_dim(shape: Sequence[int]) -> list[int]:
-    """The dims in order, unless the last is too short to fill a vector and a long one can take its place."""
+def with_long_inner_dim(places: Sequence[Strided]) -> list[int]:
+    """The dims in order, unless the last is very short, and a long one that takes short steps can take its place."""
+    shape = places[0].shape
     order = list(range(len(shape)))
-    long = [dim for dim in order if shape[dim] >= _LONG]
-    if long and shape[-1] < 16 and shape[-1] != 8:
+    long = [dim for dim in order if shape[dim] >= _LONG and all(abs(p.strides[dim]) <= _LONG for p in places)]
+    if long and shape[-1] < _SHORT:
         order.append(order.pop(long[-1]))
     return order

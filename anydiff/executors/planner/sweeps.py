@@ -61,7 +61,7 @@ class SweepBuilder:
     def finish(self, order: Sequence[int], reduced: Container[int] = (), *, scatters: bool = False) -> Sweep:
         flags = [dim in reduced for dim in order]
         places, kept = coalesce([place.select(order) for place in self.reads + self._writes], flags)
-        order = range(len(kept)) if scatters else with_long_inner_dim(places[0].shape)
+        order = range(len(kept)) if scatters else with_long_inner_dim(places)
         places, count = [place.select(order) for place in places], len(self.reads)
         return Sweep(
             list(self._origins),

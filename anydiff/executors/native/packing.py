@@ -1,0 +1,132 @@
+"""Packing a product's second operand ahead of it: once for a loop, for several products, or for many runs."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
+
+from anydiff._storage import aligned_empty
+from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing, panel_width, step_in_place
+from anydiff.executors.native.toolchain import Target, physical_memory
+from anydiff.executors.planner import plan as p
+
+_MOST_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used
+_NEARBY = 400  # launches, within which a packed operand is kept for another product
+_SHARE_OF_MEMORY = 8
+
+
+class Kept:
+    """Packed weights, which the plans of one job share."""
+
+    def __init__(self) -> None:
+        self._buffers = weakref.WeakValueDictionary[Hashable, p.Buffer]()
+        self._bytes = 0
+
+    def buffer(self, key: Hashable, like: p.Buffer) -> p.Buffer | None:
+        """None if they take too much memory already."""
+        found = self._buffers.get(key)
+        if found is None and self._bytes + like.nbytes <= physical_memory() // _SHARE_OF_MEMORY:
+            array = aligned_empty((like.size,), like.dtype)
+            found = self._buffers[key] = p.Buffer("constant", like.dtype, like.size, array=array)
+            self._bytes += like.nbytes
+            weakref.finalize(found, Kept._release, weakref.ref(self), like.nbytes)
+        return found
+
+    @staticmethod
+    def _release(owner: weakref.ref[Kept], size: int) -> None:
+        if (kept := owner()) is not None:
+            kept._bytes -= size
+
+
+def pack_ahead(plan: p.Plan, target: Target, steady_inputs: Container[int], kept: Kept) -> None:
+    packer = _Packer(target, steady_inputs, kept, plan.launches)
+    plan.launches, plan.preparation = packer.block(plan.launches), list(packer.preparation.values())
+
+
+def _key(product: p.Contraction) -> tuple[Any, ...]:
+    b = product.reads[1]
+    return b.buffer, b.offset, *(b.select(dims)[2:] for dims in (product.batch, product.columns, product.inner))
+
+
+class _Packer:
+    def __init__(self, target: Target, steady_inputs: Container[int], kept: Kept, launches: Sequence[p.Launch]) -> None:
+        self._target, self._steady_inputs, self._kept = target, steady_inputs, kept
+        self._uses = Counter(_key(launch) for launch in p.all_launches(launches) if isinstance(launch, p.Contraction))
+        self.preparation: dict[p.Buffer, p.Launch] = {}
+
+    def block(self, launches: Sequence[p.Launch]) -> list[p.Launch]:
+        result: list[p.Launch] = []
+        packed: dict[p.Buffer, dict[Hashable, tuple[p.Buffer, int]]] = {}  # by the storage that they were made from
+
+        def visit(launch: p.Launch, changing: Container[p.Buffer], repeats: bool) -> p.Launch:
+            for block in launch.blocks:
+                if isinstance(launch, p.Loop | p.Strips):
+                    block[:] = [visit(inner, changing, True) for inner in block]
+                else:
+                    block[:] = self.block(block)
+            if type(launch) is not p.Contraction or step_in_place(launch, self._target):
+                return launch
+            source, panels, key = launch.reads[1].buffer, self._panels(launch), _key(launch)
+            if (lasting := self._lasting(launch, panels)) is not None:
+                return _using(launch, lasting)
+            if repeats and (source.storage in changing or _moves(source)):
+                return launch
+            if panels.nbytes > _MOST_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
+                return launch
+            known = packed.setdefault(source.storage, {})
+            if key in known and len(result) - known[key][1] < _NEARBY:
+                panels = known[key][0]
+            else:
+                result.append(_packing(launch, panels))
+            known[key] = panels, len(result)
+            return _using(launch, panels)
+
+        for launch in launches:
+            written = {place.buffer.storage for inner in p.all_launches([launch]) for place in inner.writes}
+            result.append(visit(launch, written, False))
+            for storage in written:
+                packed.pop(storage, None)
+        return result
+
+    def _panels(self, product: p.Contraction) -> p.Buffer:
+        width = panel_width(product, self._target)
+        batches, n, k = map(product.extent, (product.batch, product.columns, product.inner))
+        return p.Buffer("arena", product.reads[1].dtype, batches * -(-n // width) * width * k)
+
+    def _lasting(self, product: p.Contraction, panels: p.Buffer) -> p.Buffer | None:
+        source = product.reads[1].buffer
+        if source.kind != "input" or source.index not in self._steady_inputs:
+            return None
+        if product.extent(product.rows) > FEW_ROWS or panels.size > 2 * source.size:  # not worth the memory
+            return None
+        buffer = self._kept.buffer((source.index, *_key(product)[1:]), panels)
+        if buffer is not None:
+            self.preparation.setdefault(buffer, _packing(product, buffer))
+        return buffer
+
+
+def _moves(buffer: p.Buffer) -> bool:
+    return buffer.kind == "window" or (buffer.parent is not None and _moves(buffer.parent))
+
+
+def _is_tall(product: p.Contraction) -> bool:
+    """Then threads share out its rows, and each would pack all of the operand."""
+    batches, m, n, k = map(product.extent, (product.batch, product.rows, product.columns, product.inner))
+    return batches == 1 and m >= 2 * n and m >= k and n * k >= 8192
+
+
+def _in_panels(product: p.Contraction, panels: p.Buffer) -> p.Strided:
+    shape, count = product.reads[1].shape, len(product.batch)
+    strides = p.dense(panels, (*shape[:count], panels.size // product.extent(product.batch))).strides[:count]
+    return p.Strided(panels, 0, shape, strides + (0,) * (len(shape) - count))
+
+
+def _packing(product: p.Contraction, panels: p.Buffer) -> Packing:
+    return Packing(product.origins, [product.reads[1]], [_in_panels(product, panels)], product)
+
+
+def _using(product: p.Contraction, panels: p.Buffer) -> PackedProduct:
+    reads, groups = [product.reads[0], _in_panels(product, panels)], (product.batch, product.rows, product.columns)
+    return PackedProduct(product.origins, reads, product.writes, *groups, product.inner)

@@ -1,0 +1,48 @@
+/* One panel of a product, in tiles of ROWS rows and VECTORS vectors that stay in registers. A is read in place, an
+   element at a time. The includer defines KERNEL, NAME(x), T, LANES, ROWS and VECTORS. */
+
+#define V NAME(vector)
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
+typedef T V __attribute__((vector_size(LANES * sizeof(T))));
+AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
+
+/* `most` is a constant. Rows from `height` on repeat the first, and are not stored. */
+AD_INLINE const char *NAME(tile)(const ad_panel *p, int64_t first, int64_t height, int most, const char *ahead) {
+  const T *rows[ROWS], *b = p->b;
+  V sums[ROWS][VECTORS];
+  EACH(i, most) {
+    rows[i] = (const T *)p->a + p->a_rows[first + (i < height ? i : 0)];
+    EACH(j, VECTORS) sums[i][j] = (V){0};
+  }
+  for (const int64_t *inner = p->a_inner, *end = inner + p->depth; inner < end; inner++, b += p->b_step) {
+    int64_t at = *inner;
+    V columns[VECTORS];
+    EACH(j, VECTORS) columns[j] = NAME(load)(b + j * LANES, LANES);
+    if (VECTORS > 2) __builtin_prefetch(ahead, 0, 2), ahead += p->ahead_step; /* taller tiles have no register for it */
+    EACH(i, most) {
+      T element = rows[i][at];
+      EACH(j, VECTORS) sums[i][j] += element * columns[j];
+    }
+  }
+  const int64_t last_lanes = p->last_lanes, adds = p->adds, *c_rows = p->c_rows + first;
+  T *starts[VECTORS];
+  EACH(j, VECTORS) starts[j] = (T *)p->c + p->c_columns[j * LANES];
+  EACH(i, most) if (i < height) {
+    int64_t row = c_rows[i];
+    if (adds) EACH(j, VECTORS) sums[i][j] += NAME(load)(starts[j] + row, j < VECTORS - 1 ? LANES : last_lanes);
+    EACH(j, VECTORS) NAME(store)(starts[j] + row, sums[i][j], j < VECTORS - 1 ? LANES : last_lanes);
+  }
+  return ahead;
+}
+
+void KERNEL(const ad_panel *p) {
+  enum { FEW = (ROWS + 1) / 3 };
+  const char *ahead = p->ahead;
+  int64_t first = 0;
+  for (; p->height - first > 2 * FEW; first += ROWS) ahead = NAME(tile)(p, first, p->height - first, ROWS, ahead);
+  if (p->height - first > FEW) NAME(tile)(p, first, p->height - first, 2 * FEW, ahead);
+  else if (p->height > first) NAME(tile)(p, first, p->height - first, FEW, ahead);
+}
+
+#undef V
+#undef EACH

@@ -1,0 +1,166 @@
+"""Strips, hoisting, packing and vector code: that each is used where it should be, and changes no result."""
+
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import anydiff as ad
+from anydiff._op_checking import check_executors_agree
+from anydiff.executors.native import toolchain
+from anydiff.executors.planner import cuts, strips
+from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
+
+
+def weight(sd, *shape, dtype="float32"):
+    return sd.var(f"w{len(sd.variables())}", shape=shape, dtype=dtype, init=ad.init.Normal(0, shape[0] ** -0.5))
+
+
+def kinds(function, feeds=None):
+    """The plan's kernels, indented as they are nested."""
+    lines = function.explain(feeds).split("\n\n")[0].splitlines()[1:]
+    return [" " * (len(line) - len(line.lstrip())) + line.split()[0] for line in lines]
+
+
+def strips_everywhere(patch):
+    patch.setattr(cuts, "LEAST_UNITS", 2)
+    patch.setattr(cuts, "LEAST_RUN", 0)
+    for name, value in {"_LEAST_BYTES": 0, "_LEAST_LOOP_BYTES": 0, "_LEAST_ROWS": 1, "_FEWEST_STRIPS": 2}.items():
+        patch.setattr(strips, name, value)
+    patch.setattr(strips, "_STRIPS_OF_A_TOTAL", 0)
+    patch.setattr(strips, "_LEAST_LOOP_ROWS", 1)
+
+
+@for_random_seeds(4)
+def test_random_graphs_in_strips(seed):
+    with pytest.MonkeyPatch.context() as patch:
+        strips_everywhere(patch)
+        compare_outputs(seed, seed % 2, steps=(16, 8)[seed % 2])
+
+
+def random_network(sd, seed):
+    """Layers that mostly keep rows apart, among some that mix them in ways that are easy to miss."""
+    choose, nn = random.Random(seed).choice, sd.nn
+    rows, width, dtype = choose((16, 34, 51, 96, 131)), choose((3, 8, 17, 32, 70)), choose(("float32", "float64"))
+
+    def new(*shape):
+        return weight(sd, *shape, dtype=dtype)
+
+    def loop(x, mix):
+        w, bias, reverse = new(width, width), new(width), choose((False, True))
+        items = x * new(3, 1, 1)
+        last, ys = sd.scan(
+            lambda h, item: (y := sd.math.tanh(mix(h) @ w + item + bias), y * h), x, items, reverse=reverse
+        )
+        return last + ys.mean(0)
+
+    mixers = [
+        lambda x: x,
+        lambda x: x,
+        lambda x: sd.flip(x, 0),
+        lambda x: sd.flip(x, 1),
+        lambda x: sd.roll(x, 1, 0),
+        lambda x: x - x.mean(0),
+        lambda x: x + x[0],
+        lambda x: x[np.arange(rows) ** 2 % rows],
+        lambda x: x.T.reshape(x.shape),
+        lambda x: x + sd.arange(rows).astype(dtype)[:, None] / rows,
+    ]
+    layers = [
+        lambda x: sd.math.tanh(x @ new(width, width) + new(width)),
+        lambda x: nn.gelu((new(width, width) @ x.T).T),
+        lambda x: nn.layer_norm(x + new(1, width), new(width), new(width)),
+        lambda x: nn.softmax(x) + x,
+        lambda x: sd.concat([x[:, 1:] * 2, sd.math.sin(x[:, :1])], 1),
+        lambda x: nn.dropout(x, training=True),
+        lambda x: loop(x, choose(mixers)),
+        lambda x: sd.rnn.gru(x * new(4, 1, 1), new(3 * width, width), new(3 * width, width), None, new(3 * width))[1],
+    ]
+    x = new(rows, width) * rows**0.5
+    for _ in range(4):
+        x = choose(mixers + layers * 2)(x)
+    return [x, *sd.grad(sd.math.sin(x), sd.variables("variable"))], dtype
+
+
+@for_random_seeds(5)
+def test_random_networks_in_strips(seed):
+    def run(executor):
+        sd = ad.Graph(seed, executor)
+        outputs, dtype = random_network(sd, seed)
+        return sd.output({}, outputs), dtype
+
+    with pytest.MonkeyPatch.context() as patch:
+        strips_everywhere(patch)
+        assert_close(run("native")[0], *run("numpy"))
+
+
+def test_a_head_and_its_gradients_share_one_pass_over_the_rows():
+    sd = ad.Graph(0, "native")
+    x, w, bias = weight(sd, 2003, 300), weight(sd, 300, 5), weight(sd, 5)
+    outputs = sd.grad(sd.nn.log_softmax(sd.math.tanh(x) @ w + bias)[:, 0], [w, bias])
+    found = kinds(sd.compile(outputs))
+    assert found.count("strips") == 1 and found.count("  product") == 2 and "product" not in found
+    check_executors_agree(sd, outputs, None)
+
+
+def lstm_gradients():
+    sd = ad.Graph(0, "native")
+    weights = weight(sd, 44, 5), weight(sd, 44, 11)
+    y = sd.rnn.lstm(weight(sd, 20, 37, 5), *weights)[0]
+    return sd, sd.grad(sd.nn.layer_norm(y.reshape(-1, 11) @ weight(sd, 11, 200))[:, 0], weights)
+
+
+def test_threads_share_a_scans_rows_and_its_weight_gradient_is_one_product():
+    sd, gradients = lstm_gradients()
+    found = kinds(sd.compile(gradients))
+    # One forward. Backward, one to compute the gates again and one for the state's gradient.
+    assert found.count("  scan") == 2 and found.count("    product") == 3
+    check_executors_agree(sd, gradients, None)
+
+
+def test_the_bits_of_strips_do_not_depend_on_the_threads(monkeypatch):
+    results = []
+    for threads in (1, 2, 3, 7):
+        monkeypatch.setattr(toolchain, "thread_count", lambda threads=threads: threads)
+        sd, gradients = lstm_gradients()
+        results.append(b"".join(array.tobytes() for array in sd.output({}, gradients).values()))
+    assert len(set(results)) == 1
+
+
+def test_a_sum_that_the_loop_reads_stays_in_it(sd):
+    a, b = weight(sd, 6, 4, 3), weight(sd, 6, 3, 4)
+    last, seen = sd.scan(lambda total, item: (total + item[0] @ item[1], total), sd.ones((4, 4)), (a, b))
+    totals = 1 + np.cumsum(a.value @ b.value, 0)
+    assert_allclose(last.eval(), totals[-1], atol=1e-5)
+    assert_allclose(sd.output({}, last, seen)[seen][1:], totals[:-1], atol=1e-5)
+
+
+def test_packed_weights_follow_every_change():
+    sd = ad.Graph(0, "native")
+    x, w = sd.placeholder("x", (None, 70)), weight(sd, 70, 90)
+    f, step = sd.compile(y := x @ w), sd.train_step((w**2).sum(), ad.Sgd(0.25))
+    changes = [lambda: None, step, lambda: sd.set_values({w: w.value + 1}), lambda: step.profile(None, 1), step]
+    for change in changes:
+        change()
+        for rows in (20, 33):
+            assert_allclose(f({x: np.eye(rows, 70)})[y], w.value[:rows], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt", "sign", "isfinite"])
+def test_vectors_and_scalars_give_the_same_bits(name):
+    values = np.arange(0, 2**32, 40_009).astype("uint32").view("float32")
+    sd = ad.Graph(executor="native")
+    x = sd.placeholder("x", (None,))
+    function = getattr(sd.math, name)
+    # A strided loop is left to the compiler.
+    assert_array_equal(function(x).eval({x: values}), function(x[::2]).eval({x: values.repeat(2)}))
+
+
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_half_powers_keep_the_special_values_of_pow(sd, exponent):
+    values = np.float32([-np.inf, -1, -0.0, 0, 4, np.inf, np.nan])
+    expected = (
+        [np.inf, np.nan, 0, 0, 2, np.inf, np.nan] if exponent > 0 else [0, np.nan, np.inf, np.inf, 0.5, 0, np.nan]
+    )
+    assert_array_equal((sd.var("x", values) ** exponent).eval(), expected)
