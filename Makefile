@@ -2,7 +2,7 @@
 PYTHON ?= python3
 CUDA ?= 12
 
-.PHONY: demo test test-torch test-mpi test-cuda test-gpu lint bench bench-gpu examples fine-tune generate clean
+.PHONY: demo test test-torch test-mpi test-cuda test-gpu lint bench bench-costs bench-gpu examples fine-tune generate clean
 .PRECIOUS: .venv/%/ready
 
 .venv/%/ready: pyproject.toml
@@ -56,6 +56,9 @@ lint: .venv/lint/ready
 
 bench: .venv/bench/ready
 	.venv/bench/bin/python -m benchmarks $(ARGS)
+
+bench-costs: .venv/bench/ready
+	.venv/bench/bin/python -m benchmarks.costs $(ARGS)
 
 bench-gpu: .venv/bench-gpu/ready
 	.venv/bench-gpu/bin/python -m benchmarks --device gpu $(ARGS)

@@ -36,7 +36,7 @@ def read_feeds(sd: Builder, feeds: Any, may_stay_on_gpu: bool = False) -> dict[V
             placeholder = find_placeholder(sd, key)
         if placeholder in arrays:
             raise about(placeholder, "it is fed twice, by name and as a variable")
-        if type(value) is not np.ndarray or value.dtype != placeholder.dtype or not value.flags.carray:
+        if type(value) is not np.ndarray or value.dtype != placeholder._type.dtype or not value.flags.carray:
             on_gpu = _kept_on_gpu(value, placeholder.dtype) if may_stay_on_gpu else None
             value = _converted(placeholder, value) if on_gpu is None else on_gpu
         arrays[placeholder] = value

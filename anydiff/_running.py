@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED_SHAPES = 256
 _ASSUMED_SIZE = 32
+_SHAPE, _NAME, _SERIAL = map(operator.attrgetter, ("shape", "_name", "_serial"))
 
 
 class Results(dict[Any, NDArray]):
@@ -99,7 +101,7 @@ class Runner:
         arrays = read_feeds(sd, feeds, is_on_gpu)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
-        results: list[Any] = self._lock(self._run, executable, [arrays[p] for p in self._placeholders], sizes)
+        results: list[Any] = self._lock(self._run, executable, [*map(arrays.get, self._placeholders)], sizes)
         return [result.get() for result in results] if is_on_gpu and not on_device else results
 
     def _run(self, executable: Executable, fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
@@ -115,11 +117,7 @@ class Runner:
             self._sd._gpu.mirror.mark((self._job.stored[place] for place in self._job.updated), "host")
 
     def _prepared(self, arrays: Mapping[Variable, NDArray]) -> tuple[Executable, Bindings]:
-        key = (
-            self._sd._executor,
-            self._sd.tf32,
-            *[(placeholder._serial, array.shape) for placeholder, array in arrays.items()],
-        )
+        key = self._sd._executor, self._sd.tf32, *map(_SERIAL, arrays), *map(_SHAPE, arrays.values())
         prepared = self._by_shapes.get(key)
         if prepared is None:
             require_fed(self._placeholders, arrays)
@@ -183,7 +181,7 @@ class CompiledFunction:
         self._runner = Runner(sd, outputs, training=training, eager=True)
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:
-        return Results(zip([output._name for output in self._outputs], self._runner(feeds, on_device), strict=True))
+        return Results(zip(map(_NAME, self._outputs), self._runner(feeds, on_device)))  # noqa: B905 (a keyword is slow)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
         return deepcopy(self._runner._sd, memo).compile(deepcopy(self._outputs, memo), training=self._training)

@@ -24,7 +24,8 @@ FRAMEWORKS = {
     "jax": ("benchmarks.with_jax", "JaxTrainer"),
 }
 _BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hold a rival to slower kernels
-_CACHES = ("ANYDIFF_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME")
+_CACHES = ("ANYDIFF_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR", "XDG_CACHE_HOME")
+_JAX = {"cpu": {"JAX_PLATFORMS": "cpu"}, "gpu": {"JAX_PLATFORMS": "cuda", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}}
 _FEWEST_STEPS = 5
 # Much longer on one batch and gradients become subnormal, whose slowness would be all that is measured.
 _MOST_STEPS = 300
@@ -37,17 +38,26 @@ class Measurement(NamedTuple):
     gradients: Arrays
 
 
-def measure(framework: str, model: str, sizes: dict[str, int], seconds: float, folder: Path) -> Measurement:
+def measure(
+    framework: str, model: str, sizes: dict[str, int], seconds: float, folder: Path, device: str = "cpu"
+) -> Measurement:
     """Compilers keep their caches in `folder`, so the first measurement there is a cold one."""
     environment = {name: value for name, value in os.environ.items() if name not in _BLAS_OVERRIDES}
-    environment |= dict.fromkeys(_CACHES, str(folder / "cache")) | {"JAX_PLATFORMS": "cpu"}
+    environment |= dict.fromkeys(_CACHES, str(folder / "cache")) | _JAX[device]
     path = folder / "measurement.npz"
-    command = [sys.executable, "-m", __name__, json.dumps([framework, model, sizes, seconds, str(path)])]
+    command = [sys.executable, "-m", __name__, json.dumps([framework, model, sizes, seconds, str(path), device])]
     subprocess.run(command, env=environment, cwd=Path(__file__).parent.parent, check=True)
     with np.load(path) as saved:
         gradients = dict(saved)
     step, first, peak = gradients.pop("figures")
     return Measurement(float(step), float(first), int(peak), gradients)
+
+
+def peak_bytes() -> int:
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would count the process that started this one
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _step_times(trainer: Trainer, seconds: float, most: int) -> list[float]:
@@ -59,9 +69,9 @@ def _step_times(trainer: Trainer, seconds: float, most: int) -> list[float]:
     return times
 
 
-def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: float, path: str) -> None:
+def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: float, path: str, device: str) -> None:
     module, name = FRAMEWORKS[framework]
-    build, problem = getattr(importlib.import_module(module), name), Problem(model, "float32", **sizes)
+    build, problem = getattr(importlib.import_module(module), name), Problem(model, "float32", device, **sizes)
     start = time.perf_counter()
     trainer = build(problem)
     trainer.step()
@@ -69,8 +79,7 @@ def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: fl
     gradients = first_gradients(trainer)
     _step_times(trainer, seconds / 4, _MOST_STEPS // 4)  # warm-up
     step = statistics.median(_step_times(trainer, seconds, _MOST_STEPS))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    np.savez(path, allow_pickle=False, figures=[step, first_result, peak], **gradients)
+    np.savez(path, allow_pickle=False, figures=[step, first_result, peak_bytes()], **gradients)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,16 @@ SMALL_SIZES = {
     "resnet": {"batch": 3, "side": 9, "width": 3, "classes": 5},
     "transformer": {"batch": 3, "length": 5, "heads": 3, "head_size": 7, "hidden": 11},
 }
+# To show that nothing is tuned to the default sizes.
+OTHER_SIZES = {
+    "gon": {"batch": 45, "latent": 37, "width": 27},
+    "wgan_lstm": {"time": 23, "batch": 75, "features": 19, "hidden": 45},
+    "bn_tagger": {"batch": 27, "length": 101, "width": 555, "classes": 13},
+    "pinn": {"points": 1501, "width": 50},
+    "mlp": {"batch": 50, "features": 601, "first": 300, "second": 100, "classes": 7},
+    "resnet": {"batch": 21, "side": 28, "width": 24, "classes": 7},
+    "transformer": {"batch": 7, "length": 99, "heads": 5, "head_size": 44, "hidden": 777},
+}
 
 
 class Trainer(Protocol):
@@ -55,10 +65,10 @@ def first_gradients(trainer: Trainer) -> Arrays:
 
 
 class Problem:
-    """The model `name`, with any of its default sizes replaced."""
+    """The model `name`, with any of its default sizes replaced. `device` is "cpu" or "gpu"."""
 
-    def __init__(self, name: str, dtype: str = "float32", **sizes: int) -> None:
-        self.name, self.sizes = name, default_sizes(name) | sizes
+    def __init__(self, name: str, dtype: str = "float32", device: str = "cpu", **sizes: int) -> None:
+        self.name, self.device, self.sizes = name, device, default_sizes(name) | sizes
         self.weights: Arrays = {}
         self.moments: Arrays = {}
         self._dtype, self._generator = dtype, np.random.default_rng(0)

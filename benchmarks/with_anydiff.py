@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
+from typing import Any
+
 import anydiff as ad
 from anydiff import Variable
 from benchmarks import problems
@@ -11,13 +14,14 @@ from benchmarks.problems import Arrays, Problem
 class Network:
     """A problem's weights and data in one graph. The methods named after models return their losses."""
 
-    def __init__(self, problem: Problem, executor: str) -> None:
+    def __init__(self, problem: Problem, executor: str, shapes: dict[str, Any] | None = None) -> None:
         self.sd, self.sizes = ad.Graph(seed=0, executor=executor), problem.sizes
         for name, value in problem.weights.items():
             self.sd.var(name, value)
         for name, value in problem.moments.items():
             self.sd.state(name, value)
-        data = {name: self.sd.placeholder(name, array.shape, array.dtype) for name, array in problem.data.items()}
+        shapes = shapes or {name: array.shape for name, array in problem.data.items()}
+        data = {name: self.sd.placeholder(name, shapes[name], array.dtype) for name, array in problem.data.items()}
         self.loss: Variable = getattr(self, problem.name)(**data)
 
     def affine(self, layer: str) -> tuple[Variable, Variable]:
@@ -101,12 +105,14 @@ class Network:
 
 class AnydiffTrainer:
     def __init__(self, problem: Problem, executor: str = "auto") -> None:
-        network = Network(problem, executor)
-        self._problem, self._sd = problem, network.sd
+        network = Network(problem, "cupy" if problem.device == "gpu" else executor)
+        self._problem, self._sd, self._data = problem, network.sd, problem.data
+        if problem.device == "gpu":
+            self._data = {name: importlib.import_module("cupy").asarray(array) for name, array in problem.data.items()}
         self.train_step = self._sd.train_step(network.loss, ad.Adam(problems.LEARNING_RATE), name="adam")
 
     def step(self) -> float:
-        return self.train_step(self._problem.data).loss
+        return self.train_step(self._data).loss
 
     def gradient_averages(self) -> Arrays:
         return {name: self._sd[f"adam/{name}/mean"].value for name in self._problem.weights}

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import problems
 from benchmarks.problems import Arrays, Problem
@@ -64,7 +67,9 @@ class Network:
         def critic(x: Tensor) -> Tensor:
             return torch.sigmoid(self.linear("score", self.lstm(self.linear("embed", x))))
 
-        gradient = self.grad(lambda x: critic(x).sum(), share * real + (1 - share) * fake)
+        # cuDNN's LSTM has no second derivative.
+        with torch.backends.cudnn.flags(enabled=False) if real.is_cuda and type(self) is Network else nullcontext():
+            gradient = self.grad(lambda x: critic(x).sum(), share * real + (1 - share) * fake)
         slope: Tensor = torch.linalg.vector_norm(gradient, dim=(0, 2))
         return critic(fake).mean() - critic(real).mean() + problems.PENALTY_WEIGHT * (slope - 1).square().mean()
 
@@ -118,7 +123,9 @@ class TraceableNetwork(Network):
 
     def laplacian(self, f: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         _, pull_back = torch.func.vjp(torch.func.grad(f), x)[:2]
-        xx, yy = (pull_back(axis.expand_as(x))[0][:, n] for n, axis in enumerate(torch.eye(2, dtype=x.dtype)))
+        xx, yy = (
+            pull_back(axis.expand_as(x))[0][:, n] for n, axis in enumerate(torch.eye(2, dtype=x.dtype, device=x.device))
+        )
         return torch.add(xx, yy)
 
     def batch_norm(self, layer: str, x: Tensor) -> Tensor:
@@ -138,22 +145,25 @@ class TraceableNetwork(Network):
         return torch.stack(outputs)
 
 
-def _tensors(arrays: Arrays, model: str) -> Tensors:
+def _tensors(arrays: Arrays, problem: Problem) -> Tensors:
     # Channels-last is the faster layout for resnet, and the slower one for gon.
-    layout = torch.channels_last if model == "resnet" else torch.contiguous_format
-    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    layout = torch.channels_last if problem.name == "resnet" else torch.contiguous_format
+    tensors = {
+        name: torch.tensor(array, device="cuda" if problem.device == "gpu" else "cpu") for name, array in arrays.items()
+    }
     return {name: t.contiguous(memory_format=layout) if t.ndim == 4 else t for name, t in tensors.items()}
 
 
 def _arrays(tensors: Tensors) -> Arrays:
-    return {name: tensor.detach().numpy().copy() for name, tensor in tensors.items()}
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in tensors.items()}
 
 
 class _TorchTrainer:
     def __init__(self, problem: Problem) -> None:
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
         self._model, self._sizes = problem.name, problem.sizes
         self._weights, self._moments, self._data = (
-            _tensors(arrays, problem.name) for arrays in (problem.weights, problem.moments, problem.data)
+            _tensors(arrays, problem) for arrays in (problem.weights, problem.moments, problem.data)
         )
 
     def running_moments(self) -> Arrays:
@@ -182,7 +192,7 @@ class CompiledTrainer(_TorchTrainer):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._means, self._squares = ({n: torch.zeros_like(w) for n, w in self._weights.items()} for _ in range(2))
-        self._count = torch.zeros((), dtype=torch.float64)
+        self._count = next(iter(self._weights.values())).new_zeros((), dtype=torch.float64)
         self._compiled = torch.compile(self._whole_step, fullgraph=True, dynamic=False)
 
     def _loss(self, weights: Tensors) -> tuple[Tensor, Tensors]:
@@ -208,3 +218,11 @@ class CompiledTrainer(_TorchTrainer):
 
     def gradient_averages(self) -> Arrays:
         return _arrays(self._means)
+
+
+def count_flops(problem: Problem) -> int:
+    """PyTorch's count for a step's matrix products and convolutions."""
+    trainer = CompiledTrainer(problem)
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # the fused kernel is not counted
+        trainer._whole_step()
+    return int(counter.get_total_flops())

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -23,20 +25,29 @@ def test_one_wrong_gradient_is_named(wrong):
 
 def fake_measurements(monkeypatch, **gradients):
     seconds = {"anydiff": iter([0.003, 0.002]), "torch": iter([0.009, 0.008]), "jax": iter([0.005, 0.006])}
+    monkeypatch.setattr(command, "peak_flops", lambda: 1e11)
+    monkeypatch.setattr(command, "step_flops", lambda *_: 5e7)
     monkeypatch.setattr(
         command, "measure", lambda name, *_: Measurement(next(seconds[name]), 1, 10**8, gradients.get(name, GRADIENTS))
     )
 
 
-def test_the_speed_up_is_over_the_fastest_rival(monkeypatch, capsys):
+def test_the_speed_up_is_over_the_fastest_rival(monkeypatch, capsys, tmp_path):
     fake_measurements(monkeypatch)
-    assert command.main(["mlp", "--rounds", "2"]) == 0
-    assert capsys.readouterr().out.splitlines()[1].split() == ["mlp", "anydiff", "2.00", "2.50", "1.00", "100"]
+    assert command.main(["mlp", "--rounds=2", "--rivals=torch,jax", f"--chart={tmp_path / 'chart.svg'}"]) == 0
+    row = capsys.readouterr().out.splitlines()[2].split()
+    assert row == ["mlp", "anydiff", "2.00", "2.50", "25%", "1.00", "1.00", "100"]
+    assert "2.5\N{MULTIPLICATION SIGN}" in (tmp_path / "chart.svg").read_text("utf-8")
+
+
+def test_without_a_gpu_its_benchmarks_say_so_and_fail(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert command.main(["--device=gpu"]) == 1 and "need a GPU" in capsys.readouterr().err
 
 
 def test_no_time_is_shown_if_any_rival_disagrees(monkeypatch, capsys):
     fake_measurements(monkeypatch, jax={**GRADIENTS, "small": np.zeros(3)})
-    assert command.main(["mlp", "--rounds", "2"]) == 1
+    assert command.main(["mlp", "--rounds=2", "--rivals=torch,jax"]) == 1
     printed = capsys.readouterr()
     assert "mlp" not in printed.out and "jax disagree\n  small" in printed.err
 

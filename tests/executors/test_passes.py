@@ -26,7 +26,13 @@ def kinds(function, feeds=None):
 def strips_everywhere(patch):
     patch.setattr(cuts, "LEAST_UNITS", 2)
     patch.setattr(cuts, "LEAST_RUN", 0)
-    for name, value in {"_LEAST_BYTES": 0, "_LEAST_LOOP_BYTES": 0, "_LEAST_ROWS": 1, "_FEWEST_STRIPS": 2}.items():
+    for name, value in {
+        "_LEAST_BYTES": 0,
+        "_LONG_ROW": 0,
+        "_LEAST_LOOP_BYTES": 0,
+        "_LEAST_ROWS": 1,
+        "_FEWEST_STRIPS": 2,
+    }.items():
         patch.setattr(strips, name, value)
     patch.setattr(strips, "_STRIPS_OF_A_TOTAL", 0)
     patch.setattr(strips, "_LEAST_LOOP_ROWS", 1)

@@ -42,6 +42,7 @@ class Opcode(enum.IntEnum):
     WHILE = 6
     HOST = 7
     STRIPS = 8
+    FIND_DATA = 9
 
 
 @functools.cache
@@ -79,6 +80,8 @@ class Assembler:
         self._workspace_bytes = 0
 
     def assemble(self, plan: p.Plan, toolchain: Toolchain) -> Code:
+        # The slots of feeds and results first hold the NumPy arrays themselves: Python is slow to give their addresses.
+        self._instruction(Opcode.FIND_DATA, FIRST_FREE_SLOT, self._slot_count, object.__basicsize__)
         self._block(plan.launches)
         preparation = self._instruction(Opcode.END)
         launches = dict(self._launches)

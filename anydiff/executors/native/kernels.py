@@ -22,11 +22,12 @@ class Source(NamedTuple):
     # Whether a multiply and an add may be fused. Not in elementwise kernels: a value that two of them
     # compute must have the same bits in both, or `x == max(x)` could be false everywhere.
     contracts: bool = False
+    needs: tuple[str, ...] = ()  # functions that it shares with other kernels
 
 
 def from_file(name: str, macros: Mapping[str, object], contracts: bool = False) -> Source:
     defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
-    undefines = "".join(f"#undef {macro.removesuffix('(x)')}\n" for macro in macros)
+    undefines = "".join(f"#undef {macro.partition('(')[0]}\n" for macro in macros)
     return Source(defines + Path(__file__).with_name(name).read_text() + undefines, contracts)
 
 

@@ -55,7 +55,7 @@ def _digest(data: bytes) -> str:
 
 @functools.lru_cache(4096)
 def _symbol(source: Source) -> str:
-    return "ad_" + _digest(f"{_prelude()}{source.contracts}{source.text}".encode())
+    return "ad_" + _digest(f"{_prelude()}{source}".encode())
 
 
 @functools.cache
@@ -134,8 +134,10 @@ def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> N
 
 
 def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subprocess.Popen[str]:
-    stem.with_suffix(".c").write_text(_prelude() + "".join(s.text.replace(NAME, _symbol(s)) for s in unit))
-    contraction = "-ffp-contract=" + ("fast" if unit[0].contracts else "off")
+    shared = dict.fromkeys(text for source in unit for text in source.needs)
+    stem.with_suffix(".c").write_text("".join([_prelude(), *shared, *(s.text.replace(NAME, _symbol(s)) for s in unit)]))
+    # Sweeps run as fast at -O1, and compile in two thirds of the time.
+    flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off"]
     files = [str(stem.with_suffix(".c")), "-o", str(stem.with_suffix(".so"))]
-    command = [*toolchain.command, contraction, "-shared", "-pipe", *files, "-lm", "-pthread"]
+    command = [*toolchain.command, *flags, "-shared", "-pipe", *files, "-lm", "-pthread"]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")

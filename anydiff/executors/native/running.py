@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import math
+import struct
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from anydiff._profiling import KernelTime
+from anydiff._storage import aligned_empty
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
@@ -29,13 +31,6 @@ from anydiff.executors.stages import Backend
 from anydiff.ir.errors import DeviceError
 
 _MOST_PLANS = 32
-_NO_BYTES = ctypes.c_char * 0
-
-
-def _address_of(array: NDArray) -> int:
-    if array.flags.writeable and array.dtype.kind in "biuf":  # several times quicker than `.ctypes`
-        return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
-    return int(array.ctypes.data)
 
 
 class _Memory:
@@ -43,8 +38,8 @@ class _Memory:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._bytes = np.empty(size + ALIGNMENT, np.uint8)
-        self.address = self._bytes.ctypes.data + -self._bytes.ctypes.data % ALIGNMENT
+        array = aligned_empty((size,), np.dtype(np.uint8))
+        self.address, self.view = array.ctypes.data, array.data
 
 
 def _plan(job: Job, sizes: Bindings, target: Target, kept: Kept) -> p.Plan:
@@ -67,15 +62,19 @@ class _Specialized:
         writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
         self._code = writer.assemble(self.plan, toolchain)
         self._start = self._code.words.ctypes.data
-        self._slots = ctypes.c_int64 * self._code.slot_count
-        self.memory_bytes = SCRATCH_BYTES + self.plan.arena_bytes + self._code.workspace_bytes
+        self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + job.result_count}q").pack_into
+        self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT
+        self.memory_bytes = self._slot_bytes + SCRATCH_BYTES + self.plan.arena_bytes + self._code.workspace_bytes
 
-    def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None) -> list[NDArray]:
+    def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None = None) -> list[NDArray]:
         """Each kernel's time is added to `spent`, if there is one."""
-        code, results = self._code, [np.empty(shape, dtype) for dtype, shape in self._results]
-        arena = memory.address + SCRATCH_BYTES
-        fixed = 0, memory.address, arena, arena + self.plan.arena_bytes
-        slots = self._slots(*fixed, *map(_address_of, feeds), *map(_address_of, results))
+        code, slots = self._code, memory.address
+        results = [np.empty(shape, dtype) for dtype, shape in self._results]
+        scratch = slots + self._slot_bytes
+        arena = scratch + SCRATCH_BYTES
+        self._fill_slots(
+            memory.view, 0, 0, scratch, arena, arena + self.plan.arena_bytes, *map(id, feeds), *map(id, results)
+        )
         if self._revision is not None and self._prepared_at != (revision := self._revision()):
             code.run(self._start, slots, code.preparation, None)  # other threads can only be writing the same bytes
             self._prepared_at = revision
@@ -83,7 +82,7 @@ class _Specialized:
         position = code.run(self._start, slots, 0, clock)
         while position >= 0:
             began = time.perf_counter()
-            self._attend(code.launches[position], slots)
+            self._attend(code.launches[position], memory.view[: self._slot_bytes].cast("q"))
             if spent is not None:
                 spent[position] += time.perf_counter() - began
             position = code.run(self._start, slots, position + int(code.words[position + 1]), clock)
@@ -135,6 +134,7 @@ class Compiled:
         self._job, self._toolchain = job, find_toolchain()
         self._declared = frozenset(_declared_sizes(job.program))
         self._plans: OrderedDict[Any, _Specialized] = OrderedDict()
+        self._latest: tuple[Bindings, _Specialized] | None = None
         self._kept = Kept()
         self._idle: list[_Memory] = []
         self._lock = threading.Lock()
@@ -148,30 +148,26 @@ class Compiled:
                 if len(self._plans) > _MOST_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(key)
+            self._latest = sizes, found
             return found
 
-    def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
-        specialized = self._specialized(sizes)
-        memory = self._memory(specialized.memory_bytes)
+    def run(self, feeds: Sequence[NDArray], sizes: Bindings, action: Callable[..., Any] = _Specialized.run) -> Any:
+        latest = self._latest
+        specialized = latest[1] if latest is not None and latest[0] is sizes else self._specialized(sizes)
         try:
-            return specialized.run(feeds, memory, None)
+            memory = self._idle.pop()
+        except IndexError:
+            memory = _Memory(0)
+        if memory.size < specialized.memory_bytes:
+            del memory  # so that the old and the new are not both held
+            memory = _Memory(specialized.memory_bytes)
+        try:
+            return action(specialized, feeds, memory)
         finally:
             self._idle.append(memory)
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
-        specialized = self._specialized(sizes)
-        memory = self._memory(specialized.memory_bytes)
-        try:
-            return specialized.profile(feeds, memory)
-        finally:
-            self._idle.append(memory)
-
-    def _memory(self, size: int) -> _Memory:
-        try:
-            memory = self._idle.pop()
-        except IndexError:
-            return _Memory(size)
-        return memory if memory.size >= size else _Memory(size)
+        return list(self.run(feeds, sizes, _Specialized.profile))
 
     def explain(self, sizes: Bindings) -> str:
         return report(_plan(self._job, sizes, Target.of(self._toolchain), Kept()))

@@ -206,6 +206,9 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
         if (least < arguments[4] || greatest < arguments[4] || greatest >= arguments[5]) return position;
         break;
       }
+      case FIND_DATA: /* first slot, end, the offset of the pointer in an array, which NumPy's ABI fixes */
+        for (int64_t slot = arguments[0]; slot < arguments[1]; slot++) slots[slot] = *(intptr_t *)(intptr_t)(slots[slot] + arguments[2]);
+        break;
       case SET: /* slot, address */
         slots[arguments[0]] = (int64_t)(intptr_t)ADDRESS(arguments + 1);
         break;

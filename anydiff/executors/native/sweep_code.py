@@ -14,17 +14,19 @@ a short innermost extent that the graph declares, so a new batch size seldom nee
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from anydiff.executors.expressions import register_type, render, stored_type, total_type, unit_literal
-from anydiff.executors.native.kernels import LEAST_SHARE, NAME, Call, Source, Workspace, task_count
+from anydiff.executors.native.kernels import LEAST_SHARE, NAME, Call, Source, Workspace, from_file, task_count
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner.algebra import COMBINE
 from anydiff.executors.planner.plan import Accumulation, Compute, Load, Offsets, Store, Sweep
 from anydiff.ir.dtypes import DType
+from anydiff.ir.forms import Combiner
 
 BLOCK = 1024  # of the innermost dim
 _LANES = 16
@@ -87,7 +89,15 @@ class SweepWriter:
         partials = [Workspace(place * self._parts * self._kept * 8) for place in range(len(self._folds))]
         pointers: list[Any] = [*self._places, *partials]
         workspace = len(partials) * self._parts * self._kept * 8 * (self._parts > 1)
-        return Call(Source("\n".join(lines)), pointers, self._sizes, self._parts * self._shares, self._work, workspace)
+        needs = {_totals(store.combiner or "add", dtype) for _, store, dtype, _ in self._each_fold()}
+        return Call(
+            Source("\n".join(lines), needs=tuple(sorted(needs))),
+            pointers,
+            self._sizes,
+            self._parts * self._shares,
+            self._work,
+            workspace,
+        )
 
     def _size(self, value: int) -> str:
         """A number that the kernel is given when it runs."""
@@ -152,10 +162,10 @@ class SweepWriter:
     def _pattern(self, access: int) -> int:
         return self._patterns.index(self._places[access].strides or (0,))
 
-    def _element(self, access: int, offsets: Offsets = (), start: str = "") -> str:
+    def _element(self, access: int, offsets: Offsets = ()) -> str:
         place, pattern = self._places[access], self._pattern(access)
         stride = self._stride[pattern][self._inner]
-        terms = [start or (f"o{pattern}" if any(place.strides) else "0")]
+        terms = [f"o{pattern}" if any(place.strides) else "0"]
         terms += [] if stride == "0" else ["j" if stride == "1" else f"j * {stride}"]
         terms += [f"v{value} * {self._size(step)}" for value, step in offsets]
         if place.buffer.storage.kind == "counter":  # it begins at address 0
@@ -238,89 +248,82 @@ class SweepWriter:
     def _capacity(self) -> int:
         return -(-self._extent // _LANES) * _LANES if self._fixed else BLOCK
 
+    def _shared(self, n: int, function: str) -> str:
+        return f"ad_{self._sweep.stores[n].combiner}_{self._sweep.writes[n].dtype.name}_{function}"
+
     def _reduce_along(self) -> None:
         self._lines += [f"{total_type(dtype)} total{n} = {unit};" for n, _, dtype, unit in self._each_fold()]
         with self._walk(self._runs, "r"):
             self._declare_length()
             self._reduce_run()
-        self._hand_in("")
+        for n in self._folds:
+            self._lines.append(
+                f"if (parts > 1) {self._partial(n, 'part')} = total{n}; else {self._result(n)} = total{n};"
+            )
 
     def _reduce_run(self) -> None:
-        for n, _, dtype, _ in self._each_fold():
-            self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
+        self._declare_sums()
         self._run()
-        for n, store, dtype, unit in self._each_fold():
-            with self._block():
-                self._reduce_lanes(n, store, register_type(dtype), unit)
-
-    def _reduce_lanes(self, n: int, store: Store, type_: str, unit: str) -> None:
-        def each_lane(count: int, statement: str) -> str:
-            return f'_Pragma("omp simd") for (int l = 0; l < {count}; l++) lane[l] = {statement};'
-
-        self._lines += [f"{type_} lane[{_LANES}], rest = {unit};", "int64_t j = 0;"]
-        with self._block(f"if (length >= {_LANES})"):
-            self._lines.append(each_lane(_LANES, f"some{n}[l]"))
-            with self._block(f"for (j = {_LANES}; j + {_LANES} <= length; j += {_LANES})"):
-                self._lines.append(each_lane(_LANES, combined(store, "lane[l]", f"some{n}[j + l]")))
-            self._lines += [each_lane(half, combined(store, "lane[l]", f"lane[l + {half}]")) for half in (8, 4, 2, 1)]
-            self._lines.append("rest = lane[0];")
-        self._lines.append(f"for (; j < length; j++) rest = {combined(store, 'rest', f'some{n}[j]')};")
-        self._lines.append(f"total{n} = {combined(store, f'total{n}', 'rest')};")
+        for n, store, dtype, _ in self._each_fold():
+            self._lines.append(f"const {register_type(dtype)} run{n} = {self._shared(n, 'reduce')}(some{n}, length);")
+            self._lines.append(f"total{n} = {combined(store, f'total{n}', f'run{n}')};")
 
     def _reduce_across(self) -> None:
-        for n, _, dtype, unit in self._each_fold():
-            self._lines.append(f"_Alignas(64) {total_type(dtype)} total{n}[{self._capacity()}];")
-            self._lines.append(
-                f'_Pragma("omp simd") for (int j = 0; j < (length + 15 & -16); j++) total{n}[j] = {unit};'
-            )
-        self._declare_sums()
-        with self._walk(self._runs, "r"):
-            self._run()
-            with self._block(f"if (__builtin_expect((r + 1 & {_RUNS_IN_A_BLOCK - 1}) == 0 || r + 1 == r1, 0))"):
-                self._flush_sums()
-        self._hand_in("[j]")
+        for n, _, dtype, _ in self._each_fold():
+            self._lines += [
+                f"_Alignas(64) {total_type(dtype)} own{n}[{self._capacity()}];",
+                f"{total_type(dtype)} *const total{n} = parts > 1 ? &{self._partial(n, 'part')} : own{n};",
+                f"{self._shared(n, 'begin')}(total{n}, length);",
+            ]
+        with self._block(f"for (int64_t s0 = r0; s0 < r1; s0 += {_RUNS_IN_A_BLOCK})"):
+            self._lines.append(f"const int64_t s1 = ad_least(s0 + {_RUNS_IN_A_BLOCK}, r1);")
+            self._declare_sums()
+            self._clear_sums()
+            with self._walk(self._runs, "s"):
+                self._run()
+            self._flush_sums()
+        with self._block("if (parts == 1)"):
+            self._lines += [self._storing_totals(n, f"total{n}") for n in self._folds]
 
     def _declare_sums(self) -> None:
         for n, _, dtype, _ in self._each_fold():
             self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
+
+    def _clear_sums(self) -> None:
         with self._inner_loop():
             self._lines += [f"some{n}[j] = {unit};" for n, _, _, unit in self._each_fold()]
 
     def _flush_sums(self) -> None:
-        with self._inner_loop():
-            for n, store, _, unit in self._each_fold():
-                self._lines.append(
-                    f"total{n}[j] = {combined(store, f'total{n}[j]', f'some{n}[j]')}; some{n}[j] = {unit};"
-                )
+        self._lines += [f"{self._shared(n, 'flush')}(total{n}, some{n}, length);" for n in self._folds]
 
     def _partial(self, n: int, part: str) -> str:
         width = self._length if self._fixed else f"ad_least({BLOCK}, {self._length})"
-        return f"partial{n}[{part} * kept + {'g' if self._along else f'g * {width} + j'}]"
+        return f"partial{n}[{part} * kept + {'g' if self._along else f'g * {width}'}]"
 
     def _result(self, n: int) -> str:
+        """The first of the group's."""
         access = len(self._sweep.reads) + n
-        return self._element(access, start=self._position(self._pattern(access), self._groups))
+        return f"a{access}[{self._position(self._pattern(access), self._groups)}]"
 
-    def _hand_in(self, index: str) -> None:
-        for test, target in (("if (parts > 1)", lambda n: self._partial(n, "part")), ("else", self._result)):
-            with self._block(test), self._block() if self._along else self._inner_loop():
-                self._lines += [f"{target(n)} = total{n}{index};" for n in self._folds]
+    def _storing_totals(self, n: int, totals: str) -> str:
+        stride = self._stride[self._pattern(len(self._sweep.reads) + n)][self._inner]
+        length = "1" if self._along else "length"
+        return f"{self._shared(n, 'store')}(&{self._result(n)}, {stride}, {totals}, {length}, parts, kept);"
 
     def _combine_parts(self) -> None:
         self._lines.append("const int64_t g0 = 0, g1 = groups;")
         with self._walk(self._groups, "g"):
             if not self._along:
                 self._declare_length()
-            with (
-                self._block("for (int64_t part = 1; part < parts; part++)"),
-                self._block() if self._along else self._inner_loop(),
-            ):
-                for n, store, _, _ in self._each_fold():
-                    first = self._partial(n, "0")
-                    self._lines.append(f"{first} = {combined(store, first, self._partial(n, 'part'))};")
-            with self._block() if self._along else self._inner_loop(simd=False):
-                self._lines += [f"{self._result(n)} = {self._partial(n, '0')};" for n in self._folds]
+            self._lines += [self._storing_totals(n, f"&{self._partial(n, '0')}") for n in self._folds]
         self._lines.append("return;")
+
+
+@functools.cache
+def _totals(combiner: Combiner, dtype: DType) -> str:
+    macros = {"NAME(x)": f"ad_{combiner}_{dtype.name}_##x", "UNIT": unit_literal(combiner, dtype)}
+    macros |= {"STORED": stored_type(dtype), "SOME": register_type(dtype), "TOTAL": total_type(dtype)}
+    return from_file("totals.h", macros | {"COMBINED(a, b)": f"({COMBINE[combiner].format('a', 'b')})"}).text
 
 
 def accumulation_call(launch: Accumulation) -> Call:

@@ -17,7 +17,7 @@ from anydiff.ir.errors import DeviceError
 MOST_THREADS = 256
 
 # No -ffast-math: NaN, infinities and the order of sums all matter.
-_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")
+_FLAGS = ("-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")
 _FOR_THIS_CPU = (("-march=native", "-mprefer-vector-width=512"), ("-mcpu=native",), ("-march=native",), ())
 
 

@@ -60,6 +60,8 @@ class _VectorWriter(SweepWriter):
     def __init__(self, sweep: Sweep, declared: Container[int], target: Target) -> None:
         super().__init__(sweep, declared, target)
         self._lanes = target.vector_bytes // 4
+        trips = -(-self._extent // self._lanes)
+        self._is_unrolled = self._fixed and trips <= 4 and trips * self._levels.count(INNER) <= _MOST_UNROLLED_VALUES
 
     def _vector(self, number: int) -> str:
         if self._levels[number] == INNER:
@@ -69,8 +71,7 @@ class _VectorWriter(SweepWriter):
 
     @contextmanager
     def _each_vector(self) -> Iterator[None]:
-        trips = -(-self._extent // self._lanes)
-        if self._fixed and trips * self._levels.count(INNER) <= _MOST_UNROLLED_VALUES and trips <= 4:
+        if self._is_unrolled:
             self._lines.append('_Pragma("GCC unroll 4")')  # a row's sums can then stay in registers
         is_even = self._fixed and self._extent % self._lanes == 0
         with self._block("for (int64_t j = 0; j < length; j += AD_LANES)"):
@@ -113,17 +114,16 @@ class _VectorWriter(SweepWriter):
             self._lines.append(f"total{n} = {combined(store, f'total{n}', f'some{n}[0]')};")
 
     def _declare_sums(self) -> None:
-        for n, _, _, _ in self._each_fold():
-            self._lines.append(f"ad_reals some{n}[{self._capacity() // self._lanes}];")
+        self._lines += [f"ad_reals some{n}[{self._capacity() // self._lanes}];" for n in self._folds]
+
+    def _clear_sums(self) -> None:
         with self._each_vector():
             self._lines += [f"some{n}[j / AD_LANES] = ad_all((float){unit});" for n, _, _, unit in self._each_fold()]
 
     def _flush_sums(self) -> None:
-        with self._each_vector():
-            for n, store, _, unit in self._each_fold():
-                added = combined(store, f"total{n}[j + l]", "lane[l]")
-                self._lines += [
-                    f"{{ float lane[AD_LANES]; ad_store(lane, some{n}[j / AD_LANES], AD_LANES);",
-                    f'_Pragma("omp simd") for (int l = 0; l < AD_LANES; l++) total{n}[j + l] = {added};',
-                    f"some{n}[j / AD_LANES] = ad_all((float){unit}); }}",
-                ]
+        for n in self._folds:
+            sums = f"some{n}"
+            if self._is_unrolled:  # a copy, since what has an address cannot stay in registers
+                sums, vectors = f"copy{n}", (f"some{n}[{v}]" for v in range(-(-self._extent // self._lanes)))
+                self._lines.append(f"const ad_reals {sums}[] = {{{', '.join(vectors)}}};")
+            self._lines.append(f"{self._shared(n, 'flush')}(total{n}, (const float *){sums}, length);")

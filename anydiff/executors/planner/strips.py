@@ -27,6 +27,7 @@ _LEAST_BYTES = 1 << 18  # of a chain's first launch
 _LEAST_LOOP_BYTES = 1 << 17  # over all of its trips
 _LEAST_ROWS = 48  # of a product in a strip, which reads all of its other operand
 _LEAST_LOOP_ROWS = 8
+_LONG_ROW = 1024  # of a sweep, for it to be cut
 _FEWEST_STRIPS, _STRIPS_OF_A_TOTAL = 8, 32
 _MOST_PASSED_OVER = 40
 _ORDER = Buffer("constant", dtypes.bool_, 0)  # stands for the order of failures and of updates
@@ -75,7 +76,14 @@ def _pays(cut: Cut) -> bool:
     partial_bytes = sum(footprint(place) * place.dtype.itemsize for place in cut.totals) * _STRIPS_OF_A_TOTAL
     if 3 * partial_bytes > cut.moving_bytes:
         return False
-    return not isinstance(launch, p.Contraction) or _rows(cut) >= _FEWEST_STRIPS * _LEAST_ROWS
+    if isinstance(launch, p.Contraction):
+        return _rows(cut) >= _FEWEST_STRIPS * _LEAST_ROWS
+    return cut.dim == 0 or cut.length >= _LONG_ROW
+
+
+def _can_lead(cut: Cut) -> bool:
+    """The others follow its choice of dim, so that had better be the outermost."""
+    return cut.moving_bytes >= _LEAST_BYTES and (cut.dim == 0 or isinstance(cut.launch, p.Contraction)) and _pays(cut)
 
 
 def _rows(cut: Cut) -> int:
@@ -88,7 +96,7 @@ def _rows(cut: Cut) -> int:
 
 def _chain_from(first: Launch, pending: list[Launch]) -> tuple[list[Launch], Chain] | None:
     """A chain, and the launches that can go before it. Both are taken from `pending`, whose next launch is last."""
-    cut = next((cut for cut in cuts_of(first) if cut.moving_bytes >= _LEAST_BYTES and _pays(cut)), None)
+    cut = next(filter(_can_lead, cuts_of(first)), None)
     chain, inside, waiting = Chain(), _Effects(first), _Effects()
     if cut is None or inside.updates or not chain.add(cut):
         return None
