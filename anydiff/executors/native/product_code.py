@@ -24,7 +24,7 @@ from anydiff.executors.planner.plan import Buffer, Contraction, Launch, Strided,
 from anydiff.executors.planner.strides import coalesce
 
 _Table = np.ndarray[Any, Any]
-_MOST_ROWS = 10  # each row needs an address register
+_MOST_ROWS = 9  # each row needs an address register
 _MOST_VECTORS = 4
 _MOST_INNER_PARTS = 8
 _BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
@@ -89,7 +89,7 @@ def step_in_place(launch: Contraction, target: Target) -> int:
     (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
     if columns.strides != (1,) or columns.shape[0] * b.dtype.itemsize % target.vector_bytes or len(inner.shape) != 1:
         return 0
-    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MOST_ROWS + 2)
+    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MOST_ROWS + 3)
 
 
 class Tables:

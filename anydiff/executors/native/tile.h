@@ -12,13 +12,15 @@ AD_INLINE const char *NAME(tile)(const ad_panel *p, int64_t first, int64_t heigh
   V sums[ROWS][VECTORS];
   EACH(i, most) {
     rows[i] = (const T *)p->a + p->a_rows[first + (i < height ? i : 0)];
+    __asm__("" : "+r"(rows[i])); /* or the compiler takes the sum apart again, and runs out of registers */
     EACH(j, VECTORS) sums[i][j] = (V){0};
   }
-  for (const int64_t *inner = p->a_inner, *end = inner + p->depth; inner < end; inner++, b += p->b_step) {
-    int64_t at = *inner;
+  const int64_t *const end = p->a_inner + p->depth, b_step = p->b_step, ahead_step = p->ahead_step;
+  for (int64_t k = -p->depth; k; k++, b += b_step) {
+    const int64_t at = end[k];
     V columns[VECTORS];
     EACH(j, VECTORS) columns[j] = NAME(load)(b + j * LANES, LANES);
-    if (VECTORS > 2) __builtin_prefetch(ahead, 0, 2), ahead += p->ahead_step; /* taller tiles have no register for it */
+    if (VECTORS > 3) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step; /* taller tiles have no register for it */
     EACH(i, most) {
       T element = rows[i][at];
       EACH(j, VECTORS) sums[i][j] += element * columns[j];
