@@ -114,7 +114,7 @@ def lstm_gradients():
     sd = ad.Graph(0, "native")
     weights = weight(sd, 44, 5), weight(sd, 44, 11)
     y = sd.rnn.lstm(weight(sd, 20, 37, 5), *weights)[0]
-    return sd, sd.grad(sd.nn.layer_norm(y.reshape(-1, 11) @ weight(sd, 11, 200))[:, 0], weights)
+    return sd, sd.grad(sd.nn.layer_norm(y.reshape(-1, 11) @ weight(sd, 11, 1500))[:, 0], weights)
 
 
 def test_threads_share_a_scans_rows_and_its_weight_gradient_is_one_product():
@@ -127,7 +127,7 @@ def test_threads_share_a_scans_rows_and_its_weight_gradient_is_one_product():
 
 def test_the_bits_of_strips_do_not_depend_on_the_threads(monkeypatch):
     results = []
-    for threads in (1, 2, 3, 7):
+    for threads in (1, 2, 3, 24):
         monkeypatch.setattr(toolchain, "thread_count", lambda threads=threads: threads)
         sd, gradients = lstm_gradients()
         results.append(b"".join(array.tobytes() for array in sd.output({}, gradients).values()))
@@ -170,3 +170,9 @@ def test_half_powers_keep_the_special_values_of_pow(sd, exponent):
         [np.inf, np.nan, 0, 0, 2, np.inf, np.nan] if exponent > 0 else [0, np.nan, np.inf, np.inf, 0.5, 0, np.nan]
     )
     assert_array_equal((sd.var("x", values) ** exponent).eval(), expected)
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_a_nan_anywhere_in_a_row_is_its_extreme(sd, name):
+    values = np.where(np.eye(38, 37), np.nan, np.arange(37) - 50).astype("float32")
+    assert_array_equal(getattr(sd.var("x", values), name)(1).eval(), getattr(values, name)(1))

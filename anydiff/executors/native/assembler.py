@@ -198,7 +198,7 @@ class Assembler:
             windows += [*start, stride * buffer.dtype.itemsize]
         threads = min(outer.threads, strips.count)
         at = self._instruction(Opcode.STRIPS, 0, 0, 0, strips.count, threads, first_slot, *windows)
-        self._target = outer._replace(threads=1, in_strip=True)
+        self._target = outer._replace(threads=1)
         self._block(strips.body)
         self._words[at + 1] = self._instruction(Opcode.END) if strips.last else at + 6 + len(windows)
         self._block(strips.last)

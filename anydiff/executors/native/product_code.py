@@ -118,9 +118,9 @@ class Tables:
         return self._made[key]
 
 
-def _inner_parts(batches: int, m: int, n: int, k: int, work: float, target: Target) -> int:
+def _inner_parts(batches: int, m: int, n: int, k: int, work: float) -> int:
     """How k is cut changes the rounding, so it depends on the shapes alone and not on the threads."""
-    if batches > 1 or work <= 2 * LEAST_SHARE or target.in_strip:
+    if batches > 1 or work <= 2 * LEAST_SHARE:
         return 1
     return 1 << max(min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS).bit_length() - 1, 0)
 
@@ -138,7 +138,7 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
     if isinstance(given, Packing):
         a, rows, m, step = b, range(0), 0, 0
     work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
-    inner_parts = _inner_parts(batches, m, n, k, work, target) if m else 1
+    inner_parts = _inner_parts(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
     row_parts, column_parts = _shares(
         batches * inner_parts, -(-m // height), panels, m < 2 * n, bool(step), work, target
     )

@@ -78,7 +78,7 @@ class SweepWriter:
         groups, runs = (math.prod(self._counts[dim] for dim in dims) for dims in (self._groups, self._runs))
         shares = max(int(self._work // LEAST_SHARE), 1)
         # How the runs are cut changes the rounding, so it depends on the shapes alone and not on the threads.
-        is_cut = groups < _MOST_PARTS and not target.in_strip
+        is_cut = groups < _MOST_PARTS and not sweep.is_in_one_part
         self._parts = 1 << min(shares, runs, _MOST_PARTS).bit_length() - 1 if is_cut else 1
         self._shares = 1 if self._parts > 1 else min(task_count(self._work, target.threads), groups)
         self._kept = groups * (1 if self._along else min(self._extent, BLOCK))

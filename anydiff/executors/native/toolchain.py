@@ -34,7 +34,6 @@ class Target(NamedTuple):
     registers: int
     has_vector_functions: bool
     threads: int
-    in_strip: bool = False  # then a kernel is one task, and has no workspace
 
     @classmethod
     def of(cls, toolchain: Toolchain) -> Target:

@@ -17,6 +17,7 @@ from anydiff.executors.planner.plan import Compute, Load, Store, Strided, Sweep
 from anydiff.ir import dtypes
 
 _MOST_UNROLLED_VALUES = 64
+_BOUNDS = {"max": "ad_at_least_v", "min": "ad_at_most_v"}
 
 
 def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
@@ -100,14 +101,22 @@ class _VectorWriter(SweepWriter):
         if n not in self._folds:
             suffix = "_bools" * (sweep.writes[n].dtype == dtypes.bool_)
             return f"ad_store{suffix}(&{self._element(len(sweep.reads) + n)}, {value}, count);"
+        if self._along and store.combiner in _BOUNDS:  # NaN is tracked apart, which is off the critical path
+            value = f"ad_select_v(ad_first_lanes(count), {value}, nan{n})"
+            bound = _BOUNDS[store.combiner]
+            return f"some{n} = {bound}(some{n}, {value}); nan{n} = ad_select_v({value} != {value}, {value}, nan{n});"
         if self._along:
             return f"some{n} = ad_select_v(ad_first_lanes(count), {_folded(store, f'some{n}', value)}, some{n});"
         return f"some{n}[j / AD_LANES] = {_folded(store, f'some{n}[j / AD_LANES]', value)};"
 
     def _reduce_run(self) -> None:
-        self._lines += [f"ad_reals some{n} = ad_all((float){unit});" for n, _, _, unit in self._each_fold()]
+        self._lines += [
+            f"ad_reals some{n} = ad_all((float){unit}), nan{n} = some{n};" for n, _, _, unit in self._each_fold()
+        ]
         self._run()
         for n, store, _, _ in self._each_fold():
+            if store.combiner in _BOUNDS:
+                self._lines.append(f"some{n} = {_BOUNDS[store.combiner]}(nan{n}, some{n});")
             for gap in (gap for gap in (8, 4, 2, 1) if gap < self._lanes):
                 swapped = f"const ad_reals other = ad_swapped(some{n}, {gap});"
                 self._lines.append(f"{{ {swapped} some{n} = {_folded(store, f'some{n}', 'other')}; }}")

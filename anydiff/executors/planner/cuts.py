@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.plan import Buffer, Launch, Strided
 from anydiff.executors.planner.strides import footprint
 
-LEAST_UNITS = 16
+LEAST_UNITS = 8
 LEAST_RUN = 1024  # of an inner dim, for it to be cut
 
 
@@ -72,7 +72,7 @@ class Cut(NamedTuple):
             [moved(self, place)._replace(shape=shape) for place in places]
             for places in (self.launch.reads, self.launch.writes)
         )
-        launch = dataclasses.replace(self.launch, reads=reads, writes=writes)
+        launch = dataclasses.replace(self.launch, reads=reads, writes=writes, is_in_one_part=True)
         if isinstance(launch, p.Sweep):
             launch.shape = shape
         return launch
@@ -94,11 +94,13 @@ def cuts_of(launch: Launch) -> Iterator[Cut]:
 class Chain:
     """Cut launches, in order. All of their lengths are multiples of `units`."""
 
-    def __init__(self) -> None:
+    def __init__(self, cuts: Iterable[Cut] = ()) -> None:
         self.cuts: list[Cut] = []
         self.units = 0
         self.spans: dict[Buffer, int | None] = {}  # None unless all uses of the buffer have the same
         self.written: set[Buffer] = set()
+        for cut in cuts:
+            self.add(cut)
 
     def shares_data(self, cut: Cut) -> bool:
         return any((span := cut.span(x)) and self.spans.get(home(x.buffer)) == span for x in cut.launch.reads)

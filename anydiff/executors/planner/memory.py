@@ -6,7 +6,8 @@ import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 
-from anydiff.executors.planner.plan import Buffer, Launch, Loop
+from anydiff.executors.planner.overwriting import reads_before_writing
+from anydiff.executors.planner.plan import Buffer, Launch, Loop, Sweep
 
 ALIGNMENT = 64
 
@@ -22,9 +23,20 @@ def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buff
             for finished in ending.pop(moment, ()):
                 arena.free(finished.offset, _rounded(finished))
         freed_before = first
-        buffer.offset = arena.take(_rounded(buffer))
+        old = next((old for old in ending[first] if _can_replace(lives.launches[first], buffer, old)), None)
+        if old is None:
+            buffer.offset = arena.take(_rounded(buffer))
+        else:  # it is in the cache already
+            buffer.offset = old.offset
+            ending[first].remove(old)
         ending[last].append(buffer)
     return list(lives.spans), arena.size
+
+
+def _can_replace(launch: Launch, new: Buffer, old: Buffer) -> bool:
+    is_alike = isinstance(launch, Sweep) and (new.dtype, new.size) == (old.dtype, old.size)
+    sides = {place.buffer.storage for place in launch.reads}, {place.buffer.storage for place in launch.writes}
+    return is_alike and old in sides[0] - sides[1] and new not in sides[0] and reads_before_writing(launch, new, old)
 
 
 def _rounded(buffer: Buffer) -> int:
@@ -36,6 +48,7 @@ class _Lives:
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self.spans: dict[Buffer, tuple[int, int]] = {}
+        self.launches: dict[int, Launch] = {}  # by the moment when they begin
         self._now = 0
 
     def visit(self, launches: Sequence[Launch]) -> set[Buffer]:
@@ -43,10 +56,12 @@ class _Lives:
         used: set[Buffer] = set()
         for launch in launches:
             began = self._now = self._now + 1
+            self.launches[began] = launch
             places = launch.reads + launch.writes
             own = [place.buffer.storage for place in places if place.buffer.storage.kind == self._kind]
             self._touch(own)
             inner = set().union(*map(self.visit, launch.blocks))
+            self._now += bool(launch.blocks)  # what it uses outlasts the last launch inside it
             if isinstance(launch, Loop):  # what comes from before a loop is needed again on its next trip
                 self._touch([buffer for buffer in inner if self.spans[buffer][0] <= began])
             self._touch(own)

@@ -27,27 +27,26 @@ def commit(launches: list[Launch], updates: Sequence[tuple[Tensor, Strided, Stri
         if not new.buffer.size:
             continue
         written, read = first_write[new.buffer], last_read[old.buffer.storage]
-        if written > last_risk and (read < written or (read == written and _in_step(launches[read], new, old))):
+        if written > last_risk and (
+            read < written or (read == written and reads_before_writing(launches[read], new.buffer, old.buffer))
+        ):
             new.buffer.parent = old.buffer
         else:
             launches.append(sweeps.copy(new, old, range(len(new.shape)), owner))
 
 
-def _in_step(launch: Launch, new: Strided, old: Strided) -> bool:
+def reads_before_writing(launch: Launch, new: Buffer, old: Buffer) -> bool:
     """Whether the launch reads each old element only just before it writes the new one."""
-    if not isinstance(launch, Sweep):
+    if not isinstance(launch, Sweep) or launch.scatters:
         return False
-    writes = [
-        (place, store) for place, store in zip(launch.writes, launch.stores, strict=True) if place.buffer is new.buffer
-    ]
+    writes = [(place, store) for place, store in zip(launch.writes, launch.stores, strict=True) if place.buffer is new]
     loads = [(launch.reads[value.read], value) for value in launch.values if isinstance(value, Load)]
-    (written, store), *others = writes
     return (
-        not others
-        and store.combiner is None
+        len(writes) == 1
+        and writes[0][1].combiner is None
         and all(
-            place.buffer is old.buffer and place[1:] == written[1:] and not load.offsets
+            place.buffer is old and place[1:] == writes[0][0][1:] and not load.offsets
             for place, load in loads
-            if place.buffer.storage is old.buffer.storage and place.buffer is not new.buffer
+            if place.buffer.storage is old.storage and place.buffer is not new
         )
     )

@@ -67,6 +67,8 @@ class Launch:
     origins: list[Step]
     reads: list[Strided]
     writes: list[Strided]
+    # Then no sum of it is shared between threads, so it rounds as its strips would.
+    is_in_one_part: bool = field(default=False, kw_only=True)
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:

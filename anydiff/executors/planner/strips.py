@@ -23,7 +23,7 @@ from anydiff.ir import dtypes
 
 PRIVATE_BYTES = 1 << 20  # for each thread
 _CACHED_BYTES = 1 << 18  # what one launch may touch in a strip
-_LEAST_BYTES = 1 << 18  # of a chain's first launch
+_LEAST_BYTES = 1 << 22  # of a chain's first launch: less stays near enough without strips
 _LEAST_LOOP_BYTES = 1 << 17  # over all of its trips
 _LEAST_ROWS = 48  # of a product in a strip, which reads all of its other operand
 _LEAST_LOOP_ROWS = 8
@@ -77,7 +77,10 @@ def _pays(cut: Cut) -> bool:
     if 3 * partial_bytes > cut.moving_bytes:
         return False
     if isinstance(launch, p.Contraction):
-        return _rows(cut) >= _FEWEST_STRIPS * _LEAST_ROWS
+        cuts_weights = (
+            cut.dim in launch.columns and launch.reads[1].buffer.kind == "input"
+        )  # they could not stay packed
+        return not cuts_weights and _rows(cut) >= _FEWEST_STRIPS * _LEAST_ROWS
     return cut.dim == 0 or cut.length >= _LONG_ROW
 
 
@@ -96,6 +99,8 @@ def _rows(cut: Cut) -> int:
 
 def _chain_from(first: Launch, pending: list[Launch]) -> tuple[list[Launch], Chain] | None:
     """A chain, and the launches that can go before it. Both are taken from `pending`, whose next launch is last."""
+    if sum(place.buffer.nbytes for place in first.reads + first.writes) < _LEAST_BYTES:
+        return None
     cut = next(filter(_can_lead, cuts_of(first)), None)
     chain, inside, waiting = Chain(), _Effects(first), _Effects()
     if cut is None or inside.updates or not chain.add(cut):
@@ -203,18 +208,29 @@ def _only_inside(launches: Iterable[Launch], uses: Counter[Buffer]) -> set[Buffe
     return {buffer for buffer, count in _uses(launches).items() if buffer.kind == "arena" and count == uses[buffer]}
 
 
-def _chain_in_strips(chain: Chain, uses: Counter[Buffer], threads: int) -> list[Launch]:
+def _height(chain: Chain) -> int:
+    """Of a strip, in the chain's units."""
     cuts = chain.cuts
     count = max(-(-max(cut.moving_bytes for cut in cuts) // _CACHED_BYTES), _FEWEST_STRIPS)
     count = min([count, *(_rows(cut) // _LEAST_ROWS for cut in cuts if isinstance(cut.launch, p.Contraction))])
-    multiple = 8 if any(cut.totals for cut in cuts) else threads
-    height = -(-chain.units // (-(-count // multiple) * multiple))
-    height += -height % 16 if height > 32 else 0  # whole vectors, and whole lines of the cache
-    private = _only_inside((cut.launch for cut in cuts), uses)
-    found = _stripped(chain, height, private) or _stripped(chain, height, ())
-    assert found is not None
+    height = -(-chain.units // (count + -count % 4))
+    return height + -height % 16 * (height > 32)  # whole vectors, and whole lines of the cache
+
+
+def _chain_in_strips(chain: Chain, uses: Counter[Buffer], threads: int) -> list[Launch]:
+    launches = [cut.launch for cut in chain.cuts]
+    if len(launches) == 1:
+        return launches
+    private = _only_inside(launches, uses)
+    found = _stripped(chain, _height(chain), private)
+    if found is None:
+        middle = len(launches) // 2
+        halves = Chain(chain.cuts[:middle]), Chain(chain.cuts[middle:])
+        return [launch for half in halves for launch in _chain_in_strips(half, uses, threads)]
     stripper, (body, last) = found
-    return [_strips(cuts[0].launch, stripper, body, last), *stripper.combining]
+    if stripper.count < threads and not stripper.combining:  # the launches themselves can keep more threads busy
+        return [dataclasses.replace(launch, is_in_one_part=True) for launch in launches]
+    return [_strips(launches[0], stripper, body, last), *stripper.combining]
 
 
 def _loop_in_strips(loop: p.Loop, uses: Counter[Buffer], threads: int) -> p.Strips | None:
