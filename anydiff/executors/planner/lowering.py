@@ -253,7 +253,7 @@ class _Lowering:
         carries, starts = [carries[n] for n in kept if n < len(first)], [first[n] for n in kept if n < len(first)]
         inputs = (*self._own_copies(starts), *sequences, *_captured(body))
         loop = t.Repeat((), dtypes.bool_, inputs, [carries], items, body, None, trips, reverse)
-        found = dict(
+        found: dict[int, View] = dict(
             zip(kept, self._results(self.algebra.fresh(loop, pinned=True), [types[n] for n in kept]), strict=True)
         )
 
