@@ -1,13 +1,16 @@
 # Each target makes its own virtual environment under .venv/, with only the extras that it needs.
+# With ENVIRONMENT=all, they share one.
 PYTHON ?= python3
 CUDA ?= 12
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-torch test-mpi test-cuda test-gpu lint bench bench-costs bench-gpu examples fine-tune generate clean
+.PHONY: demo examples fine-tune test test-onnx test-torch test-mpi test-cuda test-gpu test-sanitized
+.PHONY: lint bench bench-costs bench-gpu generate clean
 .PRECIOUS: .venv/%/ready
 
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv/$*
-	.venv/$*/bin/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
+	.venv/$*/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS_$*)]"
 	touch $@
 
 EXTRAS_demo = examples
@@ -16,55 +19,72 @@ EXTRAS_torch = test,torch
 EXTRAS_mpi = test,mpi
 EXTRAS_cuda = test,nvrtc
 EXTRAS_gpu = test,cuda$(CUDA)
-EXTRAS_bench-gpu = bench,cuda$(CUDA),jax-cuda$(CUDA)
 EXTRAS_lint = lint
 EXTRAS_bench = bench
+EXTRAS_bench-gpu = bench,cuda$(CUDA),jax-cuda$(CUDA)
+EXTRAS_all = examples,test,torch,mpi,nvrtc,lint
+
+needs = .venv/$(or $(ENVIRONMENT),$(1))/ready
+RUN = $(<D)/bin/python
+# There is a worker on each core already.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(RUN) -m pytest -q -n auto --dist worksteal
+ONNX_TESTS = tests/ops/test_registry_onnx.py $(addprefix tests/serialization/,test_node_cases.py import_rules export_rules)
 
 # make demo MNIST=folder trains on that folder's IDX files.
-demo: .venv/demo/ready
-	.venv/demo/bin/python examples/gon_mnist.py $(if $(MNIST),"$(MNIST)") $(ARGS)
+demo: $(call needs,demo)
+	$(RUN) examples/gon_mnist.py $(if $(MNIST),"$(MNIST)") $(ARGS)
 
-examples: .venv/demo/ready
-	.venv/demo/bin/python examples/wgan_lstm.py
-	.venv/demo/bin/python examples/poisson_pinn.py
-	.venv/demo/bin/python examples/cnn_mnist.py
+examples: $(call needs,demo)
+	$(RUN) examples/wgan_lstm.py
+	$(RUN) examples/poisson_pinn.py
+	$(RUN) examples/cnn_mnist.py
 
 # Downloads the model (90 MB) from Hugging Face.
-fine-tune: .venv/demo/ready
-	.venv/demo/bin/python examples/fine_tune_minilm.py
+fine-tune: $(call needs,demo)
+	$(RUN) examples/fine_tune_minilm.py
 
-test: .venv/test/ready
-	.venv/test/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
+test: $(call needs,test)
+	$(PYTEST) $(addprefix --ignore=,$(ONNX_TESTS)) $(ARGS)
 
-test-torch: .venv/torch/ready
-	.venv/torch/bin/python -m pytest -q -n auto --dist worksteal tests/against_torch/test_*.py $(ARGS)
+test-onnx: $(call needs,test)
+	$(PYTEST) $(ONNX_TESTS) $(ARGS)
 
-test-mpi: .venv/mpi/ready
-	.venv/mpi/bin/python -m pytest -q tests/mpi/test_*.py $(ARGS)
+test-torch: $(call needs,torch)
+	$(PYTEST) tests/against_torch/test_*.py $(ARGS)
+
+test-mpi: $(call needs,mpi)
+	$(RUN) -m pytest -q tests/mpi/test_*.py $(ARGS)
 
 # Needs g++, and no GPU.
-test-cuda: .venv/cuda/ready
-	.venv/cuda/bin/python -m pytest -q -n auto --dist worksteal --cupy double $(ARGS)
+test-cuda: $(call needs,cuda)
+	$(PYTEST) --cupy double $(ARGS)
 
-test-gpu: .venv/gpu/ready
-	.venv/gpu/bin/python -m pytest -q --cupy real $(ARGS)
+test-gpu: $(call needs,gpu)
+	$(RUN) -m pytest -q --cupy real $(ARGS)
 
-lint: .venv/lint/ready
-	.venv/lint/bin/ruff check .
-	.venv/lint/bin/ruff format --check .
-	.venv/lint/bin/mypy
+# Needs gcc on Linux.
+test-sanitized: $(call needs,test)
+	ANYDIFF_CC=gcc ANYDIFF_CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	$(PYTEST) --capture=sys tests/ops/test_registry.py::test_native_agrees_with_numpy tests/executors/test_passes.py \
+	tests/executors/test_native.py::test_products_of_awkward_sizes tests/test_random_graphs.py $(ARGS)
 
-bench: .venv/bench/ready
-	.venv/bench/bin/python -m benchmarks $(ARGS)
+lint: $(call needs,lint)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
 
-bench-costs: .venv/bench/ready
-	.venv/bench/bin/python -m benchmarks.costs $(ARGS)
+bench: $(call needs,bench)
+	$(RUN) -m benchmarks $(ARGS)
 
-bench-gpu: .venv/bench-gpu/ready
-	.venv/bench-gpu/bin/python -m benchmarks --device gpu $(ARGS)
+bench-costs: $(call needs,bench)
+	$(RUN) -m benchmarks.costs $(ARGS)
 
-generate: .venv/test/ready
-	.venv/test/bin/python tools/generate.py
+bench-gpu: $(call needs,bench-gpu)
+	$(RUN) -m benchmarks --device gpu $(ARGS)
+
+generate: $(call needs,test)
+	$(RUN) tools/generate.py
 
 clean:
 	rm -rf .venv out build *.egg-info

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -18,6 +19,12 @@ def pytest_configure(config):
             ad.Graph(executor="cupy")
         except ad.DeviceError as error:
             raise pytest.UsageError(f"these tests need a GPU, but {error}") from None
+
+
+def pytest_collection_finish():
+    """Or the collector would go through all that has been imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):

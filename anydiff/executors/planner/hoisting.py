@@ -64,3 +64,8 @@ def over_trips(algebra: Algebra, term: View, trips: int, stack_of: Callable[[Ten
         a, b = (widened(view, len(base.shape)) for view in base.operands)
         total = algebra.product(a, b, len(a.shape) - len(base.shape))
     return total.reindex(*term[1:])
+
+
+def as_base(stack: View, item: View) -> View:
+    """A stack of `item`'s values, as one of its base's."""
+    return stack.select([0, *(dim + 1 for dim in item.permutation or ())])

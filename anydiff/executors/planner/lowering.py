@@ -264,7 +264,7 @@ class _Lowering:
                 stack, item = sequences[items.index(tensor)], taken[items.index(tensor)]
             else:
                 stack, item = found[stacked[tensor]], results[stacked[tensor]]
-            return stack.select([0, *(dim + 1 for dim in item.permutation or ())])
+            return hoisting.as_base(stack, item)
 
         for n, terms in sums.items():
             totals = [hoisting.over_trips(self.algebra, term, trips, stack_of) for term in terms]
