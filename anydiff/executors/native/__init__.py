@@ -1,4 +1,4 @@
-"""The native executor: plans written as C, built with the system's compiler, and run without the GIL."""
+"""The native executor: plans written as C, compiled on this machine, and run without the GIL."""
 
 from __future__ import annotations
 
