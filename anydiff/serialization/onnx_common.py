@@ -12,7 +12,13 @@ from anydiff.ir import ALL_DTYPES, DType
 from anydiff.ir.errors import FormatError, UnsupportedOpError
 
 # A newer opset may change what an op means, so it is refused until the rules have been checked against it.
-NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
+_CHECKED_OPSET = 29
+NEWEST_OPSET = min(_CHECKED_OPSET, onnx.defs.onnx_opset_version())
+UPGRADE_ADVICE = (
+    f" (onnx {onnx.__version__} is installed; a newer one allows opsets up to {_CHECKED_OPSET})"
+    if NEWEST_OPSET < _CHECKED_OPSET
+    else ""
+)
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 KIND_KEY = "anydiff.kind"  # on an initializer

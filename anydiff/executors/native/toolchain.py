@@ -71,7 +71,7 @@ def _probe(chosen: str, extra_flags: str) -> Toolchain | str:
         if compiler is None:
             continue
         if name == "ziglang":
-            extra = [flag.replace("x86-64-", "x86_64_").replace("x86-64", "x86_64") for flag in extra]  # its spelling
+            extra = [_as_zig_spells(flag) for flag in extra]
         for tuning in [()] if "-march" in extra_flags else _FOR_THIS_CPU:
             flags = (*options, *_FLAGS, *tuning, *extra)
             try:
@@ -106,16 +106,21 @@ def _zig() -> tuple[str, ...] | None:
     return ("/usr/bin/env", *caches, str(Path(package.origin).with_name("zig")), "cc", *_ZIG_FLAGS)
 
 
+def _as_zig_spells(flag: str) -> str:
+    return "-march=" + flag.removeprefix("-march=").replace("-", "_") if flag.startswith("-march=") else flag
+
+
 @functools.cache
 def cache_folder(chosen: str, name: str) -> Path:
     """A folder in the cache, or a temporary one if that cannot be written, or others could put code in it."""
-    folder = Path(chosen or platformdirs.user_cache_dir("anydiff")) / name
     try:
+        # With no home folder, new versions of platformdirs raise RuntimeError, and old ones leave the "~".
+        folder = Path(chosen or platformdirs.user_cache_dir("anydiff"), name).expanduser().absolute()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.stat().st_uid == os.getuid() and not folder.stat().st_mode & 0o022:
             tempfile.TemporaryFile(dir=folder).close()
             return folder
-    except OSError:
+    except (OSError, RuntimeError):
         pass
     folder, owner = Path(tempfile.mkdtemp(prefix="anydiff-")), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)

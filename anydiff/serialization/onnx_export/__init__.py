@@ -19,7 +19,7 @@ from anydiff.ir.source import warn
 from anydiff.ir.types import TensorType
 from anydiff.serialization import embedding
 from anydiff.serialization.files import PathLike
-from anydiff.serialization.onnx_common import NEWEST_OPSET
+from anydiff.serialization.onnx_common import NEWEST_OPSET, UPGRADE_ADVICE
 from anydiff.serialization.onnx_export import runtimes, sizes
 from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, text, walk
 from anydiff.serialization.onnx_export.steps import write_program
@@ -82,7 +82,7 @@ class Export:
     ) -> None:
         opset = DEFAULT_OPSET if opset is None else opset
         if not shapes.is_int(opset) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
-            raise ArgumentError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}")
+            raise ArgumentError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}{UPGRADE_ADVICE}")
         self._sd, self._onnx = sd, Writer(int(opset), training)
         self._leaves: dict[Variable, Wire] = {}
         self._names: dict[Wire, str] = {}

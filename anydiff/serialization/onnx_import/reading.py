@@ -19,6 +19,7 @@ from anydiff.serialization.files import MAGIC, open_to_read
 from anydiff.serialization.onnx_common import (
     NEWEST_OPSET,
     STANDARD_DOMAINS,
+    UPGRADE_ADVICE,
     all_nodes,
     defined_names,
     names_read,
@@ -67,10 +68,14 @@ def check_structure(model: ModelProto) -> None:
         missing = "opset" if model.HasField("graph") else "graph"
         raise FormatError(f"it has no {missing}: it is truncated or empty, or is not an ONNX file")
     if model.ir_version > onnx.IR_VERSION:
-        raise FormatError(f"it is too new: its IR version is {model.ir_version}, and the newest is {onnx.IR_VERSION}")
+        raise FormatError(
+            f"it is too new: its IR version is {model.ir_version}, and the newest is {onnx.IR_VERSION}{UPGRADE_ADVICE}"
+        )
     opset = opset_of(model.opset_import)
     if opset is not None and opset > NEWEST_OPSET:
-        raise FormatError(f"it is too new: its opset is {opset}, and the newest that is known is {NEWEST_OPSET}")
+        raise FormatError(
+            f"it is too new: its opset is {opset}, and the newest that is known is {NEWEST_OPSET}{UPGRADE_ADVICE}"
+        )
     _check_depth([model.graph, *model.functions])
 
 
