@@ -2,7 +2,11 @@
    element at a time. The includer defines KERNEL, NAME(x), T, LANES, ROWS and VECTORS. */
 
 #define V NAME(vector)
+#ifdef __clang__ /* given a number, clang 14 unrolls before it knows `most`, and then leaves the sums in memory */
+#define EACH(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < count; i++)
+#else
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
+#endif
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
 AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
 

@@ -29,7 +29,7 @@ AD_INLINE ad_reals fabsf_v(ad_reals x) { return (ad_reals)((ad_words)x & 0x7ffff
 AD_INLINE ad_reals copysignf_v(ad_reals x, ad_reals sign) { return (ad_reals)((ad_words)fabsf_v(x) | ((ad_words)sign & 0x80000000u)); }
 AD_INLINE ad_wholes ad_first_lanes(int64_t count) { return (ad_wholes){AD_LANE_NUMBERS} < (int32_t)count; }
 
-#define AD_EACH_LANE(x, value) ({ ad_reals each = x; for (int l = 0; l < AD_LANES; l++) each[l] = value; each; })
+#define AD_EACH_LANE(x, value) ({ ad_reals each = x; _Pragma("GCC unroll 16") for (int l = 0; l < AD_LANES; l++) each[l] = value; each; })
 
 AD_INLINE ad_reals ad_fma_v(ad_reals a, ad_reals b, ad_reals c) {
 #if AD_HAS(__builtin_elementwise_fma)
