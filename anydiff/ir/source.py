@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -9,7 +10,8 @@ import warnings
 from types import FrameType
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Our context managers are entered and left through contextlib.
+_NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.contextmanager.__code__.co_filename)
 
 
 class Source(NamedTuple):
@@ -26,7 +28,7 @@ class Source(NamedTuple):
 
 def _user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame, depth = frame.f_back, depth + 1
     return frame, depth
 
