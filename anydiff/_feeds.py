@@ -9,14 +9,27 @@ import numpy as np
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.program import Bindings
-from anydiff.ir import Builder, Dim, DType, Variable, dtypes
+from anydiff.ir import Builder, Dim, DType, DTypeLike, ShapeError, Variable, dtypes
 from anydiff.ir.dims import Symbol
 from anydiff.ir.errors import Error, FeedError
 from anydiff.ir.operands import exact_cast, host_array, ready_for_dlpack
 from anydiff.ir.registry import suggestion
+from anydiff.ir.shapes import as_shape, is_int, plain
 from anydiff.ir.types import TensorType
 
 _DLPACK_CUDA = 2
+
+
+def placeholder_type(shape: Any, dtype: DTypeLike) -> TensorType:
+    shape = plain(shape)
+    sizes = shape if isinstance(shape, tuple | list | range) else (shape,)
+    if shape is None:
+        raise ShapeError("shape must list the dims, since the rank is static: (None, None) is any matrix")
+    sizes = [Dim() if size is None or (is_int(size) and size == -1) else size for size in sizes]
+    type_ = TensorType(dtypes.as_dtype(dtype), as_shape(sizes))
+    if any(symbol.from_data for symbol in type_.symbols):
+        raise ShapeError("its shape cannot hold a dim that depends on data; use None")
+    return type_
 
 
 def read_feeds(sd: Builder, feeds: Any, may_stay_on_gpu: bool = False) -> dict[Variable, NDArray]:
@@ -73,9 +86,12 @@ def _kept_on_gpu(value: Any, dtype: DType) -> Any:
 
 def _converted(placeholder: Variable, value: Any) -> NDArray:
     try:
-        array = exact_cast(host_array(value), placeholder.dtype)
+        array = exact_cast(host_array(value), placeholder.dtype, value)
     except Error as error:
         raise about(placeholder, f"the feed cannot be used: {error}") from None
+    rest = [size for size in placeholder.shape[1:] if isinstance(size, int)]
+    if isinstance(value, list | tuple) and not value and len(rest) == placeholder.ndim - 1:
+        array = array.reshape(0, *rest)  # an empty list cannot show the shape of its items
     return np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import secrets
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from contextlib import contextmanager
 from copy import deepcopy
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args, overload
+from typing import TYPE_CHECKING, Any, get_args, overload
 
 import numpy as np
 
 from anydiff import _storage, _substitution
 from anydiff._copying import copy_into
+from anydiff._feeds import placeholder_type
 from anydiff._locks import Result, ValueLock
 from anydiff._running import CompiledFunction, Results, Runner, key_base
 from anydiff.autodiff import driver, transforms
@@ -27,15 +27,14 @@ from anydiff.ir import (
     DTypeLike,
     Op,
     Operand,
-    ShapeError,
     Variable,
     dtypes,
     printer,
     registry,
     shapes,
 )
-from anydiff.ir.dims import Dim
 from anydiff.ir.errors import Error, GradientError, SignatureError, UnknownNameError
+from anydiff.ir.forking import Protects, fork_safe_lock
 from anydiff.ir.node import Node, free_variables, upstream
 from anydiff.ir.source import user_line
 from anydiff.ir.types import TensorType
@@ -54,13 +53,6 @@ _MOST_CACHED_RUNNERS = 32
 VariableOrName = Variable | str
 
 
-class Mismatches(NamedTuple):
-    """What `set_values` left alone."""
-
-    missing: list[str]
-    unknown: list[str]
-
-
 class _Steps(dict[str, TrainStep]):
     def __missing__(self, name: str) -> TrainStep:
         raise UnknownNameError(f"no step is named {name!r}; the steps are: {', '.join(self) or 'none'}")
@@ -74,6 +66,8 @@ class Graph(Builder):
     round the operands of float32 products to 10 bits.
     """
 
+    tf32 = False
+
     def __init__(self, seed: int | None = None, executor: str = "auto") -> None:
         super().__init__()
         if seed is not None and (not shapes.is_int(seed) or seed < 0):
@@ -82,10 +76,9 @@ class Graph(Builder):
         self._values = ValueLock()
         self._gpu: Gpu | None = None  # once the executor has been "cupy"
         self.executor = executor
-        self.tf32 = False
         self._writes = 0  # counts the changes of stored values that no step made
         self._runs = 0  # of those that drew random numbers
-        self._runs_lock = threading.Lock()
+        self._runs_lock = fork_safe_lock(self, "_runs_lock", Protects.BOOKKEEPING)
         self._reusing = False
         self._losses: list[Variable] = []
         self._outputs: list[Variable] = []
@@ -125,15 +118,7 @@ class Graph(Builder):
     def placeholder(self, name: str, shape: Any, dtype: DTypeLike = "float32") -> Variable:
         """A value fed at run time. A dim is an int, a name such as "batch", or `None` or -1 if unknown."""
         with self._declaring("placeholder", name):
-            shape = shapes.plain(shape)
-            sizes = shape if isinstance(shape, tuple | list | range) else (shape,)
-            if shape is None:
-                raise ShapeError("shape must list the dims, since the rank is static: (None, None) is any matrix")
-            sizes = [Dim() if size is None or (shapes.is_int(size) and size == -1) else size for size in sizes]
-            type_ = TensorType(dtypes.as_dtype(dtype), shapes.as_shape(sizes))
-            if any(symbol.from_data for symbol in type_.symbols):
-                raise ShapeError("its shape cannot hold a dim that depends on data; use None")
-            return self._add_leaf(name, "placeholder", type_, None)
+            return self._add_leaf(name, "placeholder", placeholder_type(shape, dtype), None)
 
     def var(
         self,
@@ -170,7 +155,7 @@ class Graph(Builder):
             full_name = self._names.scoped(name)
             existing = self._names.get(full_name)
             if self._reusing and kind != "constant" and existing is not None:
-                return _reused(existing, kind, value, shape, dtype)
+                return _storage.reused(existing, kind, value, shape, dtype)
             array = _storage.initial_value(
                 value,
                 shape,
@@ -281,15 +266,15 @@ class Graph(Builder):
         if self._gpu is not None:
             self._gpu.mirror.mark(map(_storage.stored_array, arrays), "host")
 
-    def set_values(self, mapping: Mapping[Any, Any], strict: bool = True) -> Mismatches:
+    def set_values(self, mapping: Mapping[Any, Any], strict: bool = True) -> _storage.Mismatches:
         """Set many stored values, all or nothing.
 
         With `strict`, every trainable variable must be given and every name must be known.
         Without it, those that match are set, and the `missing` and `unknown` names are returned.
         """
-        arrays, missing, unknown = _storage.checked_values(self, mapping, self.variables("variable"), strict)
+        arrays, mismatches = _storage.checked_values(self, mapping, self.variables("variable"), strict)
         self._store(arrays)
-        return Mismatches(missing, unknown)
+        return mismatches
 
     def convert_to_constant(self, variable: VariableOrName) -> Variable:
         """Freeze a stored variable: no step changes it from now on."""
@@ -579,9 +564,9 @@ class Graph(Builder):
 
         If that fails, a file that was at `path` is left as it was.
         """
-        from anydiff.serialization import saving  # slow to import
-
         with self._build_lock:
+            from anydiff.serialization import saving  # slow to import
+
             self._on_host(saving.save, self, path)
 
     def to_onnx(
@@ -632,14 +617,3 @@ class Graph(Builder):
 def _flattened(arguments: Sequence[Any]) -> list[Any]:
     several = (list, tuple, set, KeysView, ValuesView, Iterator)
     return [item for given in arguments for item in (given if isinstance(given, several) else [given])]
-
-
-def _reused(existing: Variable, kind: Kind, value: Any, shape: Any, dtype: DTypeLike | None) -> Variable:
-    sizes = np.shape(value) if shape is None and value is not None else shape
-    if existing._array is None or (kind == "state") != existing._holds_state:
-        raise ArgumentError(f"it cannot reuse the {existing.kind} of that name")
-    if sizes is not None and shapes.as_shape(sizes) != existing.shape:
-        raise ShapeError(f"it is reused with shape {shapes.show(shapes.as_shape(sizes))}, but is {existing._type}")
-    if dtype is not None and dtypes.as_dtype(dtype) != existing.dtype:
-        raise DTypeError(f"it is reused with dtype {dtypes.as_dtype(dtype)}, but is {existing._type}")
-    return existing

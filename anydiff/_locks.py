@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from anydiff.ir.forking import Protects, fork_safe_lock, in_forked_child
 
 Result = TypeVar("Result")
 
 
 class ValueLock:
     def __init__(self) -> None:
-        self._gate = threading.RLock()  # a writer holds it throughout, and a reader only to come in
+        # A writer holds it throughout, and a reader only to come in.
+        self._gate = fork_safe_lock(self, "_gate", Protects.VALUES)
+        self._writes = 0
+        self.forget_readers()
+        _all_locks.add(self)
+
+    def forget_readers(self) -> None:
         self._readers: set[object] = set()
         self._no_readers = threading.Event()
         self._writer_waits = False
-        self._writes = 0
 
     def revision(self) -> int:
         return self._writes
@@ -42,3 +50,14 @@ class ValueLock:
                 return action(*args)
             finally:
                 self._writes += 1
+
+
+_all_locks = weakref.WeakSet[ValueLock]()
+
+
+def _forget_other_threads() -> None:
+    for lock in _all_locks:
+        lock.forget_readers()
+
+
+in_forked_child(_forget_other_threads)

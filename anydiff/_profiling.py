@@ -35,7 +35,8 @@ class Profile:
     def __repr__(self) -> str:
         rows, total = [("ms", "share", "kernel", "over", "for")], self.seconds
         for kind, shape, names, seconds in self.kernels:
-            rows.append((f"{seconds * 1e3:8.3f}", f"{seconds / (total or 1):6.1%}", kind, shape, list_names(names)))
+            share = f"{seconds / (total or 1):6.1%}"
+            rows.append((f"{seconds * 1e3:8.3f}", share, kind, printable(shape), list_names(names)))
         return f"{table(rows)}\n\n{len(self.kernels)} kernels take {total * 1e3:.3f} ms"
 
 

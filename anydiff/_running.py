@@ -19,6 +19,7 @@ from anydiff.executors.pruning import prune
 from anydiff.ir import Variable, shapes
 from anydiff.ir.errors import UnknownNameError
 from anydiff.ir.node import Function, free_variables, upstream
+from anydiff.ir.printer import printable
 
 if TYPE_CHECKING:
     from anydiff._graph import Graph
@@ -169,7 +170,7 @@ class Runner:
         if self._latest is not None:
             return self._executable(self._latest).explain(self._latest)
         sizes = dict.fromkeys(self._needed_sizes, _ASSUMED_SIZE)
-        assumed = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
+        assumed = ", ".join(f"{printable(str(symbol))} = {size}" for symbol, size in sizes.items())
         return f"Nothing has been fed yet, so this assumes {assumed}.\n\n{self._executable(sizes).explain(sizes)}"
 
 

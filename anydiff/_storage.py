@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from anydiff.executors.capacity import require_memory
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, Builder, DType, DTypeLike, ShapeError, Variable, dtypes, shapes
-from anydiff.ir.errors import Error, UnknownNameError
+from anydiff.ir.errors import DTypeError, Error, UnknownNameError
 from anydiff.ir.operands import default_dtype, exact_cast, host_array, is_python_data
+from anydiff.ir.variable import Kind
 
 _ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+class Mismatches(NamedTuple):
+    """What `set_values` left alone."""
+
+    missing: list[str]
+    unknown: list[str]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> NDArray:
@@ -42,14 +51,16 @@ def initial_value(
     if value is None:
         if sizes is None:
             raise ArgumentError("give a value, or shape=")
-        value, chosen = 0 if init is None else _drawn(init, sizes, make_generator()), chosen or dtypes.float32
+        chosen = chosen or dtypes.float32
+        require_memory(math.prod(sizes) * chosen.itemsize, "it")
+        value = 0 if init is None else _drawn(init, sizes, make_generator())
     array = host_array(value)
     if sizes is not None and array.shape not in (sizes, ()):
         raise ShapeError(f"the value has shape {shapes.show(array.shape)}, but shape={shapes.show(sizes)}")
     if chosen is None:
         chosen = dtypes.float32 if trainable and is_python_data(value) else default_dtype(value, array)
     stored = aligned_empty(array.shape if sizes is None else sizes, chosen)
-    stored[...] = exact_cast(array, chosen)
+    stored[...] = exact_cast(array, chosen, value)
     return stored
 
 
@@ -60,6 +71,18 @@ def _drawn(init: Any, shape: tuple[int, ...], generator: np.random.Generator) ->
         return init(shape, generator)
     except TypeError as error:
         raise ArgumentError(f"init(shape, generator) failed for {init!r:.60}: {error}") from error
+
+
+def reused(existing: Variable, kind: Kind, value: Any, shape: Any, dtype: DTypeLike | None) -> Variable:
+    """`existing`, if it is what these arguments of `sd.var` or `sd.state` describe."""
+    sizes = np.shape(value) if shape is None and value is not None else shape
+    if existing._array is None or (kind == "state") != existing._holds_state:
+        raise ArgumentError(f"it cannot reuse the {existing.kind} of that name")
+    if sizes is not None and shapes.as_shape(sizes) != existing.shape:
+        raise ShapeError(f"it is reused with shape {shapes.show(shapes.as_shape(sizes))}, but is {existing._type}")
+    if dtype is not None and dtypes.as_dtype(dtype) != existing.dtype:
+        raise DTypeError(f"it is reused with dtype {dtypes.as_dtype(dtype)}, but is {existing._type}")
+    return existing
 
 
 def stored_array(variable: Variable) -> NDArray:
@@ -81,7 +104,7 @@ def _article(kind: str) -> str:
 
 def checked_values(
     sd: Builder, values: Mapping[Any, Any], required: list[Variable], strict: bool
-) -> tuple[dict[Variable, NDArray], list[str], list[str]]:
+) -> tuple[dict[Variable, NDArray], Mismatches]:
     """The new arrays, the `required` names that are missing, and the names that are unknown."""
     shapes.require_mapping(values, "mapping")
     arrays, unknown = {}, []
@@ -97,7 +120,7 @@ def checked_values(
     if strict and (missing or unknown):
         lists = [f"{what}: {', '.join(names)}" for what, names in (("missing", missing), ("unknown", unknown)) if names]
         raise UnknownNameError(f"nothing was set; {'; '.join(lists)} (strict=False sets those that match)")
-    return arrays, missing, unknown
+    return arrays, Mismatches(missing, unknown)
 
 
 def new_value(variable: Variable, value: Any) -> NDArray:
@@ -105,7 +128,7 @@ def new_value(variable: Variable, value: Any) -> NDArray:
     try:
         if variable._is_literal:
             raise ArgumentError("it is a number written in an op; use sd.constant for one that can change")
-        array = exact_cast(host_array(value), variable.dtype)
+        array = exact_cast(host_array(value), variable.dtype, value)
         if array.shape != stored.shape:
             raise ShapeError(f"the new value has shape {shapes.show(array.shape)}, not {shapes.show(stored.shape)}")
         if variable._is_fixed and array.tobytes() != stored.tobytes():

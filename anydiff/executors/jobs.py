@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,18 +13,24 @@ from typing import Any, Protocol
 import numpy as np
 
 from anydiff._profiling import KernelTime
+from anydiff.executors.capacity import least_bytes_interpreted, require_memory
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Bindings, Program, Step, Value
 from anydiff.ir import forms
 from anydiff.ir.errors import ArgumentError, ShapeError
+from anydiff.ir.forking import Protects, fork_safe_lock
 from anydiff.ir.printer import printable, table
 
 EXECUTORS = ("auto", "numpy", "native", "cupy")
+_MOST_REMEMBERED_SIZES = 256
 
 # Rough costs in the NumPy executor, in element operations: they only decide when compiling pays.
 _STEP_COST = 20_000
 _WORTH_COMPILING = 400_000_000
 _MULTIPLY_ADDS_PER_OPERATION = 50
+
+# A child that was forked in the middle of an import would wait for it for ever.
+_import_lock = fork_safe_lock(sys.modules[__name__], "_import_lock", Protects.BOOKKEEPING)
 
 
 @dataclass(eq=False)
@@ -81,11 +88,22 @@ class Stopwatch(Interpreter):
 class Interpreted:
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._fitting: set[tuple[Any, ...]] = set()
+
+    def _require_memory(self, sizes: Bindings) -> None:
+        key = tuple(sizes.items())
+        if key not in self._fitting:
+            require_memory(least_bytes_interpreted(self._job.program, sizes))
+            if len(self._fitting) >= _MOST_REMEMBERED_SIZES:
+                self._fitting.clear()
+            self._fitting.add(key)
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
+        self._require_memory(sizes)
         return finish(self._job, Interpreter(sizes).run(self._job.program, [*feeds, *self._job.stored]))
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
+        self._require_memory(sizes)
         stopwatch = Stopwatch(sizes)
         stopwatch.run(self._job.program, [*feeds, *self._job.stored])
         return stopwatch.times()
@@ -125,7 +143,8 @@ def check_executor(name: str) -> str:
 def make_executable(executor: str, job: Job) -> Executable:
     """`executor` is "numpy", "native", or "auto" for native if there is a compiler."""
     if executor != "numpy":
-        from anydiff.executors import native  # most of the package, and not needed for small graphs
+        with _import_lock:
+            from anydiff.executors import native  # most of the package, and not needed for small graphs
 
         if executor == "native" or native.is_available():
             return native.compile_job(job)

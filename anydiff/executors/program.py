@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from anydiff.ir import forms
 from anydiff.ir.attributes import key_of, substitute_sizes
 from anydiff.ir.dims import Symbol
 from anydiff.ir.errors import Error
+from anydiff.ir.forking import cached_property
 from anydiff.ir.node import Function, Node, present, refill, symbols_in
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable

@@ -12,6 +12,7 @@ from anydiff._profiling import KernelTime
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.jobs import Executable, Job, Stopwatch, finish
 from anydiff.executors.program import Bindings, Program, Step, Value
+from anydiff.ir.printer import printable
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,6 @@ class _Staged:
         return arrays_of(self._job.program.outputs)
 
     def explain(self, sizes: Bindings) -> str:
-        cuts = ", ".join(f'"{stage.cut.origin._label}"' for stage in self._stages if stage.cut)
+        cuts = ", ".join(f'"{printable(stage.cut.origin._label)}"' for stage in self._stages if stage.cut)
         first = self._stages[0].executable.explain(sizes)
         return f"{first}\n\nThe rest is planned after {cuts}, whose shapes depend on data."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from anydiff.ir.attributes import freeze
 from anydiff.ir.dims import Symbol
 from anydiff.ir.dtypes import DTypeLike, as_dtype
 from anydiff.ir.errors import ArgumentError, Error, GradientError
+from anydiff.ir.forking import Protects, fork_safe_lock
 from anydiff.ir.frame import Frame
 from anydiff.ir.names import Names
 from anydiff.ir.node import Function, Node, Request, Slots, describe_slots, map_slots, present, symbols_in
@@ -44,7 +44,7 @@ class Builder(namespaces.ArrayOps, ABC):
         self._derivatives: dict[Op, Op] = {}  # those chosen in place of the defaults
         self._bodies: dict[Hashable, tracing.Body] = {}
         self._scalars: dict[tuple[int, bytes], Variable] = {}
-        self._build_lock = threading.RLock()
+        self._build_lock = fork_safe_lock(self, "_build_lock", Protects.STRUCTURE)
 
     @property
     def training(self) -> Variable:

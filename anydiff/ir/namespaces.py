@@ -68,13 +68,27 @@ def add_function(namespace: str, build: Callable[..., Any]) -> None:
     _install(namespace, build, method, None)
 
 
+def _is_ours(definition: Any) -> bool:
+    return bool(definition.__module__.startswith("anydiff."))
+
+
+def _is_taken_by_graphs(name: str) -> bool:
+    """Graphs inherit the namespace "sd", so an attribute of their own would hide an op."""
+    classes = ArrayOps.__subclasses__()
+    for kind in classes:
+        classes += kind.__subclasses__()
+    is_instance_attribute = name.startswith("_") or (name in CLASSES and name != "sd")
+    return is_instance_attribute or any(name in vars(kind) for kind in classes if _is_ours(kind))
+
+
 def _install(namespace: str, definition: Callable[..., Any], method: Any, op: Any) -> None:
     namespace, _, method_name = namespace.partition(".")
     method_name = method_name or definition.__name__
     if namespace not in CLASSES:
         raise SignatureError(f"{definition.__name__}: there is no namespace {namespace!r}")
     existing = vars(CLASSES[namespace]).get(method_name)
-    if existing is not None and existing.__module__.startswith("anydiff."):
+    is_shadowed = namespace == "sd" and not _is_ours(definition) and _is_taken_by_graphs(method_name)
+    if is_shadowed or (existing is not None and _is_ours(existing)):
         raise SignatureError(f"{definition.__name__}: the namespace {namespace} already has a built-in of this name")
     functools.update_wrapper(method, definition)
     first, *rest = inspect.signature(definition).parameters.values()

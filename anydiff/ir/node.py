@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from anydiff.ir.dims import Sizes, Symbol, Symbolic
 from anydiff.ir.errors import Error
+from anydiff.ir.forking import cached_property
 from anydiff.ir.source import Source
 from anydiff.ir.variable import Variable, serials
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -19,17 +20,19 @@ from anydiff.ir.variable import Variable
 if TYPE_CHECKING:
     from anydiff.ir.builder import Builder
 
+_MOST_RANK = 64  # NumPy's
+
 
 def host_array(value: Any) -> np.ndarray[Any, Any]:
     """Any array-like as a NumPy array of one of our dtypes, without a copy where possible."""
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         value = _from_dlpack(value)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if _has_masked_elements(value):
         raise DTypeError("the array has masked elements; fill them first")
     try:
         array = np.asarray(value)
-        if array.dtype == object and array.size and all(isinstance(item, Real | np.bool_) for item in array.flat):
-            array = np.asarray(array.tolist())  # as from a data frame whose columns differ in dtype
+        if array.dtype == object and all(isinstance(item, Real | np.bool_) for item in array.flat):
+            array = np.asarray(array.tolist()).reshape(array.shape)  # as from a data frame of several dtypes
         if isinstance(value, list | tuple) and array.dtype == np.float64 and (array >= 2.0**63).any():
             items = np.asarray(value, object)  # NumPy rounds a mix of small integers and those past int64
             array = items.astype(np.uint64) if all(type(n) is int and n >= 0 for n in items.flat) else array
@@ -40,6 +43,20 @@ def host_array(value: Any) -> np.ndarray[Any, Any]:
     if array.dtype.kind in "OSUcmM":
         raise DTypeError(f"expected real numbers of at most 64 bits, but got {array.dtype} data ({value!r:.60})")
     return array.astype(as_dtype(array.dtype), copy=False)
+
+
+def _has_masked_elements(value: Any) -> bool:
+    """Also inside lists, whose masks NumPy would drop without a word."""
+    level = [value]
+    for _ in range(_MOST_RANK + 1):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(map(np.ma.is_masked, level)):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        lists = {id(item): item for item in level if isinstance(item, list | tuple)}  # one may hold itself
+        level = list(itertools.chain.from_iterable(lists.values()))
+    return False
 
 
 def ready_for_dlpack(value: Any) -> Any:
@@ -57,8 +74,8 @@ def _from_dlpack(value: Any) -> Any:
         return value.get() if hasattr(value, "get") else value
 
 
-def exact_cast(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any]:
-    """Cast, refusing to change an integer's value or to drop a fraction."""
+def exact_cast(array: np.ndarray[Any, Any], dtype: DType, source: Any = None) -> np.ndarray[Any, Any]:
+    """Cast, refusing to change an integer's value or to drop a fraction. `source` is what `array` was read from."""
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
@@ -70,7 +87,22 @@ def exact_cast(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any
             changed |= array.astype(np.float64) >= float(np.iinfo(dtype).max + 1)  # casts may saturate
     if changed.any():
         raise DTypeError(f"the value {array[changed][0]} does not fit {dtype.name}")
+    if array.dtype == np.float64 and (abs(array) >= 2.0**53).any():
+        return _unrounded(source, result)
     return result
+
+
+def _unrounded(source: Any, rounded: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Integers that share a list or a data frame with floats are read as floats, which lose their last digits."""
+    if hasattr(source, "astype") and str(getattr(source, "dtype", "object")) == "object":  # a frame has no one dtype
+        source = source.astype(object)
+    elif not isinstance(source, list | tuple):
+        return rounded
+    items = np.asarray(source, object)
+    try:
+        return np.array(list(map(int, items.flat)), rounded.dtype).reshape(rounded.shape)
+    except OverflowError:
+        raise DTypeError(f"a value does not fit {rounded.dtype.name}") from None
 
 
 def is_python_data(value: Any) -> bool:

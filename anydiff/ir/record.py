@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from anydiff.ir.dtypes import ALL_DTYPES, DType, as_dtype, is_dtype_name, is_float
 from anydiff.ir.errors import ArgumentError
+from anydiff.ir.forking import cached_property
 from anydiff.ir.forms import Form
 from anydiff.ir.variable import Variable
 

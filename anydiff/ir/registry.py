@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import threading
+import sys
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from anydiff.ir.errors import SignatureError, UnknownNameError
+from anydiff.ir.forking import Protects, fork_safe_lock
 from anydiff.ir.source import warn
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 ENTRY_POINT_GROUP = "anydiff.ops"
 
 _ops: dict[str, Op] = {}
-_plugin_lock = threading.RLock()
+_plugin_lock = fork_safe_lock(sys.modules[__name__], "_plugin_lock", Protects.BOOKKEEPING)
 _plugins_loaded = False
 # Counts changes of default derivatives, so that graphs know when to drop gradients that they cached.
 derivative_revision = 0

@@ -22,8 +22,8 @@ def is_int(value: object) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """A NumPy array as the number or list that it holds."""
-    return value.tolist() if isinstance(value, np.ndarray) else value
+    """An array of any library as the number or list that it holds."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def as_size(size: Any, what: str = "a size", *, least: int = 0) -> Size:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +14,13 @@ import numpy as np
 
 from anydiff._profiling import KernelTime
 from anydiff._storage import aligned_empty
+from anydiff.executors.capacity import require_memory
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
 from anydiff.executors.native.kernels import SCRATCH_BYTES
 from anydiff.executors.native.packing import Kept, pack_ahead
-from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain, physical_memory
+from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain
 from anydiff.executors.planner import make_plan
 from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT
@@ -28,7 +28,7 @@ from anydiff.executors.planner.report import kernel_time, report
 from anydiff.executors.planner.strips import in_strips
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.stages import Backend
-from anydiff.ir.errors import DeviceError
+from anydiff.ir.forking import Protects, fork_safe_lock
 
 _MOST_PLANS = 32
 
@@ -57,7 +57,8 @@ class _Specialized:
         self._sizes, self._revision = sizes, job.revision if self.plan.preparation else None
         self._prepared_at: int | None = None
         self._results: list[Any] = [v.type.substitute(sizes) for v in job.program.outputs[: job.result_count]]
-        _require_memory(self.plan.arena_bytes + sum(math.prod(shape) * d.itemsize for d, shape in self._results))
+        result_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in self._results)
+        require_memory(self.plan.arena_bytes + result_bytes)  # already, since the code's tables grow with the sizes
         feeds = len(job.program.inputs) - len(job.stored)
         writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
         self._code = writer.assemble(self.plan, toolchain)
@@ -65,6 +66,7 @@ class _Specialized:
         self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + job.result_count}q").pack_into
         self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT
         self.memory_bytes = self._slot_bytes + SCRATCH_BYTES + self.plan.arena_bytes + self._code.workspace_bytes
+        require_memory(self.memory_bytes + result_bytes)
 
     def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None = None) -> list[NDArray]:
         """Each kernel's time is added to `spent`, if there is one."""
@@ -114,12 +116,6 @@ class _Specialized:
                     self._array(place, slots)[...] = result.reshape(place.shape)
 
 
-def _require_memory(size: int) -> None:
-    available = physical_memory()
-    if size > available:
-        raise DeviceError(f"this run needs {size / 2**30:,.1f} GiB, but the machine has {available / 2**30:,.1f} GiB")
-
-
 def _declared_sizes(program: Program) -> Iterator[int]:
     for step in program.steps:
         yield from (size for value in step.inputs + step.outputs for size in value.type.shape if isinstance(size, int))
@@ -137,7 +133,7 @@ class Compiled:
         self._latest: tuple[Bindings, _Specialized] | None = None
         self._kept = Kept()
         self._idle: list[_Memory] = []
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock(self, "_lock", Protects.BOOKKEEPING)
 
     def _specialized(self, sizes: Bindings) -> _Specialized:
         key = frozenset(sizes.items())

@@ -1,0 +1,110 @@
+"""Locks that survive `fork`, which copies a held lock but not the thread that would release it.
+
+A fork waits for each lock, so that the child sees no half-made change.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+
+from anydiff.ir.errors import Error
+
+Value = TypeVar("Value")
+
+_MOST_SECONDS_WAITED = 10.0  # whoever holds a lock may be waiting for the thread that forks
+
+
+class Protects(enum.IntEnum):
+    """In the order in which one thread may take the locks."""
+
+    STRUCTURE = enum.auto()
+    VALUES = enum.auto()
+    BOOKKEEPING = enum.auto()  # which is of use even if the work on it was cut short
+
+
+class _Place(NamedTuple):
+    protects: Protects
+    owner: weakref.ref[Any]
+    attribute: str
+
+
+class _Abandoned:
+    """Stands for the lock of a graph that was left half changed."""
+
+    def __enter__(self) -> NoReturn:
+        raise Error(
+            f"this process was forked while another thread had been busy with the graph for over "
+            f"{_MOST_SECONDS_WAITED:g} s, so it may be half changed; fork at a quieter time, or use spawn"
+        )
+
+    def __exit__(self, *_: object) -> None: ...
+
+
+_places: dict[int, _Place] = {}
+_numbers = itertools.count()
+_forking = threading.local()
+
+
+def fork_safe_lock(owner: object, attribute: str, protects: Protects) -> threading.RLock:
+    """A plain lock, and so as quick as one. Keep it in that attribute of `owner`, where a child may replace it."""
+    number, forget = next(_numbers), _places.pop
+    _places[number] = _Place(protects, weakref.ref(owner, lambda _: forget(number)), attribute)
+    return threading.RLock()
+
+
+def _locks() -> list[tuple[_Place, Any]]:
+    places = sorted(_places.copy().values(), key=lambda place: place.protects)
+    found = ((place, getattr(place.owner(), place.attribute, None)) for place in places)
+    return [(place, lock) for place, lock in found if not isinstance(lock, _Abandoned | None)]
+
+
+def _acquire_all() -> None:
+    deadline, _forking.held = time.monotonic() + _MOST_SECONDS_WAITED, []
+    for _, lock in _locks():
+        # One that is stuck must not cost the others their turn.
+        if lock.acquire(timeout=max(deadline - time.monotonic(), _MOST_SECONDS_WAITED / 100)):
+            _forking.held.append(lock)
+
+
+def _release_all() -> None:
+    for lock in vars(_forking).pop("held", ()):
+        lock.release()
+
+
+def _mend_in_child() -> None:
+    _release_all()
+    for place, lock in _locks():
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            is_harmless = place.protects is Protects.BOOKKEEPING
+            setattr(place.owner(), place.attribute, threading.RLock() if is_harmless else _Abandoned())
+
+
+def in_forked_child(action: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_mend_in_child)
+
+
+class cached_property(Generic[Value]):
+    """That of `functools` holds one lock for all instances before Python 3.12."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
