@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from anydiff.ir.forking import Protects, fork_safe_lock, in_forked_child
+from anydiff.ir.forking import Living, Protects, fork_safe_lock, in_forked_child
 
 Result = TypeVar("Result")
 
@@ -52,11 +51,11 @@ class ValueLock:
                 self._writes += 1
 
 
-_all_locks = weakref.WeakSet[ValueLock]()
+_all_locks = Living()
 
 
 def _forget_other_threads() -> None:
-    for lock in _all_locks:
+    for lock in _all_locks.members():
         lock.forget_readers()
 
 

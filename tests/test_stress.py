@@ -1,5 +1,6 @@
 """Deep graphs, forks among threads, and too little memory."""
 
+import gc
 import inspect
 import os
 import signal
@@ -162,3 +163,16 @@ def test_cgroup_memory_limits(tmp_path, membership, limits):
         (tmp_path / name).write_text(text)
     assert capacity.cgroup_limits(tmp_path, tmp_path / "self") == limits
     assert capacity.cgroup_limits(tmp_path, tmp_path / "missing") == []
+
+
+def test_collecting_a_graph_runs_no_python_code():
+    """Python would drop a Ctrl-C that arrived in it."""
+    gc.collect()
+    sd, calls = ad.Graph(), []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))
+    try:
+        del sd
+        collected = gc.collect()
+    finally:
+        sys.setprofile(None)
+    assert collected and not [path for path in calls if "hypothesis" not in path]  # it watches the collector

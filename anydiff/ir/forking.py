@@ -6,7 +6,6 @@ A fork waits for each lock, so that the child sees no half-made change.
 from __future__ import annotations
 
 import enum
-import itertools
 import os
 import threading
 import time
@@ -31,8 +30,8 @@ class Protects(enum.IntEnum):
 
 class _Place(NamedTuple):
     protects: Protects
-    owner: weakref.ref[Any]
     attribute: str
+    owner: object
 
 
 class _Abandoned:
@@ -47,21 +46,32 @@ class _Abandoned:
     def __exit__(self, *_: object) -> None: ...
 
 
-_places: dict[int, _Place] = {}
-_numbers = itertools.count()
+class Living:
+    """Objects, for as long as they live. A `WeakSet` runs Python code as they go, where a Ctrl-C would be dropped."""
+
+    def __init__(self) -> None:
+        self._references: dict[weakref.ref[Any], None] = {}
+
+    def add(self, member: object) -> None:
+        self._references[weakref.ref(member, self._references.pop)] = None
+
+    def members(self) -> list[Any]:
+        return [member for reference in self._references.copy() if (member := reference()) is not None]
+
+
+_owners: dict[tuple[Protects, str], Living] = {}
 _forking = threading.local()
 
 
 def fork_safe_lock(owner: object, attribute: str, protects: Protects) -> threading.RLock:
     """A plain lock, and so as quick as one. Keep it in that attribute of `owner`, where a child may replace it."""
-    number, forget = next(_numbers), _places.pop
-    _places[number] = _Place(protects, weakref.ref(owner, lambda _: forget(number)), attribute)
+    _owners.setdefault((protects, attribute), Living()).add(owner)
     return threading.RLock()
 
 
 def _locks() -> list[tuple[_Place, Any]]:
-    places = sorted(_places.copy().values(), key=lambda place: place.protects)
-    found = ((place, getattr(place.owner(), place.attribute, None)) for place in places)
+    places = (_Place(*key, owner) for key in sorted(_owners) for owner in _owners[key].members())
+    found = ((place, getattr(place.owner, place.attribute, None)) for place in places)
     return [(place, lock) for place, lock in found if not isinstance(lock, _Abandoned | None)]
 
 
@@ -85,7 +95,7 @@ def _mend_in_child() -> None:
             lock.release()
         else:
             is_harmless = place.protects is Protects.BOOKKEEPING
-            setattr(place.owner(), place.attribute, threading.RLock() if is_harmless else _Abandoned())
+            setattr(place.owner, place.attribute, threading.RLock() if is_harmless else _Abandoned())
 
 
 def in_forked_child(action: Callable[[], None]) -> None:

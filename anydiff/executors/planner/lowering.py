@@ -260,6 +260,7 @@ class _Lowering:
         def stack_of(tensor: t.Tensor) -> View:
             if tensor.scope is not body.scope:
                 return tensor.whole.broadcast((trips, *tensor.shape))
+            stack: View
             if tensor in items:
                 stack, item = sequences[items.index(tensor)], taken[items.index(tensor)]
             else:
