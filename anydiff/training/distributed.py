@@ -24,7 +24,7 @@ from anydiff.ir.inference import infer_from_shapes
 from anydiff.ir.types import TensorType
 from anydiff.training.batches import Batch, DataSet, share_size
 from anydiff.training.fitting import Team
-from anydiff.training.listeners import Run
+from anydiff.training.listeners import Run, is_best_figure
 from anydiff.training.reductions import which_are_sums
 from anydiff.training.step import TrainStep
 from anydiff.training.updating import Pass, Update, build_update
@@ -93,7 +93,7 @@ class Ranks(Team):
         sd, world = step._sd, self._mpi.COMM_WORLD
         if self._comm.size == world.size and not _roll_call(self._mpi).allreduce(True, self._mpi.LAND):
             raise DeviceError("another rank has exited, so it cannot take part in fit")
-        layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None]
+        layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None and not is_best_figure(v)]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
         sd._seed, sd._runs, place = self._comm.bcast((sd._seed, sd._runs, dataclasses.asdict(step._place)))
@@ -151,14 +151,12 @@ class Ranks(Team):
         are_sums = self._are_sums = self._are_sums or self._comm.bcast(
             which_are_sums(step, batch, reduction) if self._comm.rank == 0 else None
         )
-        results: list[Variable] = []
 
         def combine(own: Pass) -> Pass:
             moving = {state: new for state, new in own.states.items() if dtypes.is_float(state.dtype)}
             changes = [(new - state) * share.astype(state.dtype) for state, new in moving.items()]
             sums = iter(self._summed_together(sd, [*own.losses, *own.gradients.values(), *changes], share > 0))
             losses = [next(sums) for _ in own.losses]
-            results.append(sd.stack([loss.astype("float64") for loss in losses]).sum())
             gradients = {weight: next(sums) for weight in own.gradients}
             return Pass(losses, gradients, own.states | {state: state + next(sums) for state in moving})
 
@@ -168,7 +166,7 @@ class Ranks(Team):
                 loss if is_sum else loss * share.astype(loss.dtype) for loss, is_sum in zip(wide, are_sums, strict=True)
             ]
         update = build_update(step, losses=scaled, combine=combine)
-        return sd._revision(), step._runner_of(update, results, self._comm.rank * _RANK_KEY_GAP), update, share
+        return sd._revision(), step._runner_of(update, [update.loss], self._comm.rank * _RANK_KEY_GAP), update, share
 
     def _summed_together(self, sd: Builder, values: list[Variable], counts: Variable) -> list[Variable]:
         """The sum of each value over the ranks where `counts` holds, through one flat buffer."""

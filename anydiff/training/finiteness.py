@@ -12,10 +12,11 @@ import numpy as np
 from anydiff._feeds import bind_sizes, read_feeds
 from anydiff._running import program_for, sizes_needed
 from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.program import Bindings, Program, Step, Value
-from anydiff.ir import Builder, Variable, dtypes
+from anydiff.executors.program import Bindings, Program, Step, Value, flatten
+from anydiff.executors.pruning import prune
+from anydiff.ir import Builder, Variable, dtypes, forms
 from anydiff.ir.errors import NotFiniteError
-from anydiff.ir.node import Node
+from anydiff.ir.node import Function, Node, upstream
 from anydiff.ops.gathering import zeros_if_all
 
 if TYPE_CHECKING:
@@ -43,6 +44,14 @@ def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
     return np.isnan(array), np.isinf(array)
 
 
+def _body_to_inline(node: Node) -> Function | None:
+    """The derivative of a loop or branch stays a step. Inlined, it would take the blame for every op inside."""
+    op = node.op
+    while op._forward is not None:
+        op = op._forward
+    return None if isinstance(op._traits.form, forms.Control) else node._body
+
+
 class _Tracer(Interpreter):
     """Follows each NaN and infinity from its maker. Many are harmless, such as those that a `where` drops."""
 
@@ -50,6 +59,7 @@ class _Tracer(Interpreter):
         super().__init__(sizes)
         self.causes: dict[Value, _Cause] = {}
         self._from_bodies: list[list[_Cause]] = []
+        self._programs: dict[Function, Program] = {}
 
     def _run(self, program: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
         for value, array in zip(program.inputs, inputs, strict=True) if self._from_bodies else ():
@@ -68,8 +78,12 @@ class _Tracer(Interpreter):
 
     def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
         self._from_bodies.append([])
-        results = super()._run_step(step, inputs)
-        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None]
+        body = step.node._body
+        if body is not None and body not in self._programs:
+            self._programs[body] = prune(flatten(body, True, body_of=_body_to_inline))
+        results = super()._run_step(step, inputs) if body is None else self._run(self._programs[body], inputs)
+        # An op with no line of the user's is the loop's own, such as the sum of the trips' gradients.
+        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and cause.maker._source]
         for value, array in zip(step.outputs, results, strict=True):
             self.causes.pop(value, None)
             if (masks := _masks(array)) is not None:
@@ -91,11 +105,14 @@ class _Tracer(Interpreter):
 
 def diagnose(sd: Graph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:
     """Run the step's forward and backward passes again, on NumPy, and name the first op that made the trouble."""
-    program, leaves = program_for(list(watched), training=True)
+    inlined, leaves = program_for(list(watched), training=True)
+    # Again, to keep the derivatives of loops apart from what is around them.
+    function = Function(tuple(leaves), tuple(upstream(list(watched))), tuple(watched))
+    program = prune(flatten(function, True, body_of=_body_to_inline))
     fed = read_feeds(sd, feeds) | {sd._run_key: np.array(key % 2**64, np.uint64)}
     arrays = [fed[leaf] if leaf._array is None else leaf.value for leaf in leaves]
     shapes = {leaf: array.shape for leaf, array in fed.items()}
-    tracer = _Tracer(bind_sizes(sd, shapes, sizes_needed(program)))
+    tracer = _Tracer(bind_sizes(sd, shapes, sizes_needed(inlined)))
     for leaf, value, array in zip(leaves, program.inputs, arrays, strict=True):
         tracer._note(value, array, _Cause(leaf, False))
     tracer.run(program, arrays)

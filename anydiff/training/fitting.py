@@ -182,18 +182,18 @@ class _Loop:
         self._tell("on_epoch")
 
     def _take_step(self, batch: Batch) -> None:
-        run, place, count = self._run, self._run.step._place, self._run.step.count
+        step, count = self._run.step, self._run.step.count
         try:
-            run.loss = self._team.take_step(run.step, batch)
-            place.loss_total, place.loss_weight = (
-                place.loss_total + run.loss * batch.size,
-                place.loss_weight + batch.size,
-            )
-            place.position = batch.end
+            self._count_in(batch, self._team.take_step(step, batch))
         except KeyboardInterrupt:
-            if run.step.count != count:  # it came just after the step was stored
-                place.position = batch.end
+            if step.count != count and step._place.position != batch.end:  # it came just after the step was stored
+                self._count_in(batch, float(step._latest_loss.value))
             raise
+
+    def _count_in(self, batch: Batch, loss: float) -> None:
+        place, self._run.loss = self._run.step._place, loss
+        total, weight = place.loss_total + loss * batch.size, place.loss_weight + batch.size
+        place.loss_total, place.loss_weight, place.position = total, weight, batch.end
 
     def _validate(self) -> None:
         assert self._scoring is not None

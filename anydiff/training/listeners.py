@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import csv
+import glob
 import io
 import math
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anydiff.ir import ArgumentError, shapes
-from anydiff.ir.errors import FormatError, UnknownNameError
+from anydiff.ir import ArgumentError, Variable, shapes
+from anydiff.ir.errors import Error, FormatError, UnknownNameError
 from anydiff.serialization.files import PathLike, as_path, replacing, writable_path
 from anydiff.training.history import History
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from anydiff.training.step import TrainStep
 
 _BETTER_WHEN_HIGHER = ("accuracy", "precision", "recall", "f1", "auroc", "r2")
+_BEST_FIGURE = "<best figure>/"
 
 
 class Run:
@@ -74,7 +77,11 @@ class _Best:
         key = self._monitor or ("validation_loss" if "validation_loss" in run.figures else "loss")
         if key not in run.figures:
             raise UnknownNameError(f"there is no {key!r} to monitor; the figures are: {', '.join(run.figures)}")
-        value = self._sign * run.figures[key]
+        return self.offer(run.figures[key])
+
+    def offer(self, figure: float) -> bool:
+        """Whether it is the new best."""
+        value = self._sign * figure
         is_better = value < self._least - self._min_delta
         self._least = value if is_better else self._least
         return is_better
@@ -84,7 +91,8 @@ class Checkpoint(Listener):
     """Saves the graph after each epoch, and after `every_steps` batches too if that is given.
 
     `{epoch}` and `{step}` in the path are replaced by their counts. With `monitor`, such as
-    "validation_loss", it saves only after an epoch that is the best so far.
+    "validation_loss", it saves only after an epoch that is the best so far. The file keeps that
+    figure, which is the one to beat when a graph that has already been trained carries on.
     """
 
     def __init__(
@@ -94,7 +102,7 @@ class Checkpoint(Listener):
             raise ArgumentError("give every_steps or monitor, not both: a figure is only known after an epoch")
         self._path = os.fspath(as_path(path))
         self._every = None if every_steps is None else shapes.as_ints(every_steps, 1, "every_steps")[0]
-        self._best = None if monitor is None else _Best(monitor, mode, 0)
+        self._monitor, self._best = monitor, None if monitor is None else _Best(monitor, mode, 0)
 
     def _target(self, run: Run) -> Path:
         target = Path(self._path.replace("{epoch}", str(run.epoch)).replace("{step}", str(run.step.count)))
@@ -103,14 +111,48 @@ class Checkpoint(Listener):
 
     def on_start(self, run: Run) -> None:
         writable_path(self._target(run))
+        if self._best is not None and any(step.count for step in run.sd.steps.values()):
+            self._best.offer(self._saved_figure())
+
+    def _saved_figure(self) -> float:
+        """That of the latest file which the path stands for, or NaN."""
+        from anydiff.serialization.saving import load  # slow to import
+
+        files = _files_like(self._path)
+        try:
+            state = self._figure_in(load(max(files, key=os.path.getmtime), "numpy")) if files else None
+        except Error:  # no checkpoint, so it sets no mark
+            state = None
+        return math.nan if state is None else float(state.value)
+
+    def _figure_in(self, sd: Graph) -> Variable | None:
+        return next((v for v in sd.variables("state") if v.name.endswith(f"{_BEST_FIGURE}{self._monitor}")), None)
 
     def on_step(self, run: Run) -> None:
         if self._every and run.step.count % self._every == 0:
             run.sd.save(self._target(run))
 
     def on_epoch(self, run: Run) -> None:
-        if self._best is None or self._best.is_beaten(run):
-            run.sd.save(self._target(run))
+        if self._best is not None and not self._best.is_beaten(run):
+            return
+        if self._monitor:
+            state = self._figure_in(run.sd)
+            if state is None:
+                state = run.sd.state(_BEST_FIGURE + self._monitor, shape=(), dtype="float64")
+            state.value = run.figures[self._monitor]
+        run.sd.save(self._target(run))
+
+
+def is_best_figure(variable: Variable) -> bool:
+    """Whether a `Checkpoint` made it. Listeners run on rank 0, so the other ranks lack it."""
+    return _BEST_FIGURE in variable.name
+
+
+def _files_like(path: str) -> list[str]:
+    """Those that have numbers in place of `{epoch}` and `{step}`."""
+    pieces = re.split(r"\{epoch\}|\{step\}", str(Path(path)))
+    numbered = re.compile("[0-9]+".join(map(re.escape, pieces)))
+    return [name for name in glob.glob("*".join(map(glob.escape, pieces))) if numbered.fullmatch(name)]
 
 
 class EarlyStopping(Listener):

@@ -13,11 +13,12 @@ import numpy as np
 
 from anydiff._profiling import Profile
 from anydiff._running import Results, Runner, key_base
-from anydiff._storage import stored_array
+from anydiff._storage import aligned_empty, stored_array
 from anydiff.autodiff.transforms import float_variable
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, DType, DTypeError, Variable, dtypes, shapes
 from anydiff.ir.errors import IndexRangeError
+from anydiff.ir.types import TensorType
 from anydiff.ops.conversion import with_shape
 from anydiff.schedules import Schedule
 from anydiff.serialization.files import PathLike
@@ -65,6 +66,11 @@ class TrainStep:
     _group_rates: dict[int, Variable]  # of the groups that have their own
     _place: Place
     _built: tuple[Any, Runner, Update] | None = field(default=None, init=False)
+    _latest_loss: Variable = field(init=False)  # stored with the weights, so that Ctrl-C cannot part them
+
+    def __post_init__(self) -> None:
+        self._latest_loss = Variable(self._sd, "<latest loss>", "state", TensorType(dtypes.float64, ()), self._sd._root)
+        self._latest_loss._array = aligned_empty((), dtypes.float64)
 
     @classmethod
     def _create(
@@ -193,9 +199,8 @@ class TrainStep:
 
     def _runner_of(self, update: Update, results: list[Variable], key_offset: int = 0) -> Runner:
         base, count = self._key_base + key_offset, stored_array(self._count)
-        return Runner(
-            self._sd, results, training=True, eager=True, updates=update.stored, next_key=lambda: base + int(count)
-        )
+        stored = update.stored | {self._latest_loss: update.loss}
+        return Runner(self._sd, results, training=True, eager=True, updates=stored, next_key=lambda: base + int(count))
 
     def _copy(self, sd: Graph, twin: Callable[[Variable], Variable]) -> TrainStep:
         def copied(value: Any) -> Any:

@@ -26,6 +26,7 @@ _CLIP_EPSILON = 1e-6  # as in PyTorch
 class Update(NamedTuple):
     stored: Values  # each stored value's next one
     watched: dict[Variable, str]  # what must be finite, and what to call it
+    loss: Variable  # the sum of the losses, in float64
 
 
 class Pass(NamedTuple):
@@ -59,12 +60,16 @@ def build_update(
         watched |= {own.states[state]: f'the next value of "{state.name}"' for state in moving}
         whole = combine(own) if combine else own
         new = whole.states | {step._count: step._count + 1} | _new_weights(step, whole.gradients)
+        # Only narrow weights are checked: float16 ends at 65504, and a pass over wider ones would slow every step.
+        narrow = [weight for weight in weights if dtypes.is_narrow(weight.dtype)]
+        watched |= {new[weight]: f'the next value of "{weight.name}"' for weight in narrow}
         if checked:
-            results = [*whole.losses, *whole.gradients.values(), *(whole.states[state] for state in moving)]
+            results = [*whole.losses, *whole.gradients.values(), *(new[stored] for stored in moving + narrow)]
             new[step._count] += finiteness.zero_if_finite(sd, results)
         targets = [target for target in step._updates if target.kind != "constant"]
         new |= zip(targets, substitute(sd, [step._updates[target] for target in targets], new), strict=True)
-    return Update(new, watched)
+        loss = functools.reduce(operator.add, (part.astype("float64").sum() for part in whole.losses))
+    return Update(new, watched, loss)
 
 
 def _new_weights(step: TrainStep, gradients: Values) -> Values:
@@ -93,7 +98,7 @@ def _updated(step: TrainStep, gradients: Values, updates_done: Variable) -> Valu
         wide = sd.as_variable(weight, gradients[weight].dtype)
         with sd._setting("_serving", weight):
             value, moments = updater._update(sd, wide, gradients[weight], old, rate, done + 1)
-        new[weight] = sd.as_variable(value, weight.dtype)
+            new[weight] = sd.as_variable(value, weight.dtype)
         new.update((old[name], moment) for name, moment in moments.items())
     return new
 

@@ -219,6 +219,20 @@ def test_ctrl_c_leaves_the_last_whole_step(sd):
     assert_same_bits(straight, sd)
 
 
+def test_ctrl_c_just_after_a_step_keeps_its_loss(sd, monkeypatch):
+    sd.set_loss_variables((sd.var("w", 1.0) * sd.placeholder("x", ("batch",))).mean())
+    data, call = {"x": [1, 10, 100]}, ad.TrainStep.__call__
+
+    def interrupted(step, feeds):
+        call(step, feeds)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ad.TrainStep, "__call__", interrupted)
+        sd.fit(data, ad.Sgd(1), batch_size=1, shuffle=False)
+    assert sd.fit(data, batch_size=1, shuffle=False).loss == [(1 * 1 + 0 * 10 - 10 * 100) / 3]
+
+
 def test_it_learns_and_evaluate_scores_it(sd):
     history = classifier(sd).fit(
         DATA, ad.Adam(0.05), epochs=30, batch_size=25, validation=DATA, metrics=("logits", "labels")

@@ -70,3 +70,18 @@ def test_a_log_whose_columns_were_moved_and_retitled_is_carried_on(tmp_path):
     line().fit({"x": [3.0]}, ad.Sgd(0.5), listeners=[ad.CsvLog(path)])
     rows = [row.rpartition(",")[0] for row in path.read_text().splitlines()]
     assert rows == ["LOSS,Learning Rate,Epoch", "7,8,9", "3.0,0.5,1"]
+
+
+@pytest.mark.parametrize("name", ["best [1]", "{epoch}/best"])
+@pytest.mark.parametrize("updater", [None, ad.Sgd(1, clip_value=9)], ids=["the same step", "a new step"])
+def test_a_resumed_run_must_beat_the_saved_best(tmp_path, name, updater):
+    def fit(sd, updater, *scores):
+        remaining, best = iter(scores), ad.Checkpoint(tmp_path / "best" / name, monitor="score", mode="max")
+        listeners = [ad.Checkpoint(tmp_path / "last"), lambda run: run.figures.update(score=next(remaining)), best]
+        sd.fit(ONE, updater, epochs=len(scores), listeners=listeners)
+        return sorted(float(ad.load(path)["w"].value) for path in (tmp_path / "best").rglob("best*"))
+
+    before = fit(line(), ad.Sgd(1), 5)
+    assert fit(ad.load(tmp_path / "last"), updater, 3, 4) == before == [0]
+    assert fit(ad.load(tmp_path / "last"), updater, 6, 2)[0] == -3
+    assert fit(line(), ad.Sgd(10), 1)[0] == -9  # a run from the start owes nothing to the file

@@ -95,6 +95,35 @@ def test_a_nan_in_a_gradient_names_the_derivative_and_the_infinity(sd):
         sd.train_step(huge - huge, ad.Sgd(1))()
 
 
+@pytest.mark.parametrize(("dtype", "start", "rate"), [("float16", 6e4, 1e4), ("bfloat16", 3.38e38, 2.3e36)])
+def test_a_narrow_weight_that_overflows_is_not_stored(sd, dtype, start, rate):
+    w = sd.var("w", [start], dtype=dtype)
+    before, step = w.value, sd.train_step(-w.sum(), ad.Sgd(rate))
+    with pytest.raises(
+        ad.NotFiniteError, match='"update of w": it made an infinity that reached the next value of "w"'
+    ):
+        step()
+    assert w.value == before and step.count == 0
+
+
+LOOPS = {
+    "scan": lambda sd, f, w: sd.scan(lambda c, _: (f(c), None), w, length=2)[0],
+    "while": lambda sd, f, w: sd.while_loop(lambda n, _: n < 2, lambda n, c: (n + 1, f(c)), (0, w))[1],
+    "branch": lambda sd, f, w: sd.if_cond(w < 1, lambda: f(w), lambda: w),
+    "nested": lambda sd, f, w: LOOPS["scan"](sd, lambda c: LOOPS["branch"](sd, f, c), w),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_gradients_infinity_is_traced_into_a_loop(loop, order):
+    sd = ad.Graph(0, "numpy")
+    w = sd.var("w", 0.0)
+    y = LOOPS[loop](sd, lambda c: sd.math.power(c, 1.5 if order == 2 else 0.5) + c, w)
+    with pytest.raises(ad.NotFiniteError, match=r"(?s)^power_bp.*y = LOOPS" if order == 1 else "^power_bp"):
+        sd.train_step(sd.grad(y, w) if order == 2 else y, ad.Sgd(1))()
+
+
 def test_a_nan_is_traced_into_a_loop(sd):
     w = sd.var("w", 2.0)
     last, _ = sd.scan(lambda c, _: (sd.math.log(c, name="inner") * 1.5, None), w, length=6)
