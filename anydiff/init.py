@@ -98,6 +98,8 @@ class LeCunUniform(LeCun):
 
 @dataclass(frozen=True)
 class Normal:
+    """Normal, of this mean and standard deviation."""
+
     mean: float = 0.0
     std: float = 1.0
 
@@ -108,6 +110,8 @@ class Normal:
 
 @dataclass(frozen=True)
 class Uniform:
+    """Uniform, from `low` up to `high`."""
+
     low: float = 0.0
     high: float = 1.0
 
@@ -119,6 +123,8 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Constant:
+    """`value` everywhere."""
+
     value: float = 0.0
 
     def __call__(self, shape: _Shape, generator: np.random.Generator) -> _Array:

@@ -41,8 +41,10 @@ def read_inputs(sd: Graph, arguments: Sequence[str]) -> dict[str, NDArray]:
             raise ArgumentError(f"{argument}: an .npz file has its own names")
         if isinstance(loaded, dict):
             named += loaded.items()
+        elif name:
+            named.append((name, loaded))
         else:
-            named.append((name, loaded)) if name else unnamed.append(loaded)
+            unnamed.append(loaded)
     feeds = dict(named)
     if len(feeds) < len(named):
         raise FeedError(f"an input is given twice, among: {', '.join(name for name, _ in named)}")

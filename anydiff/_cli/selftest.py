@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 
@@ -92,16 +93,17 @@ def selftest(executor: str) -> int:
     """Check an executor against NumPy, in under a minute."""
     ad.Graph(0, executor)  # a missing GPU is one error, not one for each check
     graphs = [functions_and_reductions, products, convolutions, loops_and_branches, indexing_and_sorting]
+    graphs += [random_numbers_and_dtypes, linear_algebra]
+    checks: dict[str, Callable[[str], None]] = {g.__name__: functools.partial(_against_numpy, g) for g in graphs}
     failures = 0
-    for check in (*graphs, random_numbers_and_dtypes, linear_algebra, None):
+    for name, check in (checks | {"training": training}).items():
         began, outcome = time.perf_counter(), "ok"
         try:
-            training(executor) if check is None else _against_numpy(check, executor)
+            check(executor)
         except ad.DeviceError:
             raise
         except ad.Error as error:
             outcome, failures = f"FAILED\n{error}", failures + 1
-        name = (check or training).__name__.replace("_", " ")
-        print(f"{name:<28}{time.perf_counter() - began:5.1f} s  {outcome}", flush=True)
+        print(f"{name.replace('_', ' '):<28}{time.perf_counter() - began:5.1f} s  {outcome}", flush=True)
     print(f"{executor}: {failures} checks failed" if failures else f"{executor} agrees with NumPy")
     return int(failures > 0)

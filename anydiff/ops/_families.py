@@ -16,6 +16,12 @@ def _positional_parameters(definition: Callable[..., Any]) -> list[str]:
     return [p.name for p in parameters if p.default is p.empty and p.kind is not p.KEYWORD_ONLY]
 
 
+def annotated_inputs(body: Callable[..., Any]) -> dict[str, str]:
+    """The parameters that are annotated as variables, each of type T."""
+    marks = {"Variable": "T", "Variable | None": "T?", "list[Variable]": "T*"}
+    return {p.name: marks[p.annotation] for p in inspect.signature(body).parameters.values() if p.annotation in marks}
+
+
 def broadcast_rule(*operands: Shape) -> list[Shape]:
     return [shapes.broadcast_shapes(*operands)]
 
@@ -58,9 +64,7 @@ def composite(namespace: str, accepts: tuple[DType, ...] = FLOATS, *, result: st
     """An op with a body, whose inputs are its parameters annotated `Variable`, all of type T."""
 
     def declare(body: Callable[..., Any]) -> Op:
-        marks = {"Variable": "T", "Variable | None": "T?", "list[Variable]": "T*"}
-        annotations = {p.name: p.annotation for p in inspect.signature(body).parameters.values()}
-        inputs = {name: marks[annotation] for name, annotation in annotations.items() if annotation in marks}
+        inputs = annotated_inputs(body)
         settings = {"no_gradient": () if result.startswith("T") else tuple(inputs), **options}
         return op(inputs=inputs, outputs={"y": result}, dtypes={"T": accepts}, namespace=namespace, **settings)(body)
 

@@ -58,7 +58,7 @@ def dot_product_attention(
     """
     _require_sequences(q, k, v)
     shapes.same_size(q.shape[-1], k.shape[-1], "the features of q and k")
-    shapes.require_choice(is_causal, "is_causal", True, False)
+    shapes.as_flag(is_causal, "is_causal")
     scores = sd.matmul(q, k, trans_b=True)
     if scale is None:
         scores = scores * sd.math.rsqrt(sd.as_variable(dims.maximum(q.shape[-1], 1), q.dtype))

@@ -90,7 +90,7 @@ def kl_divergence(
     probability is 0, the loss and its gradients are 0.
     """
     shapes.require_choice(reduction, "reduction", "mean", "batchmean", "sum", "none")
-    shapes.require_choice(log_target, "log_target", True, False)
+    shapes.as_flag(log_target, "log_target")
     target = with_shape(sd, target, prediction.shape, "target")
     share, log_share = (sd.math.exp(target), target) if log_target else (target, sd.math.log(target))
     losses = sd.where(share == 0, 0, share * (log_share - prediction))

@@ -80,7 +80,7 @@ def ctc(
     """
     shapes.require_rank(prediction.shape, "prediction", 3)
     shapes.require_rank(target.shape, "target", 2)
-    shapes.require_choice(zero_infinity, "zero_infinity", True, False)
+    shapes.as_flag(zero_infinity, "zero_infinity")
     time, batch, classes = prediction.shape
     if not shapes.is_int(blank) or blank < 0 or (isinstance(classes, int) and blank >= classes):
         raise ArgumentError(f"blank must be the number of one of the {classes} classes, not {blank!r}")

@@ -105,8 +105,8 @@ def log_poisson(
     exceeds 1. "mean" divides by the number of elements.
     """
     shapes.require_range(epsilon, "epsilon", 0)
-    shapes.require_choice(log_input, "log_input", True, False)
-    shapes.require_choice(full, "full", True, False)
+    shapes.as_flag(log_input, "log_input")
+    shapes.as_flag(full, "full")
     target = with_shape(sd, target, prediction.shape, "target")
     rate, log = (sd.math.exp(prediction), prediction) if log_input else (prediction, sd.math.log(prediction + epsilon))
     losses = rate - unless_impossible(sd, target, log)

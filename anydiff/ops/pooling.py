@@ -43,7 +43,7 @@ def spatial_size(x: Variable, rank: int) -> tuple[Size, ...]:
 def pooling_windows(
     x: Variable, rank: int, kernel_size: Ints, stride: Ints | None, padding: Ints | str, dilation: Ints, ceil_mode: bool
 ) -> Windows:
-    shapes.require_choice(ceil_mode, "ceil_mode", False, True)
+    shapes.as_flag(ceil_mode, "ceil_mode")
     kernel = shapes.as_ints(kernel_size, rank, "kernel_size")
     windows = Windows.over(spatial_size(x, rank), kernel, kernel if stride is None else stride, padding, dilation)
     margins = zip(windows.padding, windows.extents, strict=True)
@@ -112,7 +112,7 @@ def _max_pool(rank: int) -> Op:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        shapes.require_choice(return_indices, "return_indices", False, True)
+        shapes.as_flag(return_indices, "return_indices")
         geometry = kernel_size, stride, padding, dilation, ceil_mode
         y = sd.apply(pool, x, *geometry)
         return (y, sd._core.max_pool_indices(x, rank, *geometry)) if return_indices else y
@@ -145,7 +145,7 @@ def _avg_pool(rank: int) -> Op:
         *,
         dilation: Ints = 1,
     ) -> Variable:
-        shapes.require_choice(count_include_pad, "count_include_pad", False, True)
+        shapes.as_flag(count_include_pad, "count_include_pad")
         windows = counted = pooling_windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode)
         total = windows.cut(sd, x).sum(windows.taps)
         if divisor_override is not None:

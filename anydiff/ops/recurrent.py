@@ -78,7 +78,7 @@ def over_time(
     sd: Builder, advance: Advance, start: States, items: Any, present: Variable | None, reverse: bool
 ) -> States:
     """The first state at every step, then each final state. Padding leaves the states as they are."""
-    shapes.require_choice(reverse, "reverse", False, True)
+    shapes.as_flag(reverse, "reverse")
 
     def trip(states: States, step: tuple[Any, Variable | None]) -> tuple[States, Variable]:
         item, counts = step
@@ -389,7 +389,7 @@ def stacked(
     applies between layers in a training step. `nonlinearity` is for "rnn" alone.
     """
     shapes.require_choice(kind, "kind", *_WEIGHTS)
-    shapes.require_choice(bidirectional, "bidirectional", False, True)
+    shapes.as_flag(bidirectional, "bidirectional")
     shapes.require_range(dropout, "dropout", 0, 1)
     directions = 2 if bidirectional else 1
     _check_weight_groups(kind, weights, directions)

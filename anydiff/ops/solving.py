@@ -50,9 +50,7 @@ def solve(xp: Any, a: Array, b: Array) -> Array:
 
 
 def _prepare_flags(a: Variable, b: Variable, **flags: Any) -> dict[str, bool]:
-    for what, flag in flags.items():
-        shapes.require_choice(flag, what, False, True)
-    return {what: bool(flag) for what, flag in flags.items()}
+    return {what: shapes.as_flag(flag, what) for what, flag in flags.items()}
 
 
 @lapack_op("linalg", "a b", "y", _solution_shape, prepare=_prepare_flags)

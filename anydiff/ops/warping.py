@@ -144,7 +144,7 @@ def random_crop(sd: Builder, x: Variable, size: Any, *, per_image: bool = False)
     With `per_image`, each item along the first axis has a place of its own. It crops whether or not
     the graph is training.
     """
-    shapes.require_choice(per_image, "per_image", False, True)
+    shapes.as_flag(per_image, "per_image")
     counts = as_sizes(size, len(size) if isinstance(size, tuple) and size else 2, "size")
     rank, own = len(counts), int(per_image)
     shapes.require_rank(x.shape, "x", rank + own, or_more=True)

@@ -12,7 +12,7 @@ derived_from_body(ops.adaptive_avg_pool1d, ops.adaptive_avg_pool2d, ops.adaptive
 derived_from_body(ops.dilation2d, ops.local_response_norm)
 
 
-def _max_pool_bp(forward: Op, rank: int) -> Op:
+def _declare_max_pool_bp(forward: Op, rank: int) -> None:
     # The body's `max` would share the gradient among ties.
     def rule(
         sd: Builder,
@@ -32,9 +32,8 @@ def _max_pool_bp(forward: Op, rank: int) -> Op:
         return windows.add_back(sd, sd.where(places == first, dy.expand_dims(windows.taps), 0))
 
     rule.__name__ = f"{forward.name}_bp"
-    return float_derivative(forward, "dx")(rule)
+    float_derivative(forward, "dx")(rule)
 
 
-max_pool1d_bp = _max_pool_bp(ops.max_pool1d, 1)
-max_pool2d_bp = _max_pool_bp(ops.max_pool2d, 2)
-max_pool3d_bp = _max_pool_bp(ops.max_pool3d, 3)
+for _rank, _forward in enumerate((ops.max_pool1d, ops.max_pool2d, ops.max_pool3d), 1):
+    _declare_max_pool_bp(_forward, _rank)

@@ -49,7 +49,7 @@ table(
     case(regular(3, 3), floats(3, 2), trans=True, unit_diagonal=True),
     case(regular(2, 3, 3), floats(3), lower=True, trans=True),
     case(np.array([[0.0, np.nan], [2, np.inf]]), floats(2), lower=True, unit_diagonal=True).values_only(),
-    refuses(ad.ArgumentError, "trans must be one of", floats(2, 2), floats(2), trans="N"),
+    refuses(ad.ArgumentError, "trans must be True or False", floats(2, 2), floats(2), trans="N"),
 )
 
 

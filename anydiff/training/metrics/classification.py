@@ -12,7 +12,7 @@ import numpy as np
 from anydiff.ir import shapes
 from anydiff.ir.errors import ArgumentError, IndexRangeError, ShapeError
 from anydiff.training.metrics.auroc import KeptScores
-from anydiff.training.metrics.report import MOST_LINES, Evaluation, breakdown, table
+from anydiff.training.metrics.report import MOST_LINES, Report, breakdown, table
 from anydiff.training.metrics.rows import Array, as_numbers, as_rows, describe, is_one_hot
 
 MOST_CLASSES = 2**24
@@ -20,7 +20,7 @@ MOST_MATRIX_CLASSES = 10_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Classification(Evaluation):
+class Classification(Report):
     """How well classes were predicted, over `count` examples. Print it for a report.
 
     With two classes, `precision`, `recall`, `f1` and `auroc` are those of class 1. With more, the first

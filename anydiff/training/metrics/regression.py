@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import ArgumentError, ShapeError
-from anydiff.training.metrics.report import Evaluation, breakdown
+from anydiff.training.metrics.report import Report, breakdown
 from anydiff.training.metrics.rows import Array, as_rows, describe
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Regression(Evaluation):
+class Regression(Report):
     """How near predictions came to their labels, over `count` examples. Print it for a report.
 
     The arrays named `column_*` hold each column's own figure. `mse`, `mae` and `r2` are their means,

@@ -12,7 +12,7 @@ MOST_LINES = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Evaluation:
+class Report:
     count: int
     loss: float | None = None
 
