@@ -67,3 +67,9 @@ def test_an_empty_batch(sd, fed):
     rows, total, slope = sd.output({x: fed}, y, y.sum(), sd.grad(y, w)).values()
     assert rows.shape == (0, 2) and total == 0
     assert_array_equal(slope, np.zeros((3, 2), "float32"), strict=True)
+
+
+def test_fit_keeps_the_digits_of_large_integers():
+    sd = ad.Graph(executor="numpy")
+    sd.set_loss_variables((sd.placeholder("x", ("batch", 2), "int64") % 2 * sd.var("w", 1.0)).sum())
+    assert sd.fit({"x": [[LARGE, 1.0]]}, ad.Sgd(1)).loss == [2]

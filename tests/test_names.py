@@ -47,3 +47,9 @@ def test_an_op_that_the_graph_would_hide_is_refused(name):
     with pytest.raises(ad.SignatureError, match="already has a built-in of this name"):
         ad.op(inputs={"x": "float32"}, outputs={"y": "float32"}, namespace=f"sd.{name}")(double)
     assert "double" not in ad.registered_ops()
+
+
+def test_names_that_utf8_would_merge_are_refused():
+    sd = ad.Graph(executor="numpy")
+    with pytest.raises(ad.ArgumentError, match="one name in UTF-8"):
+        sd.to_onnx(outputs=sd.var("\ud800", 1.0) - sd.var(r"\ud800", 2.0))

@@ -59,7 +59,7 @@ def _product(sd: Builder, a: _Factor, b: _Factor, kept: Collection[Label]) -> _F
 
 
 def _paired_axes(a: Variable, b: Variable, axes: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    axes = axes.tolist() if hasattr(axes, "tolist") else axes
+    axes = shapes.plain(axes)
     if shapes.is_int(axes) and 0 <= axes <= min(a.ndim, b.ndim):
         return tuple(range(a.ndim - axes, a.ndim)), tuple(range(axes))
     if not isinstance(axes, tuple | list) or len(axes) != 2 or None in axes:

@@ -77,7 +77,7 @@ def stack(sd: Builder, arrays: list[Variable], axis: int = 0) -> Variable:
 def split(sd: Builder, x: Variable, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
     """`x` cut along `axis` into that many equal parts, or before each of the indices."""
     axis = shapes.as_axis(axis, x.ndim)
-    cuts = indices_or_sections.tolist() if hasattr(indices_or_sections, "tolist") else indices_or_sections
+    cuts = shapes.plain(indices_or_sections)
     if not isinstance(cuts, tuple | list):
         (count,) = shapes.as_ints(cuts, 1, "indices_or_sections")
         length = x.shape[axis] // count

@@ -94,7 +94,7 @@ def flip(sd: Builder, x: Variable, axis: Axes = None) -> Variable:
 
 def _pairs(value: Any, rank: int, what: str) -> list[tuple[Any, Any]]:
     """NumPy's forms: one value, one pair, or a pair for each axis."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = shapes.plain(value)
     rows = list(value) if isinstance(value, tuple | list) else [value]
     if not all(isinstance(row, tuple | list) for row in rows):
         rows = [rows]

@@ -10,9 +10,9 @@ import numpy as np
 
 from anydiff._feeds import about, find_placeholder
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import ArgumentError, Builder, Dim, Variable, shapes
+from anydiff.ir import ArgumentError, Builder, Dim, Variable, dtypes, shapes
 from anydiff.ir.errors import Error, FeedError
-from anydiff.ir.operands import host_array
+from anydiff.ir.operands import exact_cast, host_array
 
 _BATCH_NAMES = ("batch", "batch_size")
 
@@ -41,6 +41,8 @@ class Columns:
                 raise FeedError(f'{what} gives "{_name(key)}" twice, by name and as a variable')
             try:
                 self.arrays[key] = host_array(value)
+                if isinstance(key, Variable) and key.dtype in dtypes.INTEGERS and not isinstance(value, np.ndarray):
+                    self.arrays[key] = exact_cast(self.arrays[key], key.dtype, value)  # while it has all its digits
             except Error as error:
                 raise FeedError(f'"{_name(key)}" in {what} cannot be used: {error}') from None
             if isinstance(key, Variable) and self.arrays[key].ndim != key.ndim:

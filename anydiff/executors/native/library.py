@@ -6,23 +6,19 @@ them do. A library's name holds a hash of its bytes, and each kernel has a small
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import functools
 import hashlib
 import os
-import shutil
 import subprocess
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import platformdirs
-
 from anydiff.executors.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
-from anydiff.executors.native.toolchain import Toolchain, thread_count
+from anydiff.executors.native.toolchain import Toolchain, cache_folder, thread_count
 from anydiff.ir.errors import DeviceError
 
 _LEAST_TEXT_IN_A_UNIT = 6000
@@ -58,27 +54,11 @@ def _symbol(source: Source) -> str:
     return "ad_" + _digest(f"{_prelude()}{source}".encode())
 
 
-@functools.cache
-def _folder(chosen: str, identity: str) -> Path:
-    """The cache folder, or a temporary one if that cannot be written, or others could put code in it."""
-    folder = Path(chosen or platformdirs.user_cache_dir("anydiff")) / identity
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if folder.stat().st_uid == os.getuid() and not folder.stat().st_mode & 0o022:
-            tempfile.TemporaryFile(dir=folder).close()
-            return folder
-    except OSError:
-        pass
-    folder, owner = Path(tempfile.mkdtemp(prefix="anydiff-")), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    return folder
-
-
 def addresses(toolchain: Toolchain, sources: Iterable[Source]) -> dict[Source, int]:
     """Where each kernel is in memory."""
     wanted = list(dict.fromkeys(sources))
     with _lock:
-        folder = _folder(os.environ.get("ANYDIFF_CACHE_DIR", ""), toolchain.identity)
+        folder = cache_folder(os.environ.get("ANYDIFF_CACHE_DIR", ""), toolchain.identity)
         missing = [s for s in wanted if (toolchain.identity, s) not in _addresses and not _load(toolchain, folder, s)]
         if missing:
             try:
@@ -124,7 +104,7 @@ def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> N
         complaints = [process.communicate()[0] for process in processes]
         for number, (unit, process) in enumerate(zip(units, processes, strict=True)):
             if process.returncode:
-                raise DeviceError(f"{toolchain.command[0]} failed on generated code:\n{complaints[number][:3000]}")
+                raise DeviceError(f"the C compiler failed on generated code:\n{complaints[number][:3000]}")
             # Renaming is atomic, so another process sees either nothing or the whole file.
             digest = _digest((work / f"{number}.so").read_bytes())
             (work / f"{number}.so").replace(folder / f"{digest}.so")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 from anydiff._storage import aligned_empty
+from anydiff.executors.capacity import memory_limit
 from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing, panel_width, step_in_place
-from anydiff.executors.native.toolchain import Target, physical_memory
+from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner import plan as p
 
 _MOST_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used
@@ -21,23 +21,16 @@ class Kept:
     """Packed weights, which the plans of one job share."""
 
     def __init__(self) -> None:
-        self._buffers = weakref.WeakValueDictionary[Hashable, p.Buffer]()
+        self._buffers: dict[Hashable, p.Buffer] = {}
         self._bytes = 0
 
     def buffer(self, key: Hashable, like: p.Buffer) -> p.Buffer | None:
         """None if they take too much memory already."""
-        found = self._buffers.get(key)
-        if found is None and self._bytes + like.nbytes <= physical_memory() // _SHARE_OF_MEMORY:
+        if key not in self._buffers and self._bytes + like.nbytes <= memory_limit() // _SHARE_OF_MEMORY:
             array = aligned_empty((like.size,), like.dtype)
-            found = self._buffers[key] = p.Buffer("constant", like.dtype, like.size, array=array)
+            self._buffers[key] = p.Buffer("constant", like.dtype, like.size, array=array)
             self._bytes += like.nbytes
-            weakref.finalize(found, Kept._release, weakref.ref(self), like.nbytes)
-        return found
-
-    @staticmethod
-    def _release(owner: weakref.ref[Kept], size: int) -> None:
-        if (kept := owner()) is not None:
-            kept._bytes -= size
+        return self._buffers.get(key)
 
 
 def pack_ahead(plan: p.Plan, target: Target, steady_inputs: Container[int], kept: Kept) -> None:

@@ -135,10 +135,6 @@ def thread_count() -> int:
     return min(limits + cgroup_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _words(path: Path) -> list[str]:
     try:
         return path.read_text().split()

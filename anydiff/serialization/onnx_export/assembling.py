@@ -58,6 +58,10 @@ def _dim(size: Size) -> int | str | None:
 class Assembler:
     def __init__(self, names: Mapping[Wire, str], taken: Iterable[str]) -> None:
         self._names, self._taken = dict(names), set(map(text, taken))
+        chosen = set(names.values())
+        for name in chosen:
+            if text(name) != name and text(name) in chosen:
+                raise ArgumentError(f"{name!r} and {text(name)!r} are one name in UTF-8; rename either")
         self.arrays: dict[str, tuple[NDArray, str]] = {}  # the initializers, with their kinds
 
     def name(self, wire: Wire | None, stem: str = "value") -> str:

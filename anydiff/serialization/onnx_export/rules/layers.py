@@ -83,12 +83,6 @@ def attention_weights(onnx: Writer, scores: Wire) -> Wire:
     return onnx.op("Where", any_over(onnx, is_visible, [scores.ndim - 1], keepdims=True), softmax(onnx, scores, -1), 0)
 
 
-@writes("prelu", when=lambda onnx, x, weight: x.ndim >= 2 and _is_plain(onnx, x))
-def prelu(onnx: Writer, x: Wire, weight: Wire) -> Wire:
-    is_shared = weight.shape in ((), (1,))
-    return onnx.op("PRelu", x, weight if is_shared else onnx.reshape(weight, weight.shape + (1,) * (x.ndim - 2)))
-
-
 def _is_switched_off(onnx: Writer, x: Variable, p: float, training: bool | None) -> bool:
     return training is None and not onnx.training and 0 < float(np.float32(p)) < 1 and _is_plain(onnx, x)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
+from anydiff.serialization.onnx_import.rules.arithmetic import as_float
 from anydiff.serialization.onnx_import.rules.shapes import as_matrix
 from anydiff.serialization.onnx_import.table import Call, rule
 
@@ -72,7 +73,7 @@ def thresholded_relu(sd: Builder, node: Call, x: Variable) -> Variable:
 
 @rule("Shrink")
 def shrink(sd: Builder, node: Call, x: Variable) -> Variable:
-    real = widened(x) if dtypes.is_float(x.dtype) else x.astype("float64")
+    real = as_float(x)
     bias, limit = node["bias"], node["lambd"]
     return sd.as_variable(sd.where(real < -limit, real + bias, sd.where(real > limit, real - bias, 0)), x.dtype)
 
