@@ -249,5 +249,5 @@ def _column(title: str) -> str:
 
 def _as_text(cell: Any) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
-    text = str(cell).strip()
+    text = str(cell).strip().encode(errors="backslashreplace").decode()  # as it will be read back
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
