@@ -7,7 +7,6 @@ from collections.abc import Callable
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
-from anydiff.serialization.onnx_import.rules.arithmetic import as_float
 from anydiff.serialization.onnx_import.rules.shapes import as_matrix
 from anydiff.serialization.onnx_import.table import Call, rule
 
@@ -31,6 +30,11 @@ _SAME_AS_OURS = {
 def widened(x: Variable) -> Variable:
     """A formula of several ops runs in float32 when given a narrower float, and is rounded once at the end."""
     return x.graph.as_variable(x, dtypes.widened(x.dtype))
+
+
+def as_float(x: Variable) -> Variable:
+    """`x` in a dtype that is safe for intermediate results."""
+    return widened(x) if dtypes.is_float(x.dtype) else x.astype("float64")
 
 
 @rule(*_SAME_AS_OURS)

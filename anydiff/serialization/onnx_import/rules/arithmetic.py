@@ -6,7 +6,7 @@ import functools
 import math
 
 from anydiff.ir import Builder, Variable, dtypes
-from anydiff.serialization.onnx_import.rules.activations import widened
+from anydiff.serialization.onnx_import.rules.activations import as_float, widened
 from anydiff.serialization.onnx_import.table import Call, rule
 
 _LOWER_CASE = (
@@ -33,11 +33,6 @@ _SAME_AS_OURS = {
 def same_as_ours(sd: Builder, node: Call, *operands: Variable) -> Variable:
     result: Variable = getattr(sd.math, _SAME_AS_OURS[node.op_type])(*operands)
     return result
-
-
-def as_float(x: Variable) -> Variable:
-    """`x` in a dtype that is safe for intermediate results."""
-    return widened(x) if dtypes.is_float(x.dtype) else x.astype("float64")
 
 
 @rule("Erf")

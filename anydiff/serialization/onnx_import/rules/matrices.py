@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
-from anydiff.serialization.onnx_import.rules.activations import widened
-from anydiff.serialization.onnx_import.rules.arithmetic import as_float
+from anydiff.serialization.onnx_import.rules.activations import as_float, widened
 from anydiff.serialization.onnx_import.table import Call, rule
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from anydiff.ir import Builder, Dim, Variable, dtypes, shapes
 from anydiff.ops.reductions import count_over
-from anydiff.serialization.onnx_import.rules.activations import widened
-from anydiff.serialization.onnx_import.rules.arithmetic import as_float, truncated_quotient
+from anydiff.serialization.onnx_import.rules.activations import as_float, widened
+from anydiff.serialization.onnx_import.rules.arithmetic import truncated_quotient
 from anydiff.serialization.onnx_import.rules.shapes import axes_of, length_of
 from anydiff.serialization.onnx_import.table import Call, rule, same_rank
 
