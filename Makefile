@@ -4,7 +4,7 @@ PYTHON ?= python3
 CUDA ?= 12
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples fine-tune test test-onnx test-torch test-mpi test-cuda test-gpu test-sanitized
+.PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu test-sanitized
 .PHONY: lint bench bench-costs bench-gpu generate clean
 .PRECIOUS: .venv/%/ready
 
@@ -28,7 +28,7 @@ needs = .venv/$(or $(ENVIRONMENT),$(1))/ready
 RUN = $(<D)/bin/python
 # There is a worker on each core already.
 PYTEST = OPENBLAS_NUM_THREADS=1 $(RUN) -m pytest -q -n auto --dist worksteal
-ONNX_TESTS = tests/ops/test_registry_onnx.py $(addprefix tests/serialization/,test_node_cases.py import_rules export_rules)
+FILE_TESTS = tests/serialization tests/ops/test_registry_onnx.py tests/ops/test_registry_saving.py
 
 # make demo MNIST=folder trains on that folder's IDX files.
 demo: $(call needs,demo)
@@ -44,10 +44,10 @@ fine-tune: $(call needs,demo)
 	$(RUN) examples/fine_tune_minilm.py
 
 test: $(call needs,test)
-	$(PYTEST) $(addprefix --ignore=,$(ONNX_TESTS)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(FILE_TESTS)) $(ARGS)
 
-test-onnx: $(call needs,test)
-	$(PYTEST) $(ONNX_TESTS) $(ARGS)
+test-files: $(call needs,test)
+	$(PYTEST) $(FILE_TESTS) $(ARGS)
 
 test-torch: $(call needs,torch)
 	$(PYTEST) tests/against_torch/test_*.py $(ARGS)

@@ -82,7 +82,10 @@ def test_what_has_no_cupy_function_says_so():
         sd.linalg.lu(sd.var("a", X))[0].eval()
 
 
-def test_ctrl_c_waits_for_the_whole_step():
+def test_ctrl_c_waits_for_the_whole_step(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     @ad.kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, dtypes={"T": ad.FLOATS}, shapes=lambda x: [x], no_gradient="x")
     def interrupting(xp, x):
         signal.raise_signal(signal.SIGINT)
