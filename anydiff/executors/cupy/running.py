@@ -107,9 +107,7 @@ class _Specialized:
         """A pointer, and a number of bytes from there."""
         if isinstance(place, str):
             return self._bases[place], 0
-        buffer, offset = place.buffer, place.offset * place.dtype.itemsize
-        while buffer.kind == "arena" and buffer.parent is not None:
-            buffer = buffer.parent
+        buffer, offset = place.buffer.home, place.offset * place.dtype.itemsize
         if buffer.kind == "arena":
             return self._bases["arena"], buffer.offset + offset
         return self._bases[(buffer.kind, buffer.index) if buffer.kind in ("input", "output") else buffer], offset

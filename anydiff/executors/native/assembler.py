@@ -13,13 +13,13 @@ import numpy as np
 
 from anydiff.executors.native import library
 from anydiff.executors.native.kernels import (
-    LEAST_SHARE,
     PACKING_BYTES,
     SCRATCH_BYTES,
     Call,
     Source,
     Workspace,
     from_file,
+    threads_for,
 )
 from anydiff.executors.native.product_code import Packing, Tables, product_call
 from anydiff.executors.native.sweep_code import accumulation_call
@@ -103,9 +103,7 @@ class Assembler:
             return WORKSPACE_SLOT, place.offset
         if isinstance(place, np.ndarray):
             return ZERO_SLOT, place.ctypes.data
-        buffer, offset = place.buffer, place.offset * place.dtype.itemsize
-        while buffer.kind == "arena" and buffer.parent is not None:
-            buffer = buffer.parent
+        buffer, offset = place.buffer.home, place.offset * place.dtype.itemsize
         if buffer.kind == "arena":
             return ARENA_SLOT, buffer.offset + offset
         if buffer.kind == "private":
@@ -155,7 +153,7 @@ class Assembler:
         assert len(call.pointers) <= _MOST_POINTERS
         self._arrays += [pointer for pointer in call.pointers if isinstance(pointer, np.ndarray)]
         self._workspace_bytes = max(self._workspace_bytes, call.workspace_bytes)
-        threads = max(min(self._target.threads, call.tasks, int(call.work // LEAST_SHARE)), 1)
+        threads = threads_for(call.work, min(self._target.threads, call.tasks))
         addresses = [word for pointer in call.pointers for word in self._address(pointer)]
         header: list[int | Source] = [call.source, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers)]
         arguments = [*header, *addresses, *call.sizes]

@@ -52,7 +52,11 @@ _LEAST_TASK = 40_000
 _MOST_TASKS_A_THREAD = 8
 
 
+def threads_for(work: float, most: int) -> int:
+    return max(min(most, int(work // LEAST_SHARE)), 1)
+
+
 def task_count(work: float, threads: int) -> int:
     """Several tasks a thread, if each is still long, so that one that is held up leaves its last to the others."""
-    threads = max(min(threads, int(work // LEAST_SHARE)), 1)
+    threads = threads_for(work, threads)
     return threads * max(min(int(work // (threads * _LEAST_TASK)), _MOST_TASKS_A_THREAD), 1) if threads > 1 else 1

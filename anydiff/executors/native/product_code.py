@@ -18,6 +18,7 @@ from anydiff.executors.native.kernels import (
     Workspace,
     from_file,
     task_count,
+    threads_for,
 )
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner.plan import Buffer, Contraction, Launch, Strided, dense
@@ -186,7 +187,7 @@ def _shares(
     products: int, tiles: int, panels: int, is_wide: bool, is_in_panels: bool, work: float, target: Target
 ) -> tuple[int, int]:
     """Into how many parts the rows and the columns are cut, for the threads."""
-    threads = max(min(target.threads, int(work // LEAST_SHARE)), 1)
+    threads = threads_for(work, target.threads)
     if products % threads == 0 or products > 4 * threads:
         return 1, 1
     tasks = max(task_count(work, threads) // (products * threads), 1) * threads

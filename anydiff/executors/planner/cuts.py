@@ -15,11 +15,6 @@ LEAST_UNITS = 8
 LEAST_RUN = 1024  # of an inner dim, for it to be cut
 
 
-def home(buffer: Buffer) -> Buffer:
-    """What a buffer that is written in place stands for."""
-    return home(buffer.parent) if buffer.kind == "arena" and buffer.parent is not None else buffer
-
-
 class Cut(NamedTuple):
     """With no `dim`, each strip does all of the launch."""
 
@@ -57,7 +52,7 @@ class Cut(NamedTuple):
         places = (place for place in self.launch.reads + self.launch.writes if self.travel(place))
         return sum(
             {
-                home(x.buffer): min(footprint(x), x.buffer.size or footprint(x)) * x.dtype.itemsize for x in places
+                x.buffer.home: min(footprint(x), x.buffer.size or footprint(x)) * x.dtype.itemsize for x in places
             }.values()
         )
 
@@ -103,19 +98,19 @@ class Chain:
             self.add(cut)
 
     def shares_data(self, cut: Cut) -> bool:
-        return any((span := cut.span(x)) and self.spans.get(home(x.buffer)) == span for x in cut.launch.reads)
+        return any((span := cut.span(x)) and self.spans.get(x.buffer.home) == span for x in cut.launch.reads)
 
     def add(self, cut: Cut) -> bool:
         """False, and nothing is changed, if a strip would need another's results."""
         launch, spans = cut.launch, dict[Buffer, int | None]()
         for place in launch.reads + launch.writes:
-            buffer, span = home(place.buffer), cut.span(place)
+            buffer, span = place.buffer.home, cut.span(place)
             spans[buffer] = span if spans.get(buffer, self.spans.get(buffer, span)) == span else None
-        totals = [home(place.buffer) for place in cut.totals]
-        uses = [home(place.buffer) for place in launch.reads + launch.writes]
+        totals = [place.buffer.home for place in cut.totals]
+        uses = [place.buffer.home for place in launch.reads + launch.writes]
         if any(buffer in self.spans or uses.count(buffer) > 1 for buffer in totals):
             return False
-        written = {home(place.buffer) for place in launch.writes}
+        written = {place.buffer.home for place in launch.writes}
         shared = (buffer for buffer in spans if (buffer in written or buffer in self.written) and buffer not in totals)
         units = math.gcd(self.units, cut.length)
         if units < LEAST_UNITS or any(spans[buffer] is None for buffer in shared):

@@ -33,6 +33,11 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
     @property
+    def home(self) -> Buffer:
+        """The buffer that this one is written over in place, or itself."""
+        return self.parent.home if self.kind == "arena" and self.parent is not None else self
+
+    @property
     def storage(self) -> Buffer:
         """The buffer whose memory this one uses."""
         return self if self.parent is None else self.parent.storage

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 
 from anydiff.executors.planner import plan as p
-from anydiff.executors.planner.cuts import Chain, Cut, cuts_of, home
+from anydiff.executors.planner.cuts import Chain, Cut, cuts_of
 from anydiff.executors.planner.memory import allocate
 from anydiff.executors.planner.plan import Buffer, Launch, Strided, dense
 from anydiff.executors.planner.strides import footprint, memory_order
@@ -77,9 +77,8 @@ def _pays(cut: Cut) -> bool:
     if 3 * partial_bytes > cut.moving_bytes:
         return False
     if isinstance(launch, p.Contraction):
-        cuts_weights = (
-            cut.dim in launch.columns and launch.reads[1].buffer.kind == "input"
-        )  # they could not stay packed
+        # Weights that are cut could not stay packed.
+        cuts_weights = cut.dim in launch.columns and launch.reads[1].buffer.kind == "input"
         return not cuts_weights and _rows(cut) >= _FEWEST_STRIPS * _LEAST_ROWS
     return cut.dim == 0 or cut.length >= _LONG_ROW
 
@@ -134,7 +133,7 @@ class _Stripper:
         self._buffers: dict[object, Buffer] = {}
         self.count = -(-chain.units // height)
         self.windows: list[p.Window] = []
-        self.loop_windows: dict[Buffer, tuple[Buffer, int]] = {}  # the old window, and the step between strips
+        self.loop_windows: dict[Buffer, Buffer] = {}  # each new one's original
         self.combining: list[Launch] = []
 
     def window(self, buffer: Buffer, step: int) -> Buffer:
@@ -144,13 +143,13 @@ class _Stripper:
             window = self._buffers[buffer, step] = Buffer("window", buffer.dtype, 0, parent=buffer)
             if buffer.kind == "window":
                 assert buffer.parent is not None
-                window.parent, self.loop_windows[window] = self.window(home(buffer.parent), step), (buffer, step)
+                window.parent, self.loop_windows[window] = self.window(buffer.parent.home, step), buffer
             else:
                 self.windows.append(p.Window(window, 0, step))
         return self._buffers[buffer, step]
 
     def moved(self, cut: Cut, place: Strided) -> Strided:
-        buffer, step = home(place.buffer), cut.travel(place) // self._chain.units * self._height
+        buffer, step = place.buffer.home, cut.travel(place) // self._chain.units * self._height
         if place in cut.totals:
             return self._partial(cut.launch, place)
         if buffer not in self._private:
@@ -239,7 +238,7 @@ def _loop_in_strips(loop: p.Loop, uses: Counter[Buffer], threads: int) -> p.Stri
         return None
     chain, inside, scalars = Chain(), _only_inside(loop.body, uses), set[Buffer]()
     for launch in loop.body:
-        read, written = ({home(place.buffer) for place in places} for places in (launch.reads, launch.writes))
+        read, written = ({place.buffer.home for place in places} for places in (launch.reads, launch.writes))
         if isinstance(launch, p.Sweep) and not launch.shape and written <= inside and read.isdisjoint(chain.written):
             if any(buffer.size > 1 for buffer in written):
                 return None
@@ -259,6 +258,6 @@ def _loop_in_strips(loop: p.Loop, uses: Counter[Buffer], threads: int) -> p.Stri
         return None
     stripper, bodies = found
     steps = {window.buffer: window for window in loop.windows}
-    windows = [steps[old]._replace(buffer=new) for new, (old, _) in stripper.loop_windows.items()]
+    windows = [steps[old]._replace(buffer=new) for new, old in stripper.loop_windows.items()]
     body, last = ([dataclasses.replace(loop, windows=windows, body=each)] if each else [] for each in bodies)
     return _strips(loop, stripper, list(body), list(last))
