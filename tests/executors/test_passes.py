@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import anydiff as ad
 from anydiff._op_checking import check_executors_agree
 from anydiff.executors.native import toolchain
-from anydiff.executors.planner import cuts, strips
+from anydiff.executors.planner import chains, cuts, strips
 from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
 
 
@@ -25,17 +25,12 @@ def kinds(function, feeds=None):
 
 def strips_everywhere(patch):
     patch.setattr(cuts, "LEAST_UNITS", 2)
-    patch.setattr(cuts, "LEAST_RUN", 0)
-    for name, value in {
-        "_LEAST_BYTES": 0,
-        "_LONG_ROW": 0,
-        "_LEAST_LOOP_BYTES": 0,
-        "_LEAST_ROWS": 1,
-        "_FEWEST_STRIPS": 2,
-    }.items():
-        patch.setattr(strips, name, value)
-    patch.setattr(strips, "_STRIPS_OF_A_TOTAL", 0)
-    patch.setattr(strips, "_LEAST_LOOP_ROWS", 1)
+    for name in ("_LEAST_BYTES", "_LEAST_LINK_BYTES", "_LEAST_LOOP_BYTES", "_LEAST_RUN", "_TOTAL_OVERHEAD"):
+        patch.setattr(chains, name, 0)
+    for name in ("_LEAST_ROWS", "_LEAST_LOOP_ROWS"):
+        patch.setattr(chains, name, 1)
+    patch.setattr(chains, "FEWEST_STRIPS", 2)
+    patch.setattr(strips, "_LEAST_LOOP_UNITS", 1)
 
 
 @for_random_seeds(4)
@@ -120,8 +115,8 @@ def lstm_gradients():
 def test_threads_share_a_scans_rows_and_its_weight_gradient_is_one_product():
     sd, gradients = lstm_gradients()
     found = kinds(sd.compile(gradients))
-    # One forward. Backward, one to compute the gates again and one for the state's gradient.
-    assert found.count("  scan") == 2 and found.count("    product") == 3
+    # One forward, and one for the state's gradient. The gates are kept, and nothing is copied.
+    assert found.count("  scan") == 2 and found.count("    product") == 2 and "    copy" not in found
     check_executors_agree(sd, gradients, None)
 
 

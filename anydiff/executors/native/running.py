@@ -18,7 +18,7 @@ from anydiff.executors.capacity import require_memory
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
-from anydiff.executors.native.kernels import SCRATCH_BYTES
+from anydiff.executors.native.kernels import PACKING_BYTES
 from anydiff.executors.native.packing import Kept, pack_ahead
 from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain
 from anydiff.executors.planner import make_plan
@@ -65,7 +65,9 @@ class _Specialized:
         self._start = self._code.words.ctypes.data
         self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + job.result_count}q").pack_into
         self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT
-        self.memory_bytes = self._slot_bytes + SCRATCH_BYTES + self.plan.arena_bytes + self._code.workspace_bytes
+        private = (launch.private_bytes for launch in self.plan.launches if isinstance(launch, p.Strips))
+        self._scratch_bytes = PACKING_BYTES + max(private, default=0)
+        self.memory_bytes = self._slot_bytes + self._scratch_bytes + self.plan.arena_bytes + self._code.workspace_bytes
         require_memory(self.memory_bytes + result_bytes)
 
     def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None = None) -> list[NDArray]:
@@ -73,7 +75,7 @@ class _Specialized:
         code, slots = self._code, memory.address
         results = [np.empty(shape, dtype) for dtype, shape in self._results]
         scratch = slots + self._slot_bytes
-        arena = scratch + SCRATCH_BYTES
+        arena = scratch + self._scratch_bytes
         self._fill_slots(
             memory.view, 0, 0, scratch, arena, arena + self.plan.arena_bytes, *map(id, feeds), *map(id, results)
         )

@@ -233,6 +233,13 @@ class Algebra:
         pieces = ((core,), (everything,)) if view.size else ((), ())
         return self.fresh(t.Assembly(core.shape, view.dtype, *pieces), pinned=True)
 
+    def own_copies(self, views: Sequence[View]) -> list[View]:
+        """Arrays that a loop may overwrite."""
+        copies = list(map(self.output, views))
+        for copy in copies:
+            copy.overwritten = True
+        return [copy.whole for copy in copies]
+
 
 def _varying_dims(views: Sequence[View]) -> list[int]:
     """The dims along which any view moves. They follow a computed operand's own order, so that it can be fused."""

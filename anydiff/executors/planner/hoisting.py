@@ -49,23 +49,20 @@ def _terms(result: View, carry: View) -> list[View]:
     return terms if all(sums) and all(term.base.scope is scope for term in terms) else []
 
 
-def over_trips(algebra: Algebra, term: View, trips: int, stack_of: Callable[[Tensor], View]) -> View:
+def over_trips(algebra: Algebra, term: View, stack_of: Callable[[Tensor], View]) -> View:
     """The sum of `term` over the trips. `stack_of` gives a tensor's values in all of them."""
     base = term.base
-
-    def widened(view: View, dim: int) -> View:
-        walks = [None if walk is None else (walk[0] + 1, walk[1]) for walk in view.walks]
-        shape = (*view.shape[:dim], trips, *view.shape[dim:])
-        return stack_of(view.base).reindex(shape, [*walks[:dim], (0, 1), *walks[dim:]], (0, *view.starts))
-
     if isinstance(base, t.Fold):
-        total = algebra.fold("add", widened(base.operands[0], 0), [0, *(axis + 1 for axis in base.axes)])
+        (view,) = base.operands
+        total = algebra.fold("add", widened(view, 0, stack_of(view.base)), [0, *(axis + 1 for axis in base.axes)])
     else:
-        a, b = (widened(view, len(base.shape)) for view in base.operands)
+        a, b = (widened(view, len(base.shape), stack_of(view.base)) for view in base.operands)
         total = algebra.product(a, b, len(a.shape) - len(base.shape))
     return total.reindex(*term[1:])
 
 
-def as_base(stack: View, item: View) -> View:
-    """A stack of `item`'s values, as one of its base's."""
-    return stack.select([0, *(dim + 1 for dim in item.permutation or ())])
+def widened(view: View, dim: int, stack: View) -> View:
+    """`view` in all of the trips, which become its `dim`. `stack` has its base's values."""
+    walks = [None if walk is None else (walk[0] + 1, walk[1]) for walk in view.walks]
+    shape = (*view.shape[:dim], stack.shape[0], *view.shape[dim:])
+    return stack.reindex(shape, [*walks[:dim], (0, 1), *walks[dim:]], (0, *view.starts))

@@ -59,14 +59,21 @@ class _Layout:
         self.places.update((output, _temporary(output)) for output, _ in updates)
         tensors = t.reachable(block)[0]
         for loop in (tensor for tensor in tensors if isinstance(tensor, t.Repeat)):
-            # A carry is a row-major array of its own, so that a trip can write the next one over it.
-            self.places.update((view.base, _temporary(view.base)) for view in loop.operands[: len(loop.carries[0])])
+            self._place_carries(loop)
         tensors = self._claim_pieces(tensors, block.outputs)
         for kernel in schedule(tensors, {view.base for output, _ in updates for view in output.operands}):
             self._emit(kernel)
         commit(self._launches, [(output, self.places[output], target) for output, target in updates], atomic)
         launches, self._launches = self._launches, outer
         return launches
+
+    def _place_carries(self, loop: t.Repeat) -> None:
+        """Each is a row-major array of its own, so that a trip can write the next one over it, or beside it."""
+        for view, result in zip(loop.operands[: len(loop.carries[0])], loop.results, strict=False):
+            buffer = Buffer("arena", result.dtype, result.size)
+            self.places[result] = dense(buffer, result.shape)
+            offset = result.size - view.base.size if loop.reverse else 0
+            self.places[view.base] = dense(buffer, view.base.shape)._replace(offset=offset)
 
     def _claim_pieces(self, tensors: list[Tensor], outputs: Sequence[t.Assembly]) -> list[Tensor]:
         """Have each piece of an assembly computed in its place there. One that cannot be gets a copying map."""
@@ -248,12 +255,11 @@ class _Layout:
     def _repeat(self, loop: t.Repeat) -> None:
         count, windows = len(loop.carries[0]), []
         carries = [self._locate(view) for view in loop.operands[:count]]
-        self.places.update(zip(loop.results, carries, strict=False))
         for group in loop.carries:
             self.places.update(zip(group, carries, strict=True))
 
         def moving(array: Strided) -> Strided:
-            step, item = array.strides[0], array.select([d for d in t.long_dims(array.shape) if d])
+            step, item = array.strides[0], array.select(range(1, len(array.shape)))
             buffer = Buffer("window", array.dtype, 0, parent=array.buffer)
             last = array.offset + (loop.trips - 1) * step
             windows.append(p.Window(buffer, last, -step) if loop.reverse else p.Window(buffer, array.offset, step))
@@ -264,11 +270,18 @@ class _Layout:
         stacks = self._place_results(loop.results[count:])
         for output, stack in zip(loop.body.outputs[count:], stacks, strict=True):
             self.places[output] = moving(dense(stack.buffer, (loop.trips, *output.shape)))
+        for n in loop.trailed:
+            trail = self.places[loop.results[n]]
+            earlier, later = moving(trail), moving(trail._replace(offset=trail.strides[0]))
+            ends = (later, earlier) if loop.reverse else (earlier, later)
+            self.places[loop.carries[0][n]], self.places[loop.body.outputs[n]] = ends
         test, flag = [], None
         if loop.test is not None:
             flag = self.places[loop.test.outputs[0]] = _temporary(loop.test.outputs[0])
             test = self.block(loop.test)
-        body = self.block(loop.body, list(zip(loop.body.outputs, carries, strict=False)))
+        body = self.block(
+            loop.body, [(loop.body.outputs[n], carries[n]) for n in range(count) if n not in loop.trailed]
+        )
         self._add(p.Loop, loop, sequences, carries + stacks, windows, body, loop.trips, test, flag)
 
     @_emit.register

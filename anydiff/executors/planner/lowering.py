@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
-from anydiff.executors.planner import contractions, hoisting
+from anydiff.executors.planner import contractions
 from anydiff.executors.planner import tensors as t
 from anydiff.executors.planner.algebra import Algebra
+from anydiff.executors.planner.replays import Replays
+from anydiff.executors.planner.scans import Scan
 from anydiff.executors.planner.tensors import Block, Extents, Scope, View, shaped, squeeze
 from anydiff.executors.program import Bindings, Program, Step, Value
 from anydiff.ir import dtypes, forms
@@ -45,6 +47,7 @@ class _Lowering:
         self.algebra = Algebra()
         self._sizes = sizes
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
+        self._replays = Replays(self.algebra)  # likewise
         self._bounds: dict[t.Tensor, int] = {}  # indices that are known to be from 0 to below this
 
     def program(self, program: Program, inputs: Sequence[View]) -> list[View]:
@@ -219,12 +222,12 @@ class _Lowering:
     @contextmanager
     def _inner_scope(self) -> Iterator[None]:
         algebra = self.algebra
-        outer = algebra.scope, algebra.origin, self._checks
-        algebra.scope, self._checks = Scope(algebra.scope.depth + 1), {}
+        outer = algebra.scope, algebra.origin, self._checks, self._replays
+        algebra.scope, self._checks, self._replays = Scope(algebra.scope.depth + 1), {}, Replays(algebra)
         try:
             yield
         finally:
-            algebra.scope, algebra.origin, self._checks = outer
+            algebra.scope, algebra.origin, self._checks, self._replays = outer
 
     def _stand_ins(self, shapes: Sequence[Extents], like: Sequence[View]) -> tuple[list[t.Input], list[View]]:
         inputs = [self.algebra.input(shape, view.dtype) for shape, view in zip(shapes, like, strict=True)]
@@ -235,42 +238,15 @@ class _Lowering:
         trips, reverse = scan_trips(step, [sequence.shape for sequence in sequences], self._sizes)
         if not trips:
             return first + [self.algebra.filled(shape, 0, dtype) for dtype, shape in types[len(first) :]]
+        replays = self._replays
         with self._inner_scope():
-            carries, carried = self._stand_ins([view.shape for view in first], first)
-            items, taken = self._stand_ins([view.shape[1:] for view in sequences], sequences)
-            results = self.program(step.bodies[0], constants + carried + taken)
-            sums = hoisting.summed_terms(carried, results, list(self._checks.values()), sum(v.size for v in taken))
-            kept = [n for n in range(len(results)) if n not in sums]
-            stacked = {
-                view.base: n for n, view in enumerate(results) if n >= len(first) and view.permutation is not None
-            }
-            needed = [view.base for terms in sums.values() for term in terms for view in term.base.operands]
-            for tensor in (x for x in needed if x.scope is self.algebra.scope and x not in items and x not in stacked):
-                stacked[tensor] = len(results)
-                kept.append(len(results))
-                results, types = [*results, tensor.whole], [*types, (tensor.dtype, (trips, *tensor.shape))]
-            body = self.block([results[n] for n in kept])
-        carries, starts = [carries[n] for n in kept if n < len(first)], [first[n] for n in kept if n < len(first)]
-        inputs = (*self._own_copies(starts), *sequences, *_captured(body))
-        loop = t.Repeat((), dtypes.bool_, inputs, [carries], items, body, None, trips, reverse)
-        found: dict[int, View] = dict(
-            zip(kept, self._results(self.algebra.fresh(loop, pinned=True), [types[n] for n in kept]), strict=True)
-        )
-
-        def stack_of(tensor: t.Tensor) -> View:
-            if tensor.scope is not body.scope:
-                return tensor.whole.broadcast((trips, *tensor.shape))
-            stack: View
-            if tensor in items:
-                stack, item = sequences[items.index(tensor)], taken[items.index(tensor)]
-            else:
-                stack, item = found[stacked[tensor]], results[stacked[tensor]]
-            return hoisting.as_base(stack, item)
-
-        for n, terms in sums.items():
-            totals = [hoisting.over_trips(self.algebra, term, trips, stack_of) for term in terms]
-            found[n] = self.algebra.combine("add", [first[n], *totals])
-        return [found[n] for n in range(len(step.outputs))]
+            scan = Scan(self.algebra, first, sequences, trips)
+            results = self.program(step.bodies[0], constants + scan.arguments)
+            scan.close(results, list(self._checks.values()), replays)
+        loop, results = scan.finish(reverse, replays)
+        if loop.body.checks:  # they must be made even if no result needs the loop
+            self._checks[loop] = loop
+        return results
 
     def _while(self, step: Step, operands: list[View], types: Any) -> list[View]:
         algebra = self.algebra
@@ -285,16 +261,9 @@ class _Lowering:
                 blocks.append(self.block([*results, count] if blocks else results))
                 carries.append(stand_ins)
         test, body = blocks
-        inputs = (*self._own_copies(first), *_captured(test), *_captured(body))
+        inputs = (*algebra.own_copies(first), *_captured(test), *_captured(body))
         loop = t.Repeat((), dtypes.bool_, inputs, carries, [], body, test, 0, False)
         return self._results(algebra.fresh(loop, pinned=True), types)
-
-    def _own_copies(self, views: Sequence[View]) -> list[View]:
-        """Arrays that a loop may overwrite."""
-        copies = list(map(self.algebra.output, views))
-        for copy in copies:
-            copy.overwritten = True
-        return [copy.whole for copy in copies]
 
     def _branch(self, step: Step, operands: list[View], types: Any) -> list[View]:
         flag, *outer = operands

@@ -208,6 +208,7 @@ class Strips(Launch):
     body: list[Launch]
     last: list[Launch]
     count: int
+    private_bytes: int
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:

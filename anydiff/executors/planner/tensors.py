@@ -246,6 +246,8 @@ class Repeat(Compound):
     test: Block | None  # of a while loop
     trips: int
     reverse: bool
+    # The carries whose result is a *trail*: all `trips + 1` of their values. Each trip writes beside the last.
+    trailed: Sequence[int] = field(init=False, default=())
 
 
 @dataclass(eq=False, repr=False)
