@@ -22,9 +22,9 @@ from anydiff.executors.native.kernels import (
     threads_for,
 )
 from anydiff.executors.native.product_code import Packing, Tables, product_call
+from anydiff.executors.native.sweep_calls import sweep_call
 from anydiff.executors.native.sweep_code import accumulation_call
 from anydiff.executors.native.toolchain import MOST_THREADS, Target, Toolchain
-from anydiff.executors.native.vector_code import sweep_call
 from anydiff.executors.planner import plan as p
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.

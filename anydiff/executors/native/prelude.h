@@ -19,6 +19,19 @@ AD_INLINE int64_t ad_least(int64_t a, int64_t b) { return a < b ? a : b; }
 /* Where part `index` begins when `count` items are cut into `parts`. */
 AD_INLINE int64_t ad_cut(int64_t count, int64_t index, int64_t parts) { return count * index / parts; }
 
+/* Goes to the `position`-th element of some dims, and sets `index` to its place along the innermost. For each dim, from
+   the innermost, the `table` has its size and then `arrays` strides in bytes. `move` is given each dim's `strides`,
+   and the `steps` to take along it. */
+#define AD_LOCATE(table, arrays, position, index, move) \
+  for (int64_t rest = position, dim = 0; rest; dim++) { \
+    const int64_t *strides = table + 1 + dim * (arrays + 1); \
+    int64_t steps = rest; \
+    if (rest < strides[-1]) rest = 0; \
+    else steps = rest % strides[-1], rest /= strides[-1]; \
+    if (!dim) index = steps; \
+    move \
+  }
+
 #ifdef __has_builtin
 #define AD_HAS(builtin) __has_builtin(builtin)
 #else

@@ -8,31 +8,70 @@ over *groups*, each with its own accumulators, and within a group over its *runs
   array that is then reduced in a fixed order of lanes;
 - keeping it, a group has one accumulator for each inner position, and the reduced positions are its runs.
 
-Float sums are blocked, and their blocks are added in float64. Sizes and strides are arguments, but for
-a short innermost extent that the graph declares, so a new batch size seldom needs new code.
+Float sums are blocked, and their blocks are added in float64. The code depends on an `Outline` alone. The outer
+dims, however many, are in tables that it is given when it runs, so a new batch size seldom needs new code.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from anydiff.executors.expressions import register_type, render, stored_type, total_type, unit_literal
-from anydiff.executors.native.kernels import LEAST_SHARE, NAME, Call, Source, Workspace, from_file, task_count
-from anydiff.executors.native.toolchain import Target
+from anydiff.executors.native.kernels import NAME, Call, Source, from_file
 from anydiff.executors.planner.algebra import COMBINE
-from anydiff.executors.planner.plan import Accumulation, Compute, Load, Offsets, Store, Sweep
+from anydiff.executors.planner.plan import Accumulation, Compute, Load, Offsets, Store
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
 BLOCK = 1024  # of the innermost dim
 _LANES = 16
 _RUNS_IN_A_BLOCK = 32
-_MOST_PARTS = 16
 SCALAR, OUTER, INNER = range(3)  # how often a value changes
+# A kernel's first numbers. The outline's open strides follow, and then the tables of the groups and of the runs.
+_NUMBERS = ("parts", "shares", "groups", "runs", "kept", "extent", "block_step", "group_table_length")
+
+
+class Access(NamedTuple):
+    dtype: DType
+    step: int | None  # along the innermost dim: 0, 1, or left open
+    moves: bool  # along any dim
+    is_counter: bool
+
+
+class Outline(NamedTuple):
+    """A sweep without its sizes. In `offsets`, an open stride's number stands for each stride."""
+
+    values: tuple[Load | Compute, ...]
+    stores: tuple[Store, ...]
+    accesses: tuple[Access, ...]  # the reads, and then the writes
+    extent: int  # of the innermost dim if it is short and the graph declares it, or else 0
+    along: bool  # whether that dim is reduced
+    has_runs: bool  # more than one in a group, perhaps
+    scatters: bool
+    open_strides: int
+
+    @property
+    def folds(self) -> list[int]:
+        return [n for n, store in enumerate(self.stores) if store.combiner and not self.scatters]
+
+    def written(self, store: int) -> int:
+        """The number of a store's access."""
+        return len(self.accesses) - len(self.stores) + store
+
+    def levels(self) -> list[int]:
+        found: list[int] = []
+        for value in self.values:
+            if isinstance(value, Load):
+                access = self.accesses[value.read]
+                own = INNER if access.step != 0 else OUTER if access.moves else SCALAR
+                found.append(max([own, *(found[index] for index, _ in value.offsets)]))
+            else:
+                found.append(max(found[operand] for operand in value.operands))
+        return found
 
 
 def combined(store: Store, left: str, right: str) -> str:
@@ -40,71 +79,22 @@ def combined(store: Store, left: str, right: str) -> str:
     return COMBINE[store.combiner].format(left, right)
 
 
-def levels(sweep: Sweep) -> list[int]:
-    found: list[int] = []
-    for value in sweep.values:
-        if isinstance(value, Load):
-            strides = sweep.reads[value.read].strides or (0,)
-            own = INNER if strides[-1] else OUTER if any(strides) else SCALAR
-            found.append(max([own, *(found[index] for index, _ in value.offsets)]))
-        else:
-            found.append(max(found[operand] for operand in value.operands))
-    return found
-
-
 class SweepWriter:
-    def __init__(self, sweep: Sweep, declared: Container[int], target: Target) -> None:
-        self._sweep = sweep
-        self._places = sweep.reads + sweep.writes
+    """In the code, `g{n}` and `r{n}` are the addresses of access n at the start of a group and of a run."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline, self._folds, self._levels = outline, outline.folds, outline.levels()
         self._lines: list[str] = []
-        self._arguments: list[str] = []
-        self._sizes: list[int] = []
-        *outer, self._extent = sweep.shape or (1,)
-        self._fixed = self._extent == 1 or (bool(outer) and self._extent <= BLOCK and self._extent in declared)
-        # Dims are numbered as in the sweep, with the last one counting blocks of the innermost.
-        self._counts = [*outer, -(-self._extent // BLOCK)]
-        self._inner = len(outer)
-        reduced = sweep.reduced or (False,)
-        dims = range(len(self._counts) - self._fixed)
-        self._groups, self._runs = ([dim for dim in dims if reduced[dim] == wanted] for wanted in (False, True))
-        self._along = reduced[-1]
-        self._folds = [n for n, store in enumerate(sweep.stores) if store.combiner and not sweep.scatters]
-        self._patterns = list(dict.fromkeys(place.strides or (0,) for place in self._places))
-        self._levels = levels(sweep)
-        cost = sum(
-            1 + len(v.expression) // 16 + 12 * ("{f}(" in v.expression) for v in sweep.values if isinstance(v, Compute)
-        )
-        self._work = 0 if sweep.scatters else math.prod(sweep.shape) * (cost + 3 * len(self._places)) / 24
-        groups, runs = (math.prod(self._counts[dim] for dim in dims) for dims in (self._groups, self._runs))
-        shares = max(int(self._work // LEAST_SHARE), 1)
-        # How the runs are cut changes the rounding, so it depends on the shapes alone and not on the threads.
-        is_cut = groups < _MOST_PARTS and not sweep.is_in_one_part
-        self._parts = 1 << min(shares, runs, _MOST_PARTS).bit_length() - 1 if is_cut else 1
-        self._shares = 1 if self._parts > 1 else min(task_count(self._work, target.threads), groups)
-        self._kept = groups * (1 if self._along else min(self._extent, BLOCK))
+        self._totals = [outline.written(n) for n in self._folds]
+        self._moving = [n for n, access in enumerate(outline.accesses) if access.moves and n not in self._totals]
+        self._open = [n for n, access in enumerate(outline.accesses) if access.step is None]
 
-    def call(self) -> Call:
-        self._kernel()
-        lines = [f"AD_KERNEL({NAME}) {{", *self._arguments, *self._lines, "}", ""]
-        partials = [Workspace(place * self._parts * self._kept * 8) for place in range(len(self._folds))]
-        pointers: list[Any] = [*self._places, *partials]
-        workspace = len(partials) * self._parts * self._kept * 8 * (self._parts > 1)
+    def source(self) -> Source:
+        with self._block(f"AD_KERNEL({NAME})"):
+            self._declare()
+            self._kernel()
         needs = {_totals(store.combiner or "add", dtype) for _, store, dtype, _ in self._each_fold()}
-        return Call(
-            Source("\n".join(lines), needs=tuple(sorted(needs))),
-            pointers,
-            self._sizes,
-            self._parts * self._shares,
-            self._work,
-            workspace,
-        )
-
-    def _size(self, value: int) -> str:
-        """A number that the kernel is given when it runs."""
-        name = f"n{len(self._sizes)}"
-        self._arguments.append(f"const int64_t {name} = n[{len(self._sizes)}];")
-        self._sizes.append(value)
-        return name
+        return Source("\n".join([*self._lines, ""]), needs=tuple(sorted(needs)))
 
     @contextmanager
     def _block(self, head: str = "") -> Iterator[None]:
@@ -113,67 +103,51 @@ class SweepWriter:
         self._lines.append("}")
 
     def _declare(self) -> None:
-        for n, place in enumerate(self._places):
-            self._arguments.append(f"{stored_type(place.dtype)} *const a{n} = (void *)p[{n}];")
-        for slot, n in enumerate(self._folds, len(self._places)):
-            self._arguments.append(f"{total_type(self._sweep.writes[n].dtype)} *const partial{n} = (void *)p[{slot}];")
-        self._count = [self._size(count) for count in self._counts]
-        self._length = str(self._extent) if self._fixed else self._size(self._extent)
-        self._stride = [
-            [
-                str(stride) if stride == 0 or (stride == 1 and dim == self._inner) else self._size(stride)
-                for dim, stride in enumerate(pattern)
-            ]
-            for pattern in self._patterns
-        ]
-
-    def _product(self, dims: Sequence[int]) -> str:
-        return " * ".join(self._count[dim] for dim in dims) or "1"
+        outline = self._outline
+        names = [*_NUMBERS, *(f"stride{number}" for number in range(outline.open_strides))]
+        self._lines += [f"const int64_t {name} = n[{place}];" for place, name in enumerate(names)]
+        self._lines.append(f"const int64_t *g_table = n + {len(names)}, *r_table = g_table + group_table_length;")
+        self._lines += [f"const intptr_t a{n} = (intptr_t)p[{n}];" for n in range(len(outline.accesses))]
+        for slot, (n, _, dtype, _) in enumerate(self._each_fold(), len(outline.accesses)):
+            self._lines.append(f"{total_type(dtype)} *const partial{n} = (void *)p[{slot}];")
 
     @contextmanager
-    def _walk(self, dims: Sequence[int], name: str) -> Iterator[None]:
-        """Positions `{name}0` to `{name}1` of `dims`. Divisions are done once for each pass along the last."""
-        if len(dims) < 2:
-            with self._block(f"for (int64_t {name} = {name}0; {name} < {name}1; {name}++)"):
-                self._lines += [f"const int64_t i{dim} = {name};" for dim in dims]
-                yield
+    def _walk(self, name: str, ends: tuple[str, str], accesses: Sequence[int]) -> Iterator[None]:
+        """Over the groups "g" or the runs "r". Divisions are done once for each pass along their last dim."""
+        outer, count, table = {"g": "a", "r": "g"}[name], len(self._outline.accesses), f"{name}_table"
+        if name == "r" and not self._outline.has_runs:
+            self._lines += [f"const intptr_t r{n} = g{n};" for n in accesses]
+            self._declare_length(name)
+            yield
             return
-        *upper, last = dims
-        with self._block(f"for (int64_t {name} = {name}0; {name} < {name}1;)"):
-            self._lines.append(
-                f"int64_t i{last} = {name} % {self._count[last]}, {name}_rest = {name} / {self._count[last]};"
-            )
-            for dim in reversed(upper[1:]):
-                self._lines.append(
-                    f"const int64_t i{dim} = {name}_rest % {self._count[dim]}; {name}_rest /= {self._count[dim]};"
-                )
-            self._lines.append(f"const int64_t i{upper[0]} = {name}_rest;")
-            self._lines.append(f"const int64_t {name}_end = ad_least({name}1, {name} + {self._count[last]} - i{last});")
-            with self._block(f"for (; {name} < {name}_end; {name}++, i{last}++)"):
+        with self._block(f"for (int64_t {name} = {ends[0]}; {name} < {ends[1]};)"):
+            self._lines += [f"intptr_t {name}{n} = {outer}{n};" for n in accesses]
+            self._lines.append(f"int64_t {name}_index = 0;")
+            moves = " ".join(f"{name}{n} += steps * strides[{n}];" for n in accesses)
+            self._lines.append(f"AD_LOCATE({table}, {count}, {name}, {name}_index, {moves})")
+            self._lines.append(f"const int64_t {name}_end = ad_least({ends[1]}, {name} + {table}[0] - {name}_index);")
+            steps = "".join(f", {name}{n} += {table}[{n + 1}]" for n in accesses)
+            with self._block(f"for (; {name} < {name}_end; {name}++, {name}_index++{steps})"):
+                self._declare_length(name)
                 yield
 
-    def _position(self, pattern: int, dims: Sequence[int]) -> str:
-        strides = self._stride[pattern]
-        terms = (
-            f"i{dim} * {strides[dim]}" + f" * {BLOCK}" * (dim == self._inner) for dim in dims if strides[dim] != "0"
-        )
-        return " + ".join(terms) or "0"
+    def _declare_length(self, walk: str) -> None:
+        """In the walk that goes over the innermost dim's blocks."""
+        if self._outline.along == (walk == "r"):
+            length = self._outline.extent or f"ad_least({BLOCK}, extent - {walk}_index * block_step)"
+            self._lines.append(f"const int64_t length = {length};")
 
-    def _pattern(self, access: int) -> int:
-        return self._patterns.index(self._places[access].strides or (0,))
-
-    def _element(self, access: int, offsets: Offsets = ()) -> str:
-        place, pattern = self._places[access], self._pattern(access)
-        stride = self._stride[pattern][self._inner]
-        terms = [f"o{pattern}" if any(place.strides) else "0"]
-        terms += [] if stride == "0" else ["j" if stride == "1" else f"j * {stride}"]
-        terms += [f"v{value} * {self._size(step)}" for value, step in offsets]
-        if place.buffer.storage.kind == "counter":  # it begins at address 0
-            return " + ".join([f"((int64_t)(intptr_t)a{access} >> 3)", *terms])
-        return f"a{access}[{' + '.join(terms)}]"
+    def _element(self, number: int, offsets: Offsets = ()) -> str:
+        access = self._outline.accesses[number]
+        start = f"{'a' if not access.moves else 'r' if self._folds else 'g'}{number}"
+        terms = [f"j * stride{self._open.index(number)}" if access.step is None else "j" if access.step else "0"]
+        terms += [f"v{value} * stride{stride}" for value, stride in offsets]
+        if access.is_counter:  # it begins at address 0
+            return " + ".join([f"((int64_t){start} >> 3)", *terms])
+        return f"(({stored_type(access.dtype)} *){start})[{' + '.join(terms)}]"
 
     def _values(self, level: int) -> None:
-        values = self._sweep.values
+        values = self._outline.values
         for number, value in enumerate(values):
             if self._levels[number] != level:
                 continue
@@ -188,77 +162,66 @@ class SweepWriter:
         self._lines += ['_Pragma("omp simd")'] * simd
         return self._block("for (int64_t j = 0; j < length; j++)")
 
-    def _declare_length(self) -> None:
-        length = self._length if self._fixed else f"ad_least({BLOCK}, {self._length} - i{self._inner} * {BLOCK})"
-        self._lines.append(f"const int64_t length = {length};")
-
     def _kernel(self) -> None:
-        self._declare()
-        self._lines.append(f"const int64_t parts = {self._size(self._parts)}, shares = {self._size(self._shares)};")
-        self._lines.append(f"const int64_t groups = {self._product(self._groups)}, runs = {self._product(self._runs)};")
         if self._folds:
-            self._lines.append(f"const int64_t kept = {self._size(self._kept)};")
             with self._block("if (first < 0)"):
-                self._combine_parts()
+                with self._walk("g", ("0", "groups"), self._totals):
+                    self._lines += [self._storing_totals(n, f"&{self._partial(n, '0')}") for n in self._folds]
+                self._lines.append("return;")
         self._values(SCALAR)
         with self._block("for (int64_t task = first; task < last; task++)"):
             self._lines.append("const int64_t part = task / shares, share = task % shares;")
-            self._lines.append(
-                "const int64_t g0 = ad_cut(groups, share, shares), g1 = ad_cut(groups, share + 1, shares);"
-            )
-            self._lines.append("const int64_t r0 = ad_cut(runs, part, parts), r1 = ad_cut(runs, part + 1, parts);")
-            with self._walk(self._groups, "g"):
-                if not self._along:
-                    self._declare_length()
+            for name, count, index, parts in (("g", "groups", "share", "shares"), ("r", "runs", "part", "parts")):
+                self._lines.append(f"const int64_t {name}_first = ad_cut({count}, {index}, {parts});")
+                self._lines.append(f"const int64_t {name}_last = ad_cut({count}, {index} + 1, {parts});")
+            with self._walk("g", ("g_first", "g_last"), self._moving + self._totals):
                 if not self._folds:
                     self._run()
-                elif self._along:
+                elif self._outline.along:
                     self._reduce_along()
                 else:
                     self._reduce_across()
 
     def _run(self) -> None:
-        dims = self._groups + self._runs
-        self._lines += [f"const int64_t o{n} = {self._position(n, dims)};" for n in range(len(self._patterns))]
         self._values(OUTER)
         self._along_run()
 
     def _along_run(self) -> None:
-        sweep = self._sweep
+        outline = self._outline
         # Scattered elements may collide, unless the loop runs along a row.
-        simd = not sweep.scatters or any(sweep.writes[0].strides[-1:])
+        simd = not outline.scatters or outline.accesses[-1].step != 0
         with self._inner_loop(simd):
             self._values(INNER)
-            for n, store in enumerate(sweep.stores):
+            for n, store in enumerate(outline.stores):
                 value = f"v{store.value}"
                 if n in self._folds:
                     self._lines.append(
-                        f"some{n}[j] = {value if self._along else combined(store, f'some{n}[j]', value)};"
+                        f"some{n}[j] = {value if outline.along else combined(store, f'some{n}[j]', value)};"
                     )
                 else:
-                    target = self._element(len(sweep.reads) + n, store.offsets)
+                    target = self._element(outline.written(n), store.offsets)
                     self._lines.append(f"{target} = {combined(store, target, value) if store.combiner else value};")
 
     def _each_fold(self) -> Iterator[tuple[int, Store, DType, str]]:
         for n in self._folds:
-            store, dtype = self._sweep.stores[n], self._sweep.writes[n].dtype
+            store, dtype = self._outline.stores[n], self._outline.accesses[self._outline.written(n)].dtype
             assert store.combiner is not None
             yield n, store, dtype, unit_literal(store.combiner, dtype)
 
     def _capacity(self) -> int:
-        return -(-self._extent // _LANES) * _LANES if self._fixed else BLOCK
+        return -(-self._outline.extent // _LANES) * _LANES or BLOCK
 
     def _shared(self, n: int, function: str) -> str:
-        return f"ad_{self._sweep.stores[n].combiner}_{self._sweep.writes[n].dtype.name}_{function}"
+        outline = self._outline
+        return f"ad_{outline.stores[n].combiner}_{outline.accesses[outline.written(n)].dtype.name}_{function}"
 
     def _reduce_along(self) -> None:
         self._lines += [f"{total_type(dtype)} total{n} = {unit};" for n, _, dtype, unit in self._each_fold()]
-        with self._walk(self._runs, "r"):
-            self._declare_length()
+        with self._walk("r", ("r_first", "r_last"), self._moving):
             self._reduce_run()
         for n in self._folds:
             self._lines.append(
-                f"if (parts > 1) {self._partial(n, 'part')} = total{n}; else {self._result(n)} = total{n};"
+                f"if (parts > 1) {self._partial(n, 'part')} = total{n}; else *{self._result(n)} = total{n};"
             )
 
     def _reduce_run(self) -> None:
@@ -275,11 +238,11 @@ class SweepWriter:
                 f"{total_type(dtype)} *const total{n} = parts > 1 ? &{self._partial(n, 'part')} : own{n};",
                 f"{self._shared(n, 'begin')}(total{n}, length);",
             ]
-        with self._block(f"for (int64_t s0 = r0; s0 < r1; s0 += {_RUNS_IN_A_BLOCK})"):
-            self._lines.append(f"const int64_t s1 = ad_least(s0 + {_RUNS_IN_A_BLOCK}, r1);")
+        with self._block(f"for (int64_t s0 = r_first; s0 < r_last; s0 += {_RUNS_IN_A_BLOCK})"):
+            self._lines.append(f"const int64_t s1 = ad_least(s0 + {_RUNS_IN_A_BLOCK}, r_last);")
             self._declare_sums()
             self._clear_sums()
-            with self._walk(self._runs, "s"):
+            with self._walk("r", ("s0", "s1"), self._moving):
                 self._run()
             self._flush_sums()
         with self._block("if (parts == 1)"):
@@ -297,26 +260,18 @@ class SweepWriter:
         self._lines += [f"{self._shared(n, 'flush')}(total{n}, some{n}, length);" for n in self._folds]
 
     def _partial(self, n: int, part: str) -> str:
-        width = self._length if self._fixed else f"ad_least({BLOCK}, {self._length})"
-        return f"partial{n}[{part} * kept + {'g' if self._along else f'g * {width}'}]"
+        return f"partial{n}[{part} * kept + {'g' if self._outline.along else f'g * ad_least({BLOCK}, extent)'}]"
 
     def _result(self, n: int) -> str:
-        """The first of the group's."""
-        access = len(self._sweep.reads) + n
-        return f"a{access}[{self._position(self._pattern(access), self._groups)}]"
+        """The address of the group's first."""
+        number = self._outline.written(n)
+        return f"({stored_type(self._outline.accesses[number].dtype)} *)g{number}"
 
     def _storing_totals(self, n: int, totals: str) -> str:
-        stride = self._stride[self._pattern(len(self._sweep.reads) + n)][self._inner]
-        length = "1" if self._along else "length"
-        return f"{self._shared(n, 'store')}(&{self._result(n)}, {stride}, {totals}, {length}, parts, kept);"
-
-    def _combine_parts(self) -> None:
-        self._lines.append("const int64_t g0 = 0, g1 = groups;")
-        with self._walk(self._groups, "g"):
-            if not self._along:
-                self._declare_length()
-            self._lines += [self._storing_totals(n, f"&{self._partial(n, '0')}") for n in self._folds]
-        self._lines.append("return;")
+        number = self._outline.written(n)
+        stride = f"stride{self._open.index(number)}" if number in self._open else "1"
+        length = "1" if self._outline.along else "length"
+        return f"{self._shared(n, 'store')}({self._result(n)}, {stride}, {totals}, {length}, parts, kept);"
 
 
 @functools.cache

@@ -5,49 +5,42 @@ Left to the compiler, such loops get longer forms of `exp`, scalar remainders an
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anydiff.executors.native.kernels import Call
-from anydiff.executors.native.sweep_code import INNER, SweepWriter, combined, levels
-from anydiff.executors.native.toolchain import Target
+from anydiff.executors.native.sweep_code import INNER, Access, Outline, SweepWriter, combined
 from anydiff.executors.native.vector_expressions import vector_form
 from anydiff.executors.planner.algebra import COMBINE
-from anydiff.executors.planner.plan import Compute, Load, Store, Strided, Sweep
+from anydiff.executors.planner.plan import Compute, Load, Store
 from anydiff.ir import dtypes
 
 _MOST_UNROLLED_VALUES = 64
 _BOUNDS = {"max": "ad_at_least_v", "min": "ad_at_most_v"}
 
 
-def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
-    writer = _VectorWriter if target.has_vector_functions and _suits_vectors(sweep) else SweepWriter
-    return writer(sweep, declared, target).call()
-
-
-def _form(sweep: Sweep, value: Compute) -> str | None:
-    operands = [sweep.values[operand].dtype for operand in value.operands]
+def _form(outline: Outline, value: Compute) -> str | None:
+    operands = [outline.values[operand].dtype for operand in value.operands]
     if not {*operands, value.dtype} <= {dtypes.float32, dtypes.bool_}:
         return None
     return vector_form(value.expression, tuple(d == dtypes.bool_ for d in operands), value.dtype == dtypes.bool_)
 
 
-def _suits_vectors(sweep: Sweep) -> bool:
-    if not sweep.shape or sweep.scatters:
+def suits_vectors(outline: Outline) -> bool:
+    if outline.extent == 1 or outline.scatters:
         return False
-    found = levels(sweep)
+    found = outline.levels()
 
-    def is_plain(place: Strided) -> bool:
-        return place.dtype in (dtypes.float32, dtypes.bool_) and place.strides[-1] == 1
+    def is_plain(access: Access) -> bool:
+        return access.dtype in (dtypes.float32, dtypes.bool_) and access.step == 1
 
     def suits(value: Load | Compute) -> bool:
         if isinstance(value, Compute):
-            return _form(sweep, value) is not None
-        return is_plain(sweep.reads[value.read]) and all(found[index] != INNER for index, _ in value.offsets)
+            return _form(outline, value) is not None
+        return is_plain(outline.accesses[value.read]) and all(found[index] != INNER for index, _ in value.offsets)
 
-    stores = zip(sweep.writes, sweep.stores, strict=True)
-    return all(suits(value) for value, level in zip(sweep.values, found, strict=True) if level == INNER) and all(
-        place.dtype == dtypes.float32 if store.combiner else is_plain(place) for place, store in stores
+    stores = zip(outline.accesses[outline.written(0) :], outline.stores, strict=True)
+    return all(suits(value) for value, level in zip(outline.values, found, strict=True) if level == INNER) and all(
+        access.dtype == dtypes.float32 if store.combiner else is_plain(access) for access, store in stores
     )
 
 
@@ -57,35 +50,34 @@ def _folded(store: Store, left: str, right: str) -> str:
     return form.format(left, right)
 
 
-class _VectorWriter(SweepWriter):
-    def __init__(self, sweep: Sweep, declared: Container[int], target: Target) -> None:
-        super().__init__(sweep, declared, target)
-        self._lanes = target.vector_bytes // 4
-        trips = -(-self._extent // self._lanes)
-        self._is_unrolled = self._fixed and trips <= 4 and trips * self._levels.count(INNER) <= _MOST_UNROLLED_VALUES
+class VectorWriter(SweepWriter):
+    def __init__(self, outline: Outline, lanes: int) -> None:
+        super().__init__(outline)
+        self._lanes, self._trips = lanes, -(-outline.extent // lanes)
+        self._is_unrolled = 0 < self._trips <= 4 and self._trips * self._levels.count(INNER) <= _MOST_UNROLLED_VALUES
 
     def _vector(self, number: int) -> str:
         if self._levels[number] == INNER:
             return f"v{number}"
-        is_bool = self._sweep.values[number].dtype == dtypes.bool_
+        is_bool = self._outline.values[number].dtype == dtypes.bool_
         return f"((ad_wholes){{0}} - v{number})" if is_bool else f"ad_all(v{number})"
 
     @contextmanager
     def _each_vector(self) -> Iterator[None]:
         if self._is_unrolled:
             self._lines.append('_Pragma("GCC unroll 4")')  # a row's sums can then stay in registers
-        is_even = self._fixed and self._extent % self._lanes == 0
+        is_even = self._trips and self._outline.extent % self._lanes == 0
         with self._block("for (int64_t j = 0; j < length; j += AD_LANES)"):
             self._lines.append(f"const int64_t count = {'AD_LANES' if is_even else 'ad_least(length - j, AD_LANES)'};")
             yield
 
     def _along_run(self) -> None:
-        sweep = self._sweep
+        outline = self._outline
         with self._each_vector():
-            for number, value in enumerate(sweep.values):
+            for number, value in enumerate(outline.values):
                 if self._levels[number] == INNER:
                     self._lines.append(self._definition(number, value))
-            for n, store in enumerate(sweep.stores):
+            for n, store in enumerate(outline.stores):
                 self._lines.append(self._storing(n, store))
 
     def _definition(self, number: int, value: Load | Compute) -> str:
@@ -93,19 +85,19 @@ class _VectorWriter(SweepWriter):
         if isinstance(value, Load):
             text = f"ad_load{'_bools' * is_bool}(&{self._element(value.read, value.offsets)}, count)"
         else:
-            text = (_form(self._sweep, value) or "").format(*map(self._vector, value.operands))
+            text = (_form(self._outline, value) or "").format(*map(self._vector, value.operands))
         return f"const {'ad_wholes' if is_bool else 'ad_reals'} v{number} = {text};"
 
     def _storing(self, n: int, store: Store) -> str:
-        sweep, value = self._sweep, self._vector(store.value)
+        outline, value = self._outline, self._vector(store.value)
         if n not in self._folds:
-            suffix = "_bools" * (sweep.writes[n].dtype == dtypes.bool_)
-            return f"ad_store{suffix}(&{self._element(len(sweep.reads) + n)}, {value}, count);"
-        if self._along and store.combiner in _BOUNDS:  # NaN is tracked apart, which is off the critical path
+            suffix = "_bools" * (outline.accesses[outline.written(n)].dtype == dtypes.bool_)
+            return f"ad_store{suffix}(&{self._element(outline.written(n))}, {value}, count);"
+        if outline.along and store.combiner in _BOUNDS:  # NaN is tracked apart, which is off the critical path
             value = f"ad_select_v(ad_first_lanes(count), {value}, nan{n})"
             bound = _BOUNDS[store.combiner]
             return f"some{n} = {bound}(some{n}, {value}); nan{n} = ad_select_v({value} != {value}, {value}, nan{n});"
-        if self._along:
+        if outline.along:
             return f"some{n} = ad_select_v(ad_first_lanes(count), {_folded(store, f'some{n}', value)}, some{n});"
         return f"some{n}[j / AD_LANES] = {_folded(store, f'some{n}[j / AD_LANES]', value)};"
 
@@ -133,6 +125,6 @@ class _VectorWriter(SweepWriter):
         for n in self._folds:
             sums = f"some{n}"
             if self._is_unrolled:  # a copy, since what has an address cannot stay in registers
-                sums, vectors = f"copy{n}", (f"some{n}[{v}]" for v in range(-(-self._extent // self._lanes)))
+                sums, vectors = f"copy{n}", (f"some{n}[{v}]" for v in range(self._trips))
                 self._lines.append(f"const ad_reals {sums}[] = {{{', '.join(vectors)}}};")
             self._lines.append(f"{self._shared(n, 'flush')}(total{n}, (const float *){sums}, length);")

@@ -116,7 +116,8 @@ class _Scheduler:
                 self._push(root)
 
     def _push(self, root: Tensor) -> None:
-        large = is_fusable(root) and (root.operands[0].size if isinstance(root, t.Fold) else root.size) > _SMALL
+        # By rank where it can be, so that another batch size gives the same kernels.
+        large = is_fusable(root) and (len(sweep_shape(root)) > 1 or (root in self._late and root.size > _SMALL))
         late = root in self._late and (large or not any(map(is_fusable, self._dependents[root])))
         heapq.heappush(self._ready, (2 if late else int(large), root.serial, root))
         for stream in self._roots[root].streams if is_fusable(root) else ():
