@@ -171,3 +171,17 @@ def test_half_powers_keep_the_special_values_of_pow(sd, exponent):
 def test_a_nan_anywhere_in_a_row_is_its_extreme(sd, name):
     values = np.where(np.eye(38, 37), np.nan, np.arange(37) - 50).astype("float32")
     assert_array_equal(getattr(sd.var("x", values), name)(1).eval(), getattr(values, name)(1))
+
+
+@pytest.mark.parametrize("rows", [7, 1500, 9000])
+def test_products_that_are_only_added_share_their_work(rows):
+    sd = ad.Graph(0, "native")
+    x, w, v = weight(sd, rows, 19) * rows**0.5, weight(sd, 19, 19), weight(sd, 19, 35)
+    a, b, c = (sd.math.sin(x * n) for n in (1, 2, 3))
+    for _ in range(6):
+        a, b, c = sd.math.tanh(b @ w), sd.math.tanh(c @ w), sd.math.tanh(a @ w)
+    left, right, apart = x.T @ a + (x.T @ b + x.T @ c), a @ v + 1 + b @ v, a.T @ b + b.T @ c + 2 * (c.T @ a)
+    products = [sum("product" in kind for kind in kinds(sd.compile(y))) for y in (a + b + c, left, (right, c), apart)]
+    assert products == [18, 19, 19, 21]
+    check_executors_agree(sd, [left, right, apart], None)
+    check_executors_agree(sd, [apart, sd.grad((a * b * c).sum(), w)], None)

@@ -13,6 +13,7 @@ import numpy as np
 
 from anydiff.executors.native import library
 from anydiff.executors.native.kernels import (
+    MOST_POINTERS,
     PACKING_BYTES,
     SCRATCH_BYTES,
     Call,
@@ -21,15 +22,14 @@ from anydiff.executors.native.kernels import (
     from_file,
     threads_for,
 )
-from anydiff.executors.native.product_code import Packing, Tables, product_call
-from anydiff.executors.native.sweep_calls import sweep_call
+from anydiff.executors.native.product_code import Packing, Tables, product_call, spare_tiles
+from anydiff.executors.native.sweep_calls import spare_sweeps, sweep_call
 from anydiff.executors.native.sweep_code import accumulation_call
 from anydiff.executors.native.toolchain import MOST_THREADS, Target, Toolchain
 from anydiff.executors.planner import plan as p
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
 ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIRST_FREE_SLOT = range(5)
-_MOST_POINTERS = 512
 
 
 class Opcode(enum.IntEnum):
@@ -49,7 +49,7 @@ class Opcode(enum.IntEnum):
 def _runtime() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
     macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
-    macros |= {"MOST_POINTERS": _MOST_POINTERS, "MOST_THREADS": MOST_THREADS}
+    macros |= {"MOST_POINTERS": MOST_POINTERS, "MOST_THREADS": MOST_THREADS}
     return from_file("runtime.c", macros)
 
 
@@ -79,7 +79,7 @@ class Assembler:
         self._tables = Tables()
         self._workspace_bytes = 0
 
-    def assemble(self, plan: p.Plan, toolchain: Toolchain) -> Code:
+    def assemble(self, plan: p.Plan, toolchain: Toolchain, may_be_resized: bool) -> Code:
         # The slots of feeds and results first hold the NumPy arrays themselves: Python is slow to give their addresses.
         self._instruction(Opcode.FIND_DATA, FIRST_FREE_SLOT, self._slot_count, object.__basicsize__)
         self._block(plan.launches)
@@ -87,7 +87,8 @@ class Assembler:
         launches = dict(self._launches)
         self._block(plan.preparation)
         self._instruction(Opcode.END)
-        found = library.addresses(toolchain, [_runtime(), *self._kernels.values()])
+        spares = self._spares() if may_be_resized else []
+        found = library.addresses(toolchain, [_runtime(), *self._kernels.values(), *spares])
         for position, source in self._kernels.items():
             self._words[position] = found[source]
         run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(
@@ -97,6 +98,12 @@ class Assembler:
         return Code(
             words, run, preparation, self._slot_count, self._workspace_bytes, launches, self._address, self._arrays
         )
+
+    def _spares(self) -> list[Source]:
+        """Kernels to compile with the rest, since starting the compiler again costs more than they do."""
+        products = (launch for launch in self._launches.values() if isinstance(launch, p.Contraction))
+        dtypes = dict.fromkeys(product.writes[0].dtype for product in products)
+        return [x for dtype in dtypes for spare in (spare_tiles, spare_sweeps) for x in spare(dtype, self._target)]
 
     def _address(self, place: p.Strided | Workspace | np.ndarray[Any, Any]) -> tuple[int, int]:
         if isinstance(place, Workspace):
@@ -150,7 +157,7 @@ class Assembler:
                 self._instruction(Opcode.HOST)
 
     def _call(self, call: Call) -> None:
-        assert len(call.pointers) <= _MOST_POINTERS
+        assert len(call.pointers) <= MOST_POINTERS
         self._arrays += [pointer for pointer in call.pointers if isinstance(pointer, np.ndarray)]
         self._workspace_bytes = max(self._workspace_bytes, call.workspace_bytes)
         threads = threads_for(call.work, min(self._target.threads, call.tasks))

@@ -12,6 +12,7 @@ from anydiff.executors.planner.plan import Strided
 from anydiff.executors.planner.strips import PRIVATE_BYTES
 
 NAME = "AD_THIS_KERNEL"  # stands for a kernel's name in its source, which the name is a hash of
+MOST_POINTERS = 512
 # Each thread has this scratch memory: for a block of a product's operand, and then for a strip's own buffers.
 PACKING_BYTES = 1 << 18
 SCRATCH_BYTES = PACKING_BYTES + PRIVATE_BYTES

@@ -123,5 +123,11 @@ def _packing(product: p.Contraction, panels: p.Buffer) -> Packing:
 def _using(product: p.Contraction, panels: p.Buffer) -> PackedProduct:
     reads, groups = [product.reads[0], _in_panels(product, panels)], (product.batch, product.rows, product.columns)
     return PackedProduct(
-        product.origins, reads, product.writes, *groups, product.inner, is_in_one_part=product.is_in_one_part
+        product.origins,
+        reads,
+        product.writes,
+        *groups,
+        product.inner,
+        is_in_one_part=product.is_in_one_part,
+        adds=product.adds,
     )

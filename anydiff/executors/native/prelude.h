@@ -19,19 +19,6 @@ AD_INLINE int64_t ad_least(int64_t a, int64_t b) { return a < b ? a : b; }
 /* Where part `index` begins when `count` items are cut into `parts`. */
 AD_INLINE int64_t ad_cut(int64_t count, int64_t index, int64_t parts) { return count * index / parts; }
 
-/* Goes to the `position`-th element of some dims, and sets `index` to its place along the innermost. For each dim, from
-   the innermost, the `table` has its size and then `arrays` strides in bytes. `move` is given each dim's `strides`,
-   and the `steps` to take along it. */
-#define AD_LOCATE(table, arrays, position, index, move) \
-  for (int64_t rest = position, dim = 0; rest; dim++) { \
-    const int64_t *strides = table + 1 + dim * (arrays + 1); \
-    int64_t steps = rest; \
-    if (rest < strides[-1]) rest = 0; \
-    else steps = rest % strides[-1], rest /= strides[-1]; \
-    if (!dim) index = steps; \
-    move \
-  }
-
 #ifdef __has_builtin
 #define AD_HAS(builtin) __has_builtin(builtin)
 #else
@@ -81,3 +68,28 @@ typedef struct {
   const char *ahead; /* fetched into the cache meanwhile, `ahead_step` bytes for each k */
   int64_t ahead_step;
 } ad_panel;
+
+/* Some rows of a sweep: see sweep.h. */
+typedef struct {
+  const intptr_t *at;          /* each array's address in the first row */
+  const int64_t *table, *open; /* the dims that the rows go through, and the strides that the code leaves open */
+  int64_t *indices;            /* of the first row, along those dims */
+  int64_t arrays, rows;
+  int64_t length, last_length; /* of a row, and of the last along the innermost of those dims */
+  /* Each reduction has `count` totals, `fold_gap` bytes after those of the one before. A row that is reduced goes to
+     the total `total_step` after the last row's. At the end, `parts` such sets are combined and stored, unless it is 0. */
+  char *totals;
+  int64_t count, fold_gap, total_step, parts, part_gap;
+  const int64_t *result_strides;
+} ad_pass;
+
+/* How far each array moves to the next row. `left` counts down the innermost dim. */
+AD_INLINE const int64_t *ad_next_row(ad_pass *pass, const int64_t *table, int64_t arrays, int64_t *left) {
+  if (__builtin_expect(!--*left, 0)) {
+    int64_t *index = pass->indices;
+    *left = table[0];
+    do *index++ = 0, table += 2 * arrays + 1;
+    while (++*index == table[0]);
+  }
+  return table + 1 + arrays;
+}

@@ -91,7 +91,8 @@ AD_KERNEL(KERNEL) {
   const int64_t batches = n[0], M = n[1], N = n[2], K = n[3], row_parts = n[4], column_parts = n[5], inner_parts = n[6];
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
-  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], width = vectors * LANES, panels = (N + width - 1) / width;
+  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15];
+  const int64_t width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
   const uint8_t *b_across = (uint8_t *)p[10], *b_along = (uint8_t *)p[11];
@@ -109,8 +110,8 @@ AD_KERNEL(KERNEL) {
       const int64_t count = ad_least(N - j, LANES);
       V total = NAME(load)(partial, count);
       for (int64_t part = 1; part < inner_parts; part++) total += NAME(load)(partial + part * part_size, count);
-      if (c_along[j / LANES]) NAME(store)(c + c_columns[j], total, count);
-      else for (int64_t l = 0; l < count; l++) c[c_columns[j + l]] = total[l];
+      if (c_along[j / LANES]) NAME(store)(c + c_columns[j], adds ? NAME(load)(c + c_columns[j], count) + total : total, count);
+      else for (int64_t l = 0; l < count; l++) c[c_columns[j + l]] = adds ? c[c_columns[j + l]] + total[l] : total[l];
     }
   }
   for (int64_t task = first; first >= 0 && task < last; task++) {
@@ -126,7 +127,7 @@ AD_KERNEL(KERNEL) {
     for (int64_t left = n0; left < n1; left += block_width) {
       const int64_t right = ad_least(left + block_width, n1);
       for (int64_t k = k0; k < k1; k += block_depth) {
-        panel.depth = ad_least(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.adds = k > k0;
+        panel.depth = ad_least(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.adds = k > k0 || (adds && inner_parts == 1);
         const int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
         T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
         if (!b_gap)
@@ -136,7 +137,7 @@ AD_KERNEL(KERNEL) {
           panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_least(block_height, m1 - m), panel.b = block;
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_least(right - j, width);
-            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)n[j + width < N ? 15 : 16];
+            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)n[j + width < N ? 16 : 17];
             int along = 1;
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];
             panel.c_columns = c_columns + j, panel.last_lanes = (columns - 1) % LANES + 1;

@@ -23,6 +23,7 @@ from anydiff.executors.native.kernels import (
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner.plan import Buffer, Contraction, Launch, Strided, dense
 from anydiff.executors.planner.strides import coalesce
+from anydiff.ir.dtypes import DType
 
 _Table = np.ndarray[Any, Any]
 _MOST_ROWS = 9  # each row needs an address register
@@ -62,6 +63,16 @@ def _tiles(type_: str, lanes: int, registers: int, vectors: int) -> Source:
     return _source("tile.h", type_, lanes, ROWS=_rows(vectors, registers), VECTORS=vectors)
 
 
+def spare_tiles(dtype: DType, target: Target) -> list[Source]:
+    """Those of every width, which any other size may need."""
+    lanes = target.vector_bytes // dtype.itemsize
+    return [_tiles(stored_type(dtype), lanes, target.registers, vectors) for vectors in _widths(target.registers)]
+
+
+def _widths(registers: int) -> range:
+    return range(_MOST_VECTORS if registers > 16 else 3, 0, -1)
+
+
 def _rows(vectors: int, registers: int) -> int:
     return min((registers - vectors - 1) // vectors, _MOST_ROWS if vectors < 3 else 8 if vectors < 4 else 6)
 
@@ -75,7 +86,7 @@ def _vectors(needed: int, registers: int) -> int:
         loads = rows + vectors + 1
         return (max(rows * vectors, loads) + 0.15 * loads) / rows * bool(vectors)
 
-    widths = range(_MOST_VECTORS if registers > 16 else 3, 0, -1)
+    widths = _widths(registers)
     return min(widths, key=lambda v: needed // v * cycles_a_row(v) + 1.1 * cycles_a_row(needed % v) + 99 * (v > needed))
 
 
@@ -177,7 +188,7 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
         block_width,
         depth,
     ]
-    sizes += [height, vectors, k * width if is_packed else width * bool(step), step, looks_ahead]
+    sizes += [height, vectors, k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds]
     sizes += [_tiles(type_, lanes, target.registers, v) for v in (vectors, (n - 1) % width // lanes + 1)]
     tasks = batches * inner_parts * row_parts * column_parts
     return Call(_driver(type_, lanes), pointers, sizes, tasks, work, workspace)

@@ -26,6 +26,7 @@ from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT
 from anydiff.executors.planner.report import kernel_time, report
 from anydiff.executors.planner.strips import in_strips
+from anydiff.executors.planner.summands import accumulated
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.stages import Backend
 from anydiff.ir.forking import Protects, fork_safe_lock
@@ -44,7 +45,7 @@ class _Memory:
 
 def _plan(job: Job, sizes: Bindings, target: Target, kept: Kept) -> p.Plan:
     def rewrite(plan: p.Plan) -> None:
-        plan.launches = in_strips(plan.launches, target.threads)
+        plan.launches = accumulated(in_strips(plan.launches, target.threads))
         pack_ahead(plan, target, job.steady_inputs, kept)
 
     return make_plan(job, sizes, target.vector_bytes, rewrite)
@@ -61,7 +62,7 @@ class _Specialized:
         require_memory(self.plan.arena_bytes + result_bytes)  # already, since the code's tables grow with the sizes
         feeds = len(job.program.inputs) - len(job.stored)
         writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
-        self._code = writer.assemble(self.plan, toolchain)
+        self._code = writer.assemble(self.plan, toolchain, may_be_resized=bool(sizes))
         self._start = self._code.words.ctypes.data
         self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + job.result_count}q").pack_into
         self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT

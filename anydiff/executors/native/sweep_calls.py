@@ -3,17 +3,30 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
-from anydiff.executors.native.kernels import LEAST_SHARE, Call, Source, Workspace, task_count
+from anydiff.executors.native.kernels import (
+    LEAST_SHARE,
+    MOST_POINTERS,
+    NAME,
+    Call,
+    Source,
+    Workspace,
+    from_file,
+    task_count,
+)
 from anydiff.executors.native.sweep_code import BLOCK, Access, Outline, SweepWriter
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.native.vector_code import VectorWriter, suits_vectors
-from anydiff.executors.planner.plan import Compute, Load, Store, Strided, Sweep
+from anydiff.executors.planner.plan import Buffer, Compute, Load, Store, Strided, Sweep
+from anydiff.ir.dtypes import DType
 
 _MOST_PARTS = 16
+_MOST_DIMS = 72  # no array has more than 63 that are longer than 1
 
 
 def _access(place: Strided) -> Access:
@@ -39,51 +52,76 @@ def _outline(sweep: Sweep, declared: Container[int]) -> tuple[Outline, list[int]
     values: tuple[Load | Compute, ...] = tuple(map(opened, sweep.values))
     stores: tuple[Store, ...] = tuple(map(opened, sweep.stores))
     *outer, extent = sweep.shape or (1,)
-    is_fixed = not sweep.shape or (bool(outer) and 1 < extent <= BLOCK and extent in declared)
+    is_spare = sweep.combines_strips or (len(sweep.values) == 1 and not any(sweep.reduced) and bool(strides))
+    is_fixed = not sweep.shape or (bool(outer) and 1 < extent <= BLOCK and extent in declared and not is_spare)
     along = bool(sweep.shape) and sweep.reduced[-1]
-    has_runs = any(sweep.reduced[:-1]) or (along and not is_fixed)
-    outline = Outline(values, stores, accesses, extent * is_fixed, along, has_runs, sweep.scatters, len(strides))
-    return outline, strides
+    return Outline(values, stores, accesses, extent * is_fixed, along, sweep.scatters, len(strides)), strides
 
 
 @functools.lru_cache(4096)
 def _kernel(outline: Outline, lanes: int) -> tuple[Source, float]:
-    """Its source, and roughly its cycles for one element. `lanes` is 0 without the functions of `vector.h`."""
+    """Its source, and roughly its cycles for one element."""
     writer = VectorWriter(outline, lanes) if lanes and suits_vectors(outline) else SweepWriter(outline)
     expressions = (value.expression for value in outline.values if isinstance(value, Compute))
     cost = sum(1 + len(expression) // 16 + 12 * ("{f}(" in expression) for expression in expressions)
     return writer.source(), 0 if outline.scatters else (cost + 3 * len(outline.accesses)) / 24
 
 
-def _walk(sweep: Sweep, dims: Sequence[int], blocks: int) -> list[int]:
-    """The table that `AD_LOCATE` reads. If there are several `blocks` of the innermost dim, they come first."""
+@functools.cache
+def _driver() -> Source:
+    return from_file(
+        "sweep.h", {"KERNEL": NAME, "BLOCK": BLOCK, "MOST_DIMS": _MOST_DIMS, "MOST_POINTERS": MOST_POINTERS}
+    )
+
+
+def _table(sweep: Sweep, dims: Sequence[int], blocks: int) -> list[int]:
+    """For `sweep.h`. If there are several `blocks` of the innermost dim, they are its first dim."""
     places = sweep.reads + sweep.writes
     steps = [(blocks, -1, BLOCK)] * (blocks > 1) + [(sweep.shape[dim], dim, 1) for dim in reversed(dims)]
-    table = [] if steps else [1, *[0] * len(places)]
+    reach = nothing = [0] * len(places)
+    table = [] if steps else [1, *nothing, *nothing]
     for count, dim, length in steps:
-        table += [count, *(place.strides[dim] * length * place.dtype.itemsize for place in places)]
-    return table
+        strides = [place.strides[dim] * length * place.buffer.dtype.itemsize for place in places]
+        table += [count, *strides, *map(operator.sub, strides, reach)]
+        reach = [far + (count - 1) * stride for far, stride in zip(reach, strides, strict=True)]
+    return [*table, 0, *nothing, *nothing]
 
 
 def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
-    outline, strides = _outline(sweep, declared)
-    source, cycles = _kernel(outline, target.vector_bytes // 4 * target.has_vector_functions)
+    """The kept outer dims are the *groups*, each with its own totals, and the reduced ones are each group's *runs*."""
+    outline, open_strides = _outline(sweep, declared)
+    kernel, cycles = _kernel(outline, target.vector_lanes)
     *outer, extent = sweep.shape or (1,)
     blocks, work = -(-extent // BLOCK), math.prod(sweep.shape) * cycles
-    counts, walks = [], []
+    counts, tables = [], []
     for is_reduced in (False, True):
         dims = [dim for dim in range(len(outer)) if sweep.reduced[dim] == is_reduced]
         own_blocks = blocks if outline.along == is_reduced else 1
         counts.append(math.prod(outer[dim] for dim in dims) * own_blocks)
-        walks.append(_walk(sweep, dims, own_blocks))
+        tables.append(_table(sweep, dims, own_blocks))
     groups, runs = counts
     # How the runs are cut changes the rounding, so it depends on the shapes alone and not on the threads.
     is_cut = groups < _MOST_PARTS and not sweep.is_in_one_part
     parts = 1 << min(max(int(work // LEAST_SHARE), 1), runs, _MOST_PARTS).bit_length() - 1 if is_cut else 1
     shares = 1 if parts > 1 else min(task_count(work, target.threads), groups)
-    kept = groups * (1 if outline.along else min(extent, BLOCK))
-    sizes = [parts, shares, groups, runs, kept, extent, BLOCK * (blocks > 1), len(walks[0]), *strides]
-    partials = [Workspace(place * parts * kept * 8) for place in range(len(outline.folds))]
-    pointers: list[Any] = [*sweep.reads, *sweep.writes, *partials]
-    workspace = len(partials) * parts * kept * 8 * (parts > 1)
-    return Call(source, pointers, sizes + walks[0] + walks[1], parts * shares, work, workspace)
+    places, folds, length = sweep.reads + sweep.writes, len(outline.folds), min(extent, BLOCK)
+    inner_strides = [place.strides[-1] * place.buffer.dtype.itemsize if sweep.shape else 0 for place in places]
+    sizes = [len(places), folds, outline.along, parts, shares, groups, runs, length, (extent - 1) % BLOCK + 1]
+    starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)
+    sizes += [*list(starts)[1:], *inner_strides, *tables[0], *tables[1], *open_strides]
+    workspace = 8 * folds * parts * groups * (1 if outline.along else length) * (parts > 1)
+    return Call(_driver(), [*places, Workspace(0)], [kernel, *sizes], parts * shares, work, workspace)
+
+
+def spare_sweeps(dtype: DType, target: Target) -> list[Source]:
+    """The kernels that only some sizes need: to transpose a product's result, and to add up strips' totals."""
+    values: list[Load | Compute] = [Load(0, (), dtype)]
+
+    def source(strides: tuple[int, int], result: tuple[int, int]) -> Source:
+        places = [[Strided(Buffer("arena", dtype, 4), 0, (2, 2), each)] for each in (strides, result)]
+        reduced, store = (not result[0], not result[1]), Store(0, None if all(result) else "add")
+        return _kernel(
+            _outline(Sweep([], places[0], places[1], (2, 2), reduced, values, [store]), ())[0], target.vector_lanes
+        )[0]
+
+    return [source((1, 2), (2, 1)), source((2, 1), (1, 2)), source((2, 1), (0, 1)), source((2, 1), (1, 0))]

@@ -43,6 +43,11 @@ class Target(NamedTuple):
     has_vector_functions: bool
     threads: int
 
+    @property
+    def vector_lanes(self) -> int:
+        """Of the vectors of vector.h, or 0."""
+        return self.vector_bytes // 4 * self.has_vector_functions
+
     @classmethod
     def of(cls, toolchain: Toolchain) -> Target:
         return cls(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())

@@ -3,19 +3,31 @@
 
 #define SHARED static __attribute__((noinline, unused))
 
-SHARED void NAME(begin)(TOTAL *total, int64_t length) {
-  _Pragma("omp simd") for (int64_t j = 0; j < length; j++) total[j] = UNIT;
+SHARED TOTAL *NAME(begin)(const ad_pass *pass, int64_t fold) {
+  TOTAL *total = (TOTAL *)(pass->totals + fold * pass->fold_gap);
+  const int64_t count = pass->rows ? pass->count : 0;
+  _Pragma("omp simd") for (int64_t j = 0; j < count; j++) total[j] = UNIT;
+  return total;
 }
 
 SHARED void NAME(flush)(TOTAL *total, const SOME *some, int64_t length) {
   _Pragma("omp simd") for (int64_t j = 0; j < length; j++) total[j] = COMBINED(total[j], some[j]);
 }
 
-/* Combines `parts` rows of totals, `gap` apart, into the first, and stores that. */
-SHARED void NAME(store)(STORED *result, int64_t stride, TOTAL *total, int64_t length, int64_t parts, int64_t gap) {
-  for (const TOTAL *part = total + gap; --parts; part += gap)
-    _Pragma("omp simd") for (int64_t j = 0; j < length; j++) total[j] = COMBINED(total[j], part[j]);
-  for (int64_t j = 0; j < length; j++) result[j * stride] = total[j];
+/* Combines the parts' totals into the first's, and stores those in an array. */
+SHARED void NAME(end)(const ad_pass *pass, TOTAL *total, int64_t array) {
+  const int64_t count = pass->count, stride = pass->result_strides[array] / (int64_t)sizeof(STORED);
+  if (!pass->parts) return;
+  for (int64_t n = 1; n < pass->parts; n++) {
+    const TOTAL *part = (TOTAL *)((char *)total + 8 * n * pass->part_gap);
+    _Pragma("omp simd") for (int64_t j = 0; j < count; j++) total[j] = COMBINED(total[j], part[j]);
+  }
+  STORED *result = (STORED *)pass->at[array];
+  if (stride == 1) {
+    _Pragma("omp simd") for (int64_t j = 0; j < count; j++) result[j] = total[j];
+  } else {
+    for (int64_t j = 0; j < count; j++) result[j * stride] = total[j];
+  }
 }
 
 /* In a fixed order of 16 lanes. */

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anydiff.executors.native.sweep_code import INNER, Access, Outline, SweepWriter, combined
+from anydiff.executors.native.sweep_code import INNER, Access, Outline, SweepWriter
 from anydiff.executors.native.vector_expressions import vector_form
 from anydiff.executors.planner.algebra import COMBINE
 from anydiff.executors.planner.plan import Compute, Load, Store
@@ -71,7 +71,7 @@ class VectorWriter(SweepWriter):
             self._lines.append(f"const int64_t count = {'AD_LANES' if is_even else 'ad_least(length - j, AD_LANES)'};")
             yield
 
-    def _along_run(self) -> None:
+    def _along_row(self) -> None:
         outline = self._outline
         with self._each_vector():
             for number, value in enumerate(outline.values):
@@ -101,18 +101,18 @@ class VectorWriter(SweepWriter):
             return f"some{n} = ad_select_v(ad_first_lanes(count), {_folded(store, f'some{n}', value)}, some{n});"
         return f"some{n}[j / AD_LANES] = {_folded(store, f'some{n}[j / AD_LANES]', value)};"
 
-    def _reduce_run(self) -> None:
+    def _reduce_row(self) -> None:
         self._lines += [
             f"ad_reals some{n} = ad_all((float){unit}), nan{n} = some{n};" for n, _, _, unit in self._each_fold()
         ]
-        self._run()
+        self._row()
         for n, store, _, _ in self._each_fold():
             if store.combiner in _BOUNDS:
                 self._lines.append(f"some{n} = {_BOUNDS[store.combiner]}(nan{n}, some{n});")
             for gap in (gap for gap in (8, 4, 2, 1) if gap < self._lanes):
                 swapped = f"const ad_reals other = ad_swapped(some{n}, {gap});"
                 self._lines.append(f"{{ {swapped} some{n} = {_folded(store, f'some{n}', 'other')}; }}")
-            self._lines.append(f"total{n} = {combined(store, f'total{n}', f'some{n}[0]')};")
+            self._add_to_total(n, f"some{n}[0]")
 
     def _declare_sums(self) -> None:
         self._lines += [f"ad_reals some{n}[{self._capacity() // self._lanes}];" for n in self._folds]

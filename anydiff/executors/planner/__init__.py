@@ -5,6 +5,7 @@ Nothing here knows the language that the kernels will be written in. In order:
 - `lowering` turns each primitive's form into tensors, which `algebra` folds and merges as they are made;
 - `fusion` groups the tensors into kernels, and orders those;
 - `layout` gives each stored tensor its strides, and describes the kernels in the terms of `plan`;
+- `summands` makes one product of those that share a factor and are added;
 - `memory` places the buffers in the arena.
 """
 
@@ -17,6 +18,7 @@ from anydiff.executors.planner.layout import lay_out
 from anydiff.executors.planner.lowering import lower
 from anydiff.executors.planner.memory import allocate
 from anydiff.executors.planner.plan import Plan
+from anydiff.executors.planner.summands import factored
 from anydiff.executors.program import Bindings
 
 
@@ -27,6 +29,7 @@ def make_plan(job: Job, sizes: Bindings, vector_bytes: int, rewrite: Callable[[P
     """
     inputs, block = lower(job.program, sizes)
     plan = lay_out(inputs, block, job, vector_bytes)
+    plan.launches = factored(plan.launches)
     rewrite(plan)
     plan.buffers, plan.arena_bytes = allocate(plan.launches)
     return plan

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -56,11 +55,6 @@ class _Effects:
         )
 
 
-def _uses(launches: Iterable[Launch]) -> Counter[Buffer]:
-    inner = p.all_launches(list(launches))
-    return Counter(place.buffer.storage for launch in inner for place in launch.reads + launch.writes)
-
-
 def most_strips(cut: Cut) -> float:
     """How many it can be cut into before a product's rows are too few."""
     launch = cut.launch
@@ -101,14 +95,14 @@ def _pays_with_no_loop(cut: Cut, strips: int) -> bool:
 
 class Chains:
     def __init__(self, launches: Sequence[Launch]) -> None:
-        self._uses = _uses(launches)
+        self._uses = p.count_uses(launches)
         self._effects: dict[Launch, _Effects] = {}
         self._tried: set[Launch] = set()
         self.stages = self._from_large_launches(self._from_loops(launches))
 
-    def only_inside(self, launches: Iterable[Launch]) -> set[Buffer]:
+    def only_inside(self, launches: Sequence[Launch]) -> set[Buffer]:
         """The temporary buffers that no other launch uses."""
-        return {b for b, count in _uses(launches).items() if b.kind == "arena" and count == self._uses[b]}
+        return {b for b, count in p.count_uses(launches).items() if b.kind == "arena" and count == self._uses[b]}
 
     def _effects_of(self, stage: Stage) -> _Effects:
         if isinstance(stage, Chain):

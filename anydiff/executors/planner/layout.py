@@ -29,12 +29,12 @@ _MOST_NESTED = 100  # assemblies inside each other: finding a place recurses thr
 
 
 def lay_out(inputs: Sequence[t.Input], block: Block, job: Job, vector_bytes: int) -> p.Plan:
-    layout = _Layout(vector_bytes, job.steady_inputs)
+    stored = inputs[len(inputs) - len(job.stored) :]
+    layout = _Layout(vector_bytes, job.steady_inputs, range(len(inputs) - len(stored), len(inputs)))
     for index, tensor in enumerate(inputs):
         layout.places[tensor] = dense(Buffer("input", tensor.dtype, tensor.size, index), tensor.shape)
     for index, output in enumerate(block.outputs[: job.result_count]):
         layout.places[output] = dense(Buffer("output", output.dtype, output.size, index), output.shape)
-    stored = inputs[len(inputs) - len(job.stored) :]
     targets = [layout.places[stored[place]] for place in job.updated]
     return p.Plan(layout.block(block, list(zip(block.outputs[job.result_count :], targets, strict=True)), atomic=True))
 
@@ -44,9 +44,9 @@ def _temporary(tensor: Tensor, order: Sequence[int] | None = None) -> Strided:
 
 
 class _Layout:
-    def __init__(self, vector_bytes: int, steady_inputs: Container[int]) -> None:
+    def __init__(self, vector_bytes: int, steady_inputs: Container[int], stored_inputs: Container[int]) -> None:
         self.places: dict[Tensor, Strided] = {}
-        self._vector_bytes, self._steady_inputs = vector_bytes, steady_inputs
+        self._vector_bytes, self._steady_inputs, self._stored_inputs = vector_bytes, steady_inputs, stored_inputs
         self._homes: dict[Tensor, tuple[t.Assembly, IndexMap]] = {}  # of tensors made inside an assembly
         self._nesting: Counter[Tensor] = Counter()
         self._launches: list[Launch] = []
@@ -222,13 +222,18 @@ class _Layout:
             columns = memory_order(fixed or b, columns)
         batch = [dim for dim in range(rank) if a.strides[dim] and b.strides[dim]]
         others = [dim for dim in range(rank) if dim not in columns]
-        place = self._place(tensor, others + columns)
+        # The best order changes with the batch size. A layer's result does not follow, or every later kernel would.
+        is_layer = any(x.buffer.kind == "input" and x.buffer.index in self._stored_inputs for x in (a, b))
+        is_reordered = is_layer and not fixed and (others + columns)[-1] != rank - 1
+        place = _temporary(tensor, others + columns) if is_reordered else self._place(tensor, others + columns)
         inner = memory_order(a, range(rank, len(a.shape)))
         result = place._replace(shape=a.shape, strides=place.strides + (0,) * len(inner))
         groups = batch, rows, columns, inner
         order = [dim for group in groups for dim in group]
         ranges = [range(start := sum(map(len, groups[:n])), start + len(group)) for n, group in enumerate(groups)]
         self._add(p.Contraction, tensor, [a.select(order), b.select(order)], [result.select(order)], *ranges)
+        if is_reordered:
+            self._launches.append(sweeps.copy(place, self._place(tensor, range(rank)), range(rank), tensor))
 
     @_emit.register
     def _running(self, tensor: t.Running) -> None:

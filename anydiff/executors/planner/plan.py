@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -118,6 +119,7 @@ class Sweep(Launch):
     values: list[Load | Compute]
     stores: list[Store]
     scatters: bool = False
+    combines_strips: bool = False
 
 
 @dataclass(eq=False)
@@ -131,6 +133,7 @@ class Contraction(Launch):
     rows: range
     columns: range
     inner: range
+    adds: bool = field(default=False, kw_only=True)  # to what is there. Only the CPU's plans have such products
 
     def extent(self, dims: range) -> int:
         return math.prod(self.reads[0].shape[dims.start : dims.stop])
@@ -239,3 +242,8 @@ def all_launches(launches: Sequence[Launch]) -> Iterator[Launch]:
         yield launch
         for block in launch.blocks:
             yield from all_launches(block)
+
+
+def count_uses(launches: Sequence[Launch]) -> Counter[Buffer]:
+    """How many reads and writes each storage has, in blocks too."""
+    return Counter(place.buffer.storage for launch in all_launches(launches) for place in launch.reads + launch.writes)

@@ -40,7 +40,7 @@ class _Stripper:
         self._shared: dict[object, Buffer] = {}
         self.count = -(-chain.units // height)
         self.windows: list[p.Window] = []
-        self.combining: list[Launch] = []
+        self.combining: list[p.Sweep] = []
 
     def body(self, units: int) -> list[Launch]:
         """The launches for a strip of this height."""
@@ -106,7 +106,7 @@ class _Stripper:
                 target._replace(shape=parts.shape, strides=(0, *target.strides)), p.Store(builder.load(parts), combiner)
             )
             self.combining.append(builder.finish(range(len(parts.shape)), [0]))
-            self.combining[-1].origins = launch.origins
+            self.combining[-1].origins, self.combining[-1].combines_strips = launch.origins, True
         strides = dict(zip(dims, parts.strides[1:], strict=True))
         return Strided(
             self._window(buffer, size), 0, total.shape, tuple(strides.get(d, 0) for d in range(len(total.shape)))
