@@ -162,10 +162,10 @@ class Assembler:
         self._workspace_bytes = max(self._workspace_bytes, call.workspace_bytes)
         threads = threads_for(call.work, min(self._target.threads, call.tasks))
         addresses = [word for pointer in call.pointers for word in self._address(pointer)]
-        header: list[int | Source] = [call.source, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers)]
-        arguments = [*header, *addresses, *call.sizes]
-        start = self._instruction(Opcode.CALL, *(0 if isinstance(word, Source) else word for word in arguments))
-        self._kernels.update((at, word) for at, word in enumerate(arguments, start) if isinstance(word, Source))
+        header = [0, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers), *addresses]
+        start = self._instruction(Opcode.CALL, *header, *[0] * len(call.callees), *call.sizes)
+        self._kernels[start] = call.source
+        self._kernels.update(enumerate(call.callees, start + len(header)))
 
     def _land(self, jump: int) -> None:
         self._words[jump] = len(self._words)

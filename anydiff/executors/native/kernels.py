@@ -41,10 +41,11 @@ class Workspace(NamedTuple):
 class Call(NamedTuple):
     source: Source
     pointers: list[Strided | Workspace | np.ndarray[Any, Any]]
-    sizes: Sequence[int | Source]  # a source stands for its address
+    sizes: Sequence[int]
     tasks: int = 1
     work: float = 0  # in cycles, roughly
     workspace_bytes: int = 0  # if not 0, the kernel is called again to combine its partial results
+    callees: Sequence[Source] = ()  # their addresses come before the sizes
 
 
 # Below this many cycles a thread, handing work over costs more than it saves.

@@ -4,7 +4,8 @@
    B is read in panels of a few vectors, which tile.h multiplies. Unless B lies in panels already, a block of it
    at a time is packed. With no rows, that is all that is done, into the array that takes the place of C.
    The includer defines KERNEL, NAME(x), T, LANES, MOST_ROWS, MOST_VECTORS, and EVEN_ZIP and ODD_ZIP, the lanes
-   that interleave the low and the high halves of two vectors. */
+   that interleave the low and the high halves of two vectors. A copy of a block of A has PACKED_SIZE elements, and
+   the tables PACKED_ROWS and PACKED_STEPS. */
 
 #define V NAME(vector)
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
@@ -87,11 +88,22 @@ static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel
   }
 }
 
+/* Copies the panel's block of A, whose rows lie side by side, and has it read the copy. */
+static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const T *a, const int64_t *inner) {
+  static const int64_t rows[] = {PACKED_ROWS}, steps[] = {PACKED_STEPS};
+  for (int64_t k = 0; k < panel->depth; k++)
+    for (int64_t i = 0; i < panel->height; i += LANES)
+      NAME(store)(copy + steps[k] + i, NAME(load)(a + inner[k] + i, ad_least(panel->height - i, LANES)), LANES);
+  panel->a = copy, panel->a_rows = rows, panel->a_inner = steps;
+}
+
 AD_KERNEL(KERNEL) {
+  const int64_t *tile_kernels = n; /* for a whole panel, and for the last */
+  n += 2;
   const int64_t batches = n[0], M = n[1], N = n[2], K = n[3], row_parts = n[4], column_parts = n[5], inner_parts = n[6];
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
-  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15];
+  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15], packs_a = n[16];
   const int64_t width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
@@ -101,6 +113,7 @@ AD_KERNEL(KERNEL) {
   char *const *tables = p + (first < 0 ? 16 : 12);
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
+  _Alignas(64) T packed_a[PACKED_SIZE];
   const int64_t part_size = batches * M * panels * width;
 
   for (int64_t row = 0; first < 0 && row < batches * M; row++) {
@@ -135,9 +148,10 @@ AD_KERNEL(KERNEL) {
         panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
         for (int64_t m = m0; m < m1; m += block_height) {
           panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_least(block_height, m1 - m), panel.b = block;
+          if (packs_a) NAME(pack_rows)(&panel, packed_a, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_least(right - j, width);
-            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)n[j + width < N ? 16 : 17];
+            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)tile_kernels[j + width >= N];
             int along = 1;
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];
             panel.c_columns = c_columns + j, panel.last_lanes = (columns - 1) % LANES + 1;

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,9 @@ _MOST_ROWS = 9  # each row needs an address register
 _MOST_VECTORS = 4
 _MOST_INNER_PARTS = 8
 _BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
+_DEEPEST, _DEEPEST_ACROSS = 512, 128
+_PACKED_ROWS = 48  # whole vectors, and whole tiles
+_ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
 FEW_ROWS = 128  # up to here, fetching B from memory takes much of a product's time
 
 
@@ -53,9 +57,10 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    return _source(
-        "product.h", type_, lanes, EVEN_ZIP=even, ODD_ZIP=odd, MOST_ROWS=_MOST_ROWS, MOST_VECTORS=_MOST_VECTORS
-    )
+    size = _PACKED_ROWS * _DEEPEST_ACROSS
+    rows, steps = (", ".join(map(str, table)) for table in (range(_PACKED_ROWS), range(0, size, _PACKED_ROWS)))
+    macros = {"EVEN_ZIP": even, "ODD_ZIP": odd, "MOST_ROWS": _MOST_ROWS, "MOST_VECTORS": _MOST_VECTORS}
+    return _source("product.h", type_, lanes, **macros, PACKED_SIZE=size, PACKED_ROWS=rows, PACKED_STEPS=steps)
 
 
 @functools.cache
@@ -137,6 +142,34 @@ def _inner_parts(batches: int, m: int, n: int, k: int, work: float) -> int:
     return 1 << max(min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS).bit_length() - 1, 0)
 
 
+class _Blocks(NamedTuple):
+    """How much of a product is done before it moves on."""
+
+    height: int
+    width: int
+    depth: int
+    packs_a: bool
+
+
+def _blocks(launch: Contraction, target: Target, depth: int, looks_ahead: bool) -> _Blocks:
+    """`depth` is that of one part of k."""
+    a, m, width = launch.reads[0], launch.extent(launch.rows), panel_width(launch, target)
+    itemsize, panels = a.dtype.itemsize, -(-launch.extent(launch.columns) // width)
+    lanes = target.vector_bytes // itemsize
+    rows = _rows(width // lanes, target.registers)
+    # A that is read across its rows gets shallow blocks, so that the next tile finds its lines in the cache.
+    is_across = abs(a.strides[-1]) != 1
+    deepest = _DEEPEST_ACROSS if is_across else _DEEPEST
+    depth = -(-depth // (-(-depth // deepest) * lanes)) * lanes
+    block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
+    is_aliased = panels > 1 and m >= _PACKED_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
+    if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
+        return _Blocks(_PACKED_ROWS, block_width, depth, True)
+    if block_width == width or panels == 1:
+        return _Blocks(m, block_width, depth, False)
+    return _Blocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
+
+
 def product_call(given: Contraction | Packing, target: Target, tables: Tables) -> Call:
     launch = given.product if isinstance(given, Packing) else given
     (a, b), (c,) = launch.reads, given.writes
@@ -151,18 +184,9 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
         a, rows, m, step = b, range(0), 0, 0
     work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
     inner_parts = _inner_parts(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
-    row_parts, column_parts = _shares(
-        batches * inner_parts, -(-m // height), panels, m < 2 * n, bool(step), work, target
-    )
-    # A that is read across its rows gets shallow blocks, so that the next tile finds its lines in the cache.
-    deepest = 512 if abs(a.strides[-1]) == 1 else 128
-    part_depth = -(-k // inner_parts)
-    depth = -(-part_depth // (-(-part_depth // deepest) * lanes)) * lanes
+    shares = _shares(batches * inner_parts, -(-m // height), panels, m < 2 * n, bool(step), work, target)
     looks_ahead = is_packed and m <= FEW_ROWS and batches * n * k * itemsize > PACKING_BYTES
-    block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
-    block_height = (
-        m if block_width == width or panels == 1 else max(_BLOCK_OF_A // (depth * itemsize * height), 1) * height
-    )
+    blocks = _blocks(launch, target, -(-k // inner_parts), looks_ahead)
 
     def where(place: Strided, *groups: range) -> list[_Table]:
         return [tables.offsets(place, group) for group in groups]
@@ -176,22 +200,11 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
         pointers[3], workspace = Workspace(0), inner_parts * batches * m * panels * width * itemsize
         pointers += [*where(partial, *groups), tables.side_by_side(partial, groups[2], lanes)]
     pointers += [*where(c, batch, rows, columns), tables.side_by_side(c, columns, lanes)]
-    sizes: list[int | Source] = [
-        batches,
-        m,
-        n,
-        k,
-        row_parts,
-        column_parts,
-        inner_parts,
-        block_height,
-        block_width,
-        depth,
-    ]
-    sizes += [height, vectors, k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds]
-    sizes += [_tiles(type_, lanes, target.registers, v) for v in (vectors, (n - 1) % width // lanes + 1)]
-    tasks = batches * inner_parts * row_parts * column_parts
-    return Call(_driver(type_, lanes), pointers, sizes, tasks, work, workspace)
+    sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
+    sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a]
+    tiles = [_tiles(type_, lanes, target.registers, v) for v in (vectors, (n - 1) % width // lanes + 1)]
+    tasks = batches * inner_parts * math.prod(shares)
+    return Call(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, tiles)
 
 
 def _shares(

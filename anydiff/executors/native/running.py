@@ -15,6 +15,7 @@ import numpy as np
 from anydiff._profiling import KernelTime
 from anydiff._storage import aligned_empty
 from anydiff.executors.capacity import require_memory
+from anydiff.executors.collector import collector_paused
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
@@ -143,7 +144,9 @@ class Compiled:
         with self._lock:
             found = self._plans.get(key)
             if found is None:
-                found = self._plans[key] = _Specialized(self._job, sizes, self._toolchain, self._declared, self._kept)
+                with collector_paused():
+                    found = _Specialized(self._job, sizes, self._toolchain, self._declared, self._kept)
+                self._plans[key] = found
                 if len(self._plans) > _MOST_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(key)

@@ -110,7 +110,7 @@ def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
     starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)
     sizes += [*list(starts)[1:], *inner_strides, *tables[0], *tables[1], *open_strides]
     workspace = 8 * folds * parts * groups * (1 if outline.along else length) * (parts > 1)
-    return Call(_driver(), [*places, Workspace(0)], [kernel, *sizes], parts * shares, work, workspace)
+    return Call(_driver(), [*places, Workspace(0)], sizes, parts * shares, work, workspace, [kernel])
 
 
 def spare_sweeps(dtype: DType, target: Target) -> list[Source]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -25,6 +26,7 @@ COMBINE: dict[str, str] = {
     "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 }
 _OPERAND = re.compile(r"\{(\d+)\}")
+_ORDERED = (t.Map, t.Lookup, t.Product, t.Assembly)
 _MOST_UNROLLED = 16
 _MOST_BYTES_COMPARED = 4096
 
@@ -39,6 +41,13 @@ def unit_of(combiner: Combiner, dtype: DType) -> Any:
     return high if combiner == "min" else low
 
 
+@functools.lru_cache(4096)
+def _renumbered(expression: str, firsts: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The expression of its distinct operands in order of use, and those. `firsts` has each operand's first equal."""
+    used = tuple(dict.fromkeys(firsts[int(number)] for number in _OPERAND.findall(expression)))
+    return _OPERAND.sub(lambda match: f"{{{used.index(firsts[int(match[1])])}}}", expression), used
+
+
 class Algebra:
     def __init__(self) -> None:
         self.top = self.scope = Scope(0)
@@ -47,8 +56,10 @@ class Algebra:
 
     def fresh(self, tensor: Made, *, pinned: bool = False) -> Made:
         """Unless `pinned` to the current scope, it goes in the outermost one that it can: out of any loop."""
-        scopes = (view.base.scope for view in tensor.operands)
-        tensor.scope = self.scope if pinned else max(scopes, key=lambda scope: scope.depth, default=self.top)
+        tensor.scope = self.scope if pinned else self.top
+        for view in () if pinned else tensor.operands:
+            if view.base.scope.depth > tensor.scope.depth:
+                tensor.scope = view.base.scope
         tensor.origin = self.origin
         return tensor
 
@@ -80,14 +91,15 @@ class Algebra:
 
     def map(self, expression: str, dtype: DType, shape: Sequence[int], operands: Sequence[View], cost: int = 1) -> View:
         """An expression in which `{n}` is an operand. It is computed once along a dim that they all broadcast."""
-        used = list(dict.fromkeys(operands[int(number)] for number in _OPERAND.findall(expression)))
-        expression = _OPERAND.sub(lambda match: f"{{{used.index(operands[int(match[1])])}}}", expression)
-        views = [self._unstored(view).broadcast(shape) for view in used]
+        expression, used = _renumbered(expression, tuple(map(operands.index, operands)))
+        views = [self._unstored(operands[number]).broadcast(shape) for number in used]
         if expression == "{0}" and views[0].dtype == dtype:
             return views[0]
         if expression.isdigit():
             return self.filled(shape, int(expression), dtype)
         dims = _varying_dims(views)
+        if dims == list(range(len(shape))):
+            return self._merged(t.Map, tuple(shape), dtype, tuple(views), expression, cost).whole
         core = tuple(view.select(dims) for view in views)
         return self._merged(t.Map, tuple(shape[d] for d in dims), dtype, core, expression, cost).whole.spread(
             dims, shape
@@ -243,9 +255,11 @@ class Algebra:
 
 def _varying_dims(views: Sequence[View]) -> list[int]:
     """The dims along which any view moves. They follow a computed operand's own order, so that it can be fused."""
-    dims = [dim for dim in range(len(views[0].shape)) if any(view.walks[dim] for view in views)]
+    dims = [dim for dim, walks in enumerate(zip(*[view.walks for view in views], strict=True)) if any(walks)]
     for view in views:
-        if isinstance(view.base, t.Map | t.Lookup | t.Product | t.Assembly) and len(view.base.shape) == len(dims) > 1:
+        if len(view.base.shape) == len(dims) > 1 and isinstance(view.base, _ORDERED):
+            if view.is_whole:
+                break
             order = view.select(dims).permutation
             if order is not None:
                 return [dims[place] for place in order]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 
 from anydiff.executors.planner import tensors as t
@@ -21,6 +21,7 @@ _MOST_REPEATED_READS = 2
 _MOST_VALUES = 160
 _MOST_STREAMS = 32
 _SMALL = 2048
+_COMPUTED, _FUSABLE = (t.Map, t.Lookup), (t.Map, t.Lookup, t.Fold)
 
 
 @dataclass(eq=False)
@@ -43,19 +44,23 @@ class _Expression:
 
 
 def is_fusable(tensor: Tensor) -> bool:
-    return isinstance(tensor, t.Map | t.Lookup | t.Fold)
+    return isinstance(tensor, _FUSABLE)
 
 
 def sweep_shape(tensor: Tensor) -> Extents:
     return tensor.operands[0].shape if isinstance(tensor, t.Fold) else tensor.shape
 
 
-def uses(tensor: Tensor) -> Iterator[tuple[View, bool]]:
+def uses(tensor: Tensor) -> list[tuple[View, bool]]:
     """Each operand, and whether `tensor` could take it from a register instead of from memory."""
-    for place, view in enumerate(tensor.operands):
-        elementwise = is_fusable(tensor) and not (isinstance(tensor, t.Lookup) and place == 0)
-        computed = isinstance(view.base, t.Map | t.Lookup) and view.base.scope is tensor.scope
-        yield view, elementwise and computed and view.is_whole
+    first = len(tensor.operands) if not is_fusable(tensor) else isinstance(tensor, t.Lookup)
+    return [
+        (
+            view,
+            place >= first and isinstance(view.base, _COMPUTED) and view.base.scope is tensor.scope and view.is_whole,
+        )
+        for place, view in enumerate(tensor.operands)
+    ]
 
 
 def schedule(tensors: Sequence[Tensor], late: Container[Tensor]) -> list[Tensor | Fused]:
@@ -73,9 +78,9 @@ def schedule(tensors: Sequence[Tensor], late: Container[Tensor]) -> list[Tensor 
 
 def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
     users: dict[Tensor, set[Tensor]] = defaultdict(set)
-    in_memory = set()
+    in_memory, operands = set(), {tensor: uses(tensor) for tensor in tensors}
     for tensor in tensors:
-        for view, from_register in uses(tensor):
+        for view, from_register in operands[tensor]:
             users[view.base].add(tensor)
             if not from_register:
                 in_memory.add(view.base)
@@ -83,7 +88,7 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
     inlined: dict[Tensor, _Expression] = {}
     for tensor in tensors:
         own = _Expression(tensor.cost if isinstance(tensor, t.Map) else _MOST_REPEATED_COST)
-        for view, from_register in dict(reversed(list(uses(tensor)))).items():
+        for view, from_register in dict(reversed(operands[tensor])).items():
             if from_register and view.base in inlined:
                 part = inlined[view.base]
                 own.cost, own.values = own.cost + part.cost, own.values + part.values
@@ -94,7 +99,7 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
         costly = own.cost > _MOST_REPEATED_COST or len(own.streams) > _MOST_REPEATED_READS
         large = own.values > _MOST_VALUES // 4 or len(own.near | own.far) > _MOST_STREAMS // 3
         is_root = tensor in in_memory or large or (costly and len(users[tensor]) > 1)
-        (roots if is_root or not isinstance(tensor, t.Map | t.Lookup) else inlined)[tensor] = own
+        (roots if is_root or not isinstance(tensor, _COMPUTED) else inlined)[tensor] = own
     return roots
 
 

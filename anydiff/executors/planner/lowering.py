@@ -45,9 +45,10 @@ class _Call(NamedTuple):
 class _Lowering:
     def __init__(self, sizes: Bindings) -> None:
         self.algebra = Algebra()
-        self._sizes = sizes
+        self._sizes, self._lower_form = sizes, self._lower  # finding such a method takes longer than most calls
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
         self._replays = Replays(self.algebra)  # likewise
+        self._pointwise_types: dict[Any, Any] = {}
         self._bounds: dict[t.Tensor, int] = {}  # indices that are known to be from 0 to below this
 
     def program(self, program: Program, inputs: Sequence[View]) -> list[View]:
@@ -69,7 +70,7 @@ class _Lowering:
 
     def _step(self, step: Step, operands: list[View]) -> Sequence[View]:
         algebra, form = self.algebra, step.form
-        types: Any = step.output_types([view.shape for view in operands], self._sizes)
+        types = self._output_types(step, [view.shape for view in operands])
         if form is None or step.finds_sizes:
             return self._on_host(step, operands, types)
         if isinstance(form, forms.Control):
@@ -80,7 +81,15 @@ class _Lowering:
         moves = isinstance(form, _MOVES)
         operands = operands if moves else [algebra.convert(view, dtypes.widened(view.dtype)) for view in operands]
         call = _Call(step, operands, shape, dtype if moves else dtypes.widened(dtype), step.attributes(self._sizes))
-        return [algebra.convert(self._lower(form, call), dtype)]
+        return [algebra.convert(self._lower_form(form, call), dtype)]
+
+    def _output_types(self, step: Step, shapes: list[Extents]) -> Any:
+        if not step.symbols or step.node.attributes or not isinstance(step.form, forms.Pointwise):
+            return step.output_types(shapes, self._sizes)
+        key = step.node.op, *shapes, *(value.type.dtype for value in step.inputs)
+        if key not in self._pointwise_types:
+            self._pointwise_types[key] = step.output_types(shapes, self._sizes)
+        return self._pointwise_types[key]
 
     def _on_host(self, step: Step, operands: list[View], types: Any) -> list[View]:
         self.algebra.origin = step

@@ -57,7 +57,8 @@ class Strided(NamedTuple):
         return self.buffer.dtype
 
     def select(self, dims: Sequence[int]) -> Strided:
-        return self._replace(shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
+        buffer, offset, shape, strides = self
+        return Strided(buffer, offset, tuple([shape[d] for d in dims]), tuple([strides[d] for d in dims]))
 
 
 def dense(buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None) -> Strided:

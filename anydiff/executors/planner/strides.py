@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,8 +16,8 @@ _SHORT, _LONG = 6, 32
 
 def through(place: Strided, shape: Sequence[int], walks: Sequence[Walk], starts: Sequence[int]) -> Strided:
     """A view of the array at `place`."""
-    offset = place.offset + sum(start * stride for start, stride in zip(starts, place.strides, strict=True))
-    strides = tuple(0 if walk is None else place.strides[walk[0]] * walk[1] for walk in walks)
+    offset = place.offset + sum(map(operator.mul, starts, place.strides))
+    strides = tuple([0 if walk is None else place.strides[walk[0]] * walk[1] for walk in walks])
     return Strided(place.buffer, offset, tuple(shape), strides)
 
 
@@ -48,7 +50,8 @@ def coalesce(places: Sequence[Strided], labels: Sequence[object] | None = None) 
         else:
             kept.append(dim)
             sizes.append(size)
-    return [place.select(kept)._replace(shape=tuple(sizes)) for place in places], kept
+    merged = tuple(sizes)
+    return [Strided(x.buffer, x.offset, merged, tuple([x.strides[dim] for dim in kept])) for x in places], kept
 
 
 def memory_order(place: Strided, dims: Sequence[int] | None = None) -> list[int]:
@@ -58,7 +61,7 @@ def memory_order(place: Strided, dims: Sequence[int] | None = None) -> list[int]
 
 
 def footprint(place: Strided) -> int:
-    return math.prod(size for size, stride in zip(place.shape, place.strides, strict=True) if stride)
+    return math.prod(itertools.compress(place.shape, place.strides))
 
 
 def preferred_order(places: Sequence[Strided], rank: int) -> list[int]:
@@ -77,7 +80,7 @@ def with_long_inner_dim(places: Sequence[Strided]) -> list[int]:
     """The dims in order, unless the last is very short, and a long one that takes short steps can take its place."""
     shape = places[0].shape
     order = list(range(len(shape)))
-    long = [dim for dim in order if shape[dim] >= _LONG and all(abs(p.strides[dim]) <= _LONG for p in places)]
-    if long and shape[-1] < _SHORT:
-        order.append(order.pop(long[-1]))
+    if shape and shape[-1] < _SHORT:
+        long = [dim for dim in order if shape[dim] >= _LONG and all(abs(p.strides[dim]) <= _LONG for p in places)]
+        order += [order.pop(dim) for dim in long[-1:]]
     return order

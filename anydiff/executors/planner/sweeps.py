@@ -60,9 +60,9 @@ class SweepBuilder:
 
     def finish(self, order: Sequence[int], reduced: Container[int] = (), *, scatters: bool = False) -> Sweep:
         flags = [dim in reduced for dim in order]
-        places, kept = coalesce([place.select(order) for place in self.reads + self._writes], flags)
+        places, kept = coalesce(_in_order(self.reads + self._writes, order), flags)
         order = range(len(kept)) if scatters else with_long_inner_dim(places)
-        places, count = [place.select(order) for place in places], len(self.reads)
+        places, count = _in_order(places, order), len(self.reads)
         return Sweep(
             list(self._origins),
             places[:count],
@@ -73,6 +73,10 @@ class SweepBuilder:
             self._stores,
             scatters,
         )
+
+
+def _in_order(places: list[Strided], order: Sequence[int]) -> list[Strided]:
+    return places if list(order) == sorted(order) else [place.select(order) for place in places]
 
 
 def copy(source: Strided, target: Strided, order: Sequence[int], owner: Tensor) -> Sweep:

@@ -6,6 +6,7 @@ and window, so that none of these stands in the way of fusing or merging.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -44,7 +45,12 @@ class Tensor:
 
     @property
     def whole(self) -> View:
-        return View(self, self.shape, tuple((axis, 1) for axis in range(len(self.shape))), (0,) * len(self.shape))
+        return View(self, self.shape, _straight(len(self.shape)), (0,) * len(self.shape))
+
+
+@functools.cache
+def _straight(rank: int) -> tuple[Walk, ...]:
+    return tuple((axis, 1) for axis in range(rank))
 
 
 class View(NamedTuple):
@@ -63,11 +69,13 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.shape == self.base.shape and all(walk == (axis, 1) for axis, walk in enumerate(self.walks))
+        return self.shape == self.base.shape and self.walks == _straight(len(self.shape))
 
     @property
     def permutation(self) -> list[int] | None:
         """The view's dim for each of the base's, if it shows each of the base's elements exactly once."""
+        if self.is_whole:
+            return list(range(len(self.shape)))
         dims = {walk[0]: dim for dim, walk in enumerate(self.walks) if walk is not None and walk[1] == 1}
         order = [dims[axis] for axis in range(len(self.base.shape)) if axis in dims]
         fits = tuple(self.shape[dim] for dim in order) == self.base.shape and self.size == self.base.size
@@ -95,14 +103,18 @@ class View(NamedTuple):
 
     def select(self, dims: Sequence[int | None], shape: Sequence[int] | None = None) -> View:
         """The given dims in that order, with a broadcast one for each None. Those left out stay at index 0."""
-        sizes = [1 if dim is None else self.shape[dim] for dim in dims] if shape is None else shape
-        return self.reindex(sizes, [None if dim is None else (dim, 1) for dim in dims])
+        base, own_shape, own_walks, starts = self
+        sizes = [1 if dim is None else own_shape[dim] for dim in dims] if shape is None else shape
+        walks = [None if dim is None or size <= 1 else own_walks[dim] for dim, size in zip(dims, sizes, strict=True)]
+        return View(base, tuple(sizes), tuple(walks), starts)
 
     def broadcast(self, shape: Sequence[int]) -> View:
+        if shape == self.shape:
+            return self
         return self.select([None] * (len(shape) - len(self.shape)) + list(range(len(self.shape))), shape)
 
     def squeezed(self) -> View:
-        return self.select(long_dims(self.shape))
+        return self.select(long_dims(self.shape)) if 1 in self.shape else self
 
     def spread(self, dims: Sequence[int], shape: Sequence[int]) -> View:
         """A view of `shape` in which this one's dims are `dims`, and the others broadcast."""
