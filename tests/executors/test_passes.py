@@ -1,5 +1,6 @@
 """Strips, hoisting, packing and vector code: that each is used where it should be, and changes no result."""
 
+import gc
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
 from anydiff._op_checking import check_executors_agree
-from anydiff.executors.native import toolchain
+from anydiff.executors.native import library, toolchain
 from anydiff.executors.planner import chains, cuts, strips
 from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
 
@@ -185,3 +186,50 @@ def test_products_that_are_only_added_share_their_work(rows):
     assert products == [18, 19, 19, 21]
     check_executors_agree(sd, [left, right, apart], None)
     check_executors_agree(sd, [apart, sd.grad((a * b * c).sum(), w)], None)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("rows", "depth", "width"), [(32, 600, 101), (16, 1100, 50), (48, 700, 7), (64, 900, 259)])
+def test_a_layer_that_is_computed_transposed(rows, depth, width, dtype):
+    sd = ad.Graph(0, "native")
+    x, w = sd.placeholder("x", (rows, depth), dtype), weight(sd, width, depth, dtype=dtype)
+    values, expected = np.random.default_rng(0).standard_normal((rows, depth)).astype(dtype), w.value.T
+    step = sd.train_step((y := x @ w.T).sum(), ad.Sgd(0.1), outputs=y)
+    expected = values.astype("float64") @ expected
+    assert_allclose(step({x: values})[y], expected, rtol=0, atol=1e-4 if dtype == "float32" else 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("depth", "rows"), [(131, 256), (700, 101), (3000, 49)])
+def test_a_first_operand_whose_columns_are_a_kilobyte_apart(depth, rows, dtype):
+    sd = ad.Graph(0, "native")
+    a, b = weight(sd, depth, 256, dtype=dtype), weight(sd, depth, 150, dtype=dtype)
+    expected = a.value[:, -rows:].T.astype("float64") @ b.value
+    assert_allclose((a[:, -rows:].T @ b).eval(), expected, rtol=0, atol=1e-6 if dtype == "float32" else 1e-14)
+
+
+def test_other_batch_sizes_need_no_new_kernels(monkeypatch):
+    sd, wanted = ad.Graph(0, "native"), []
+    x, labels = sd.placeholder("x", ("batch", 300)), sd.placeholder("labels", ("batch",), "int64")
+    for width in (256, 64, 10):
+        x = sd.nn.linear(sd.nn.layer_norm(sd.math.tanh(x)), weight(sd, width, x.shape[1]), weight(sd, width))
+    step = sd.train_step(sd.loss.sparse_softmax_cross_entropy(x, labels), ad.Adam())
+    find = library.addresses
+    monkeypatch.setattr(library, "addresses", lambda tools, sources: wanted.append({*sources}) or find(tools, sources))
+    for batch in (64, 61, 32, 17, 256, 1000, 3001):
+        step({"x": np.ones((batch, 300), "float32"), labels: np.zeros(batch, "int64")})
+    assert [len(sources - wanted[0]) for sources in wanted] == [0] * 7
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_planning_leaves_the_collector_as_it_was(is_enabled):
+    sd = ad.Graph(0, "native")
+    y = sd.placeholder("x", (None,)).reshape(-1, 2).sum()
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        assert y.eval({"x": np.ones(4, "float32")}) == 4 and gc.isenabled() == is_enabled
+        with pytest.raises(ad.ShapeError):
+            y.eval({"x": np.ones(5, "float32")})
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

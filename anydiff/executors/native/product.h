@@ -3,8 +3,8 @@
 
    B is read in panels of a few vectors, which tile.h multiplies. Unless B lies in panels already, a block of it
    at a time is packed. With no rows, that is all that is done, into the array that takes the place of C.
-   The includer defines KERNEL, NAME(x), T, LANES, MOST_ROWS, MOST_VECTORS, and EVEN_ZIP and ODD_ZIP, the lanes
-   that interleave the low and the high halves of two vectors. A copy of a block of A has PACKED_SIZE elements, and
+   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MOST_VECTORS, and EVEN_ZIP and ODD_ZIP, the lanes
+   that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH deep, and has
    the tables PACKED_ROWS and PACKED_STEPS. */
 
 #define V NAME(vector)
@@ -68,23 +68,29 @@ static __attribute__((noinline)) void NAME(pack_block)(T *panels, int64_t gap, i
                along[v], inner, across, depth);
 }
 
-/* For a panel whose columns do not lie side by side in C. */
-static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel *), const ad_panel *panel, int64_t rows, int64_t width) {
+/* For a panel whose columns do not lie side by side in C. Where its rows do, the results are transposed in squares. */
+static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel *), const ad_panel *panel, int64_t width) {
   enum { WIDTH = MOST_VECTORS * LANES };
-  _Alignas(64) T tile[MOST_ROWS * WIDTH];
-  int64_t tile_rows[MOST_ROWS], tile_columns[WIDTH];
-  for (int i = 0; i < MOST_ROWS; i++) tile_rows[i] = i * WIDTH;
-  for (int j = 0; j < WIDTH; j += LANES) tile_columns[j] = j;
-  ad_panel one = *panel;
-  one.c = tile, one.c_rows = tile_rows, one.c_columns = tile_columns, one.adds = 0;
-  for (int64_t m = 0; m < panel->height; m += rows) {
-    one.a_rows = panel->a_rows + m, one.height = ad_least(panel->height - m, rows);
-    tiles(&one);
-    for (int64_t j = 0; j < width; j++)
-      for (int64_t i = 0; i < one.height; i++) {
-        T *target = (T *)panel->c + panel->c_rows[m + i] + panel->c_columns[j];
-        *target = panel->adds ? *target + tile[i * WIDTH + j] : tile[i * WIDTH + j];
-      }
+  _Alignas(64) T block[BLOCK_ROWS * WIDTH];
+  int64_t block_rows[BLOCK_ROWS], block_columns[WIDTH];
+  uint8_t across[MOST_VECTORS];
+  for (int i = 0; i < BLOCK_ROWS; i++) block_rows[i] = i * WIDTH;
+  for (int j = 0; j < WIDTH; j++) block_columns[j] = j, across[j / LANES] = 1;
+  ad_panel some = *panel;
+  some.c = block, some.c_rows = block_rows, some.c_columns = block_columns, some.adds = 0, some.last_lanes = LANES;
+  for (int64_t m = 0; m < panel->height; m += LANES) {
+    if (m % BLOCK_ROWS == 0) some.a_rows = panel->a_rows + m, some.height = ad_least(panel->height - m, BLOCK_ROWS), tiles(&some);
+    const T *results = block + m % BLOCK_ROWS * WIDTH;
+    const int64_t *rows = panel->c_rows + m, count = ad_least(panel->height - m, LANES);
+    int along = count > 2;
+    for (int64_t i = 1; i < count; i++) along &= rows[i] == rows[0] + i;
+    V columns[WIDTH];
+    if (along) NAME(pack)(columns, 1, results, block_rows, count, 0, block_columns, across, (width + LANES - 1) / LANES * LANES);
+    for (int64_t j = 0; j < width; j++) {
+      T *c = (T *)panel->c + panel->c_columns[j];
+      if (along) NAME(store)(c + rows[0], panel->adds ? NAME(load)(c + rows[0], count) + columns[j] : columns[j], count);
+      else for (int64_t i = 0; i < count; i++) c[rows[i]] = panel->adds ? c[rows[i]] + results[i * WIDTH + j] : results[i * WIDTH + j];
+    }
   }
 }
 
@@ -113,7 +119,7 @@ AD_KERNEL(KERNEL) {
   char *const *tables = p + (first < 0 ? 16 : 12);
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
-  _Alignas(64) T packed_a[PACKED_SIZE];
+  _Alignas(64) T packed_a[BLOCK_ROWS * PACKED_DEPTH];
   const int64_t part_size = batches * M * panels * width;
 
   for (int64_t row = 0; first < 0 && row < batches * M; row++) {
@@ -156,7 +162,7 @@ AD_KERNEL(KERNEL) {
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];
             panel.c_columns = c_columns + j, panel.last_lanes = (columns - 1) % LANES + 1;
             if (along) multiply(&panel);
-            else NAME(scatter)(multiply, &panel, rows, columns);
+            else NAME(scatter)(multiply, &panel, columns);
           }
         }
       }

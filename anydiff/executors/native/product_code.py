@@ -32,8 +32,9 @@ _MOST_VECTORS = 4
 _MOST_INNER_PARTS = 8
 _BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
 _DEEPEST, _DEEPEST_ACROSS = 512, 128
-_PACKED_ROWS = 48  # whole vectors, and whole tiles
+_BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole tiles
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
+_FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
 FEW_ROWS = 128  # up to here, fetching B from memory takes much of a product's time
 
 
@@ -57,10 +58,12 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    size = _PACKED_ROWS * _DEEPEST_ACROSS
-    rows, steps = (", ".join(map(str, table)) for table in (range(_PACKED_ROWS), range(0, size, _PACKED_ROWS)))
-    macros = {"EVEN_ZIP": even, "ODD_ZIP": odd, "MOST_ROWS": _MOST_ROWS, "MOST_VECTORS": _MOST_VECTORS}
-    return _source("product.h", type_, lanes, **macros, PACKED_SIZE=size, PACKED_ROWS=rows, PACKED_STEPS=steps)
+    size = _BLOCK_ROWS * _DEEPEST_ACROSS
+    rows, steps = (", ".join(map(str, table)) for table in (range(_BLOCK_ROWS), range(0, size, _BLOCK_ROWS)))
+    macros = {"EVEN_ZIP": even, "ODD_ZIP": odd, "BLOCK_ROWS": _BLOCK_ROWS, "MOST_VECTORS": _MOST_VECTORS}
+    return _source(
+        "product.h", type_, lanes, **macros, PACKED_DEPTH=_DEEPEST_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
+    )
 
 
 @functools.cache
@@ -142,6 +145,12 @@ def _inner_parts(batches: int, m: int, n: int, k: int, work: float) -> int:
     return 1 << max(min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS).bit_length() - 1, 0)
 
 
+class _Tile(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+
+
 class _Blocks(NamedTuple):
     """How much of a product is done before it moves on."""
 
@@ -162,9 +171,9 @@ def _blocks(launch: Contraction, target: Target, depth: int, looks_ahead: bool) 
     deepest = _DEEPEST_ACROSS if is_across else _DEEPEST
     depth = -(-depth // (-(-depth // deepest) * lanes)) * lanes
     block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
-    is_aliased = panels > 1 and m >= _PACKED_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
+    is_aliased = panels > 1 and m >= _BLOCK_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
     if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
-        return _Blocks(_PACKED_ROWS, block_width, depth, True)
+        return _Blocks(_BLOCK_ROWS, block_width, depth, True)
     if block_width == width or panels == 1:
         return _Blocks(m, block_width, depth, False)
     return _Blocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
@@ -184,7 +193,7 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
         a, rows, m, step = b, range(0), 0, 0
     work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
     inner_parts = _inner_parts(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
-    shares = _shares(batches * inner_parts, -(-m // height), panels, m < 2 * n, bool(step), work, target)
+    shares = _shares(batches * inner_parts, m, n, k, _Tile(height, vectors, lanes), bool(step), work, target.threads)
     looks_ahead = is_packed and m <= FEW_ROWS and batches * n * k * itemsize > PACKING_BYTES
     blocks = _blocks(launch, target, -(-k // inner_parts), looks_ahead)
 
@@ -208,16 +217,21 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
 
 
 def _shares(
-    products: int, tiles: int, panels: int, is_wide: bool, is_in_panels: bool, work: float, target: Target
+    products: int, m: int, n: int, k: int, tile: _Tile, is_in_panels: bool, work: float, threads: int
 ) -> tuple[int, int]:
     """Into how many parts the rows and the columns are cut, for the threads."""
-    threads = threads_for(work, target.threads)
+    threads = threads_for(work, threads)
     if products % threads == 0 or products > 4 * threads:
         return 1, 1
     tasks = max(task_count(work, threads) // (products * threads), 1) * threads
-    # Tasks that share rows pack different panels. Those that share columns each pack all of them.
-    if not tiles or (
-        is_wide and (panels % threads == 0 or panels > 4 * threads) and (tiles < 4 * tasks or not is_in_panels)
-    ):
+    tiles, vectors = -(-m // tile.rows), -(-n // tile.lanes)
+    panels = -(-vectors // tile.vectors)
+    # For the busiest thread and one k, in multiply-adds of a vector. With rows cut, each thread fetches all of B.
+    # With columns cut, it fetches all of A, and what reads the result by rows must fetch most of that.
+    fetch = _FETCH * (1 if is_in_panels else 2)
+    by_rows = (min(-(-tiles // threads) * tile.rows, m) + fetch) * vectors
+    own = max(panels // threads * tile.vectors, vectors - (panels - -(-panels // threads)) * tile.vectors)
+    by_columns = (m + fetch + _FETCH * m / k) * own + _FETCH * m / tile.lanes
+    if not m or by_columns < by_rows:
         return 1, min(tasks, panels)
     return min(tasks if is_in_panels else threads, tiles), 1

@@ -22,24 +22,25 @@ from anydiff.executors.native.kernels import (
 from anydiff.executors.native.sweep_code import BLOCK, Access, Outline, SweepWriter
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.native.vector_code import VectorWriter, suits_vectors
-from anydiff.executors.planner.plan import Buffer, Compute, Load, Store, Strided, Sweep
+from anydiff.executors.planner.plan import Compute, Load, Store, Strided, Sweep
 from anydiff.ir.dtypes import DType
 
 _MOST_PARTS = 16
 _MOST_DIMS = 72  # no array has more than 63 that are longer than 1
 
 
-def _access(place: Strided) -> Access:
-    step = place.strides[-1] if place.strides else 0
-    return Access(
-        place.dtype, step if step in (0, 1) else None, any(place.strides), place.buffer.storage.kind == "counter"
-    )
+def _access(place: Strided, is_one_block: bool) -> Access:
+    *outer, step = place.strides or (0,)
+    moves = any(outer) or (bool(step) and not is_one_block)
+    return Access(place.dtype, step if step in (0, 1) else None, moves, place.buffer.storage.kind == "counter")
 
 
 def _outline(sweep: Sweep, declared: Container[int]) -> tuple[Outline, list[int]]:
     """Also the strides that it leaves open."""
+    *outer, extent = sweep.shape or (1,)
+    is_declared = bool(outer) and 1 < extent <= BLOCK and extent in declared and not sweep.combines_strips
     places = sweep.reads + sweep.writes
-    accesses = tuple(map(_access, places))
+    accesses = tuple([_access(place, is_declared) for place in places])
     strides = [place.strides[-1] for place, access in zip(places, accesses, strict=True) if access.step is None]
 
     def opened(item: Any) -> Any:
@@ -51,11 +52,10 @@ def _outline(sweep: Sweep, declared: Container[int]) -> tuple[Outline, list[int]
 
     values: tuple[Load | Compute, ...] = tuple(map(opened, sweep.values))
     stores: tuple[Store, ...] = tuple(map(opened, sweep.stores))
-    *outer, extent = sweep.shape or (1,)
-    is_spare = sweep.combines_strips or (len(sweep.values) == 1 and not any(sweep.reduced) and bool(strides))
-    is_fixed = not sweep.shape or (bool(outer) and 1 < extent <= BLOCK and extent in declared and not is_spare)
     along = bool(sweep.shape) and sweep.reduced[-1]
-    return Outline(values, stores, accesses, extent * is_fixed, along, sweep.scatters, len(strides)), strides
+    return Outline(
+        values, stores, accesses, extent * (is_declared or not sweep.shape), along, sweep.scatters, len(strides)
+    ), strides
 
 
 @functools.lru_cache(4096)
@@ -114,14 +114,9 @@ def sweep_call(sweep: Sweep, declared: Container[int], target: Target) -> Call:
 
 
 def spare_sweeps(dtype: DType, target: Target) -> list[Source]:
-    """The kernels that only some sizes need: to transpose a product's result, and to add up strips' totals."""
-    values: list[Load | Compute] = [Load(0, (), dtype)]
-
-    def source(strides: tuple[int, int], result: tuple[int, int]) -> Source:
-        places = [[Strided(Buffer("arena", dtype, 4), 0, (2, 2), each)] for each in (strides, result)]
-        reduced, store = (not result[0], not result[1]), Store(0, None if all(result) else "add")
-        return _kernel(
-            _outline(Sweep([], places[0], places[1], (2, 2), reduced, values, [store]), ())[0], target.vector_lanes
-        )[0]
-
-    return [source((1, 2), (2, 1)), source((2, 1), (1, 2)), source((2, 1), (0, 1)), source((2, 1), (1, 0))]
+    """The kernels that add up strips' totals, which only some sizes have."""
+    outlines = (
+        Outline((Load(0, (), dtype),), (Store(0, "add"),), (Access(dtype, 1, True, False), total), 0, along, False, 0)
+        for along, total in ((False, Access(dtype, 1, True, False)), (True, Access(dtype, 0, False, False)))
+    )
+    return [_kernel(outline, target.vector_lanes)[0] for outline in outlines]

@@ -32,7 +32,7 @@ SCALAR, OUTER, INNER = range(3)  # how often a value changes
 class Access(NamedTuple):
     dtype: DType
     step: int | None  # along the innermost dim: 0, 1, or left open
-    moves: bool  # along any dim
+    moves: bool  # from row to row
     is_counter: bool
 
 

@@ -224,16 +224,13 @@ class _Layout:
         others = [dim for dim in range(rank) if dim not in columns]
         # The best order changes with the batch size. A layer's result does not follow, or every later kernel would.
         is_layer = any(x.buffer.kind == "input" and x.buffer.index in self._stored_inputs for x in (a, b))
-        is_reordered = is_layer and not fixed and (others + columns)[-1] != rank - 1
-        place = _temporary(tensor, others + columns) if is_reordered else self._place(tensor, others + columns)
+        place = self._place(tensor, range(rank) if is_layer else others + columns)
         inner = memory_order(a, range(rank, len(a.shape)))
         result = place._replace(shape=a.shape, strides=place.strides + (0,) * len(inner))
         groups = batch, rows, columns, inner
         order = [dim for group in groups for dim in group]
         ranges = [range(start := sum(map(len, groups[:n])), start + len(group)) for n, group in enumerate(groups)]
         self._add(p.Contraction, tensor, [a.select(order), b.select(order)], [result.select(order)], *ranges)
-        if is_reordered:
-            self._launches.append(sweeps.copy(place, self._place(tensor, range(rank)), range(rank), tensor))
 
     @_emit.register
     def _running(self, tensor: t.Running) -> None:
