@@ -237,8 +237,10 @@ def _loop_pays(chain: Chain) -> bool:
 
 
 def _can_share_a_chain(loop: Link) -> bool:
-    """A chain's totals fix how many strips it has, however many threads there are. That must not be very few."""
-    return min(map(most_strips, loop.cuts)) >= FEWEST_STRIPS // 2
+    """A chain's totals fix how many strips it has, however many threads there are. Few will do only for light work."""
+    weight_bytes = max(cut.still_bytes for cut in loop.cuts)
+    fewest = FEWEST_STRIPS // 2 if weight_bytes <= _FIRST_CACHE_BYTES else FEWEST_STRIPS
+    return weight_bytes <= 2 * CACHED_BYTES and min(map(most_strips, loop.cuts)) >= fewest
 
 
 def _is_long(chain: Chain) -> bool:

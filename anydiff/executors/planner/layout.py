@@ -18,6 +18,7 @@ from anydiff.executors.planner import plan as p
 from anydiff.executors.planner import sweeps
 from anydiff.executors.planner import tensors as t
 from anydiff.executors.planner.fusion import Fused, schedule
+from anydiff.executors.planner.orienting import oriented
 from anydiff.executors.planner.overwriting import commit
 from anydiff.executors.planner.plan import Buffer, Launch, Strided, dense
 from anydiff.executors.planner.strides import memory_order, preferred_order, reshaped, through
@@ -206,31 +207,16 @@ class _Layout:
 
     @_emit.register
     def _product(self, tensor: t.Product) -> None:
-        rank, fixed = len(tensor.shape), self._fixed_place(tensor)
-        lanes = self._vector_bytes // tensor.dtype.itemsize
-
-        def cost(views: Sequence[View]) -> float:
-            a, b = map(self._locate, views)
-            is_steady = b.buffer.kind == "input" and b.buffer.index in self._steady_inputs
-            return _product_cost(a, b, rank, fixed, lanes, is_steady or views[1].base.scope is not tensor.scope)
-
-        a, b = map(self._locate, min(tensor.operands, tensor.operands[::-1], key=cost))
-        rows = [dim for dim in range(rank) if not b.strides[dim]]
-        columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
-        # Packing in another order than memory's is slow, but with many rows the result's readers matter more.
-        if fixed or math.prod(a.shape[dim] for dim in rows) < math.prod(a.shape[rank:]):
-            columns = memory_order(fixed or b, columns)
-        batch = [dim for dim in range(rank) if a.strides[dim] and b.strides[dim]]
-        others = [dim for dim in range(rank) if dim not in columns]
+        places = [self._locate(view) for view in tensor.operands]
+        packed_once = [
+            view.base.scope is not tensor.scope or _is_input(place, self._steady_inputs)
+            for view, place in zip(tensor.operands, places, strict=True)
+        ]
+        product = oriented(places, packed_once, len(tensor.shape), self._fixed_place(tensor), self._vector_bytes)
         # The best order changes with the batch size. A layer's result does not follow, or every later kernel would.
-        is_layer = any(x.buffer.kind == "input" and x.buffer.index in self._stored_inputs for x in (a, b))
-        place = self._place(tensor, range(rank) if is_layer else others + columns)
-        inner = memory_order(a, range(rank, len(a.shape)))
-        result = place._replace(shape=a.shape, strides=place.strides + (0,) * len(inner))
-        groups = batch, rows, columns, inner
-        order = [dim for group in groups for dim in group]
-        ranges = [range(start := sum(map(len, groups[:n])), start + len(group)) for n, group in enumerate(groups)]
-        self._add(p.Contraction, tensor, [a.select(order), b.select(order)], [result.select(order)], *ranges)
+        is_layer = any(_is_input(place, self._stored_inputs) for place in places)
+        result = self._place(tensor, range(len(tensor.shape)) if is_layer else product.result_order)
+        self._launches.append(product.launch(result, tensor))
 
     @_emit.register
     def _running(self, tensor: t.Running) -> None:
@@ -321,15 +307,5 @@ def _gaps(assembly: t.Assembly, order: Sequence[int]) -> Iterator[tuple[tuple[in
         shape[axis], starts[axis] = end - first, first
 
 
-def _product_cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int, is_packed_once: bool) -> float:
-    """Cycles for each batch item, roughly, if vectors run along `b`'s own dims and `a`'s elements are broadcast."""
-    columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
-    rows = math.prod(a.shape[dim] for dim in range(rank) if not b.strides[dim])
-    width, depth = math.prod(a.shape[dim] for dim in columns), math.prod(a.shape[rank:])
-    vectors = -(-width // lanes)
-    arithmetic = rows * vectors * depth * (0.5 if vectors > 1 else 0.6)
-    along, across = (any(b.strides[dim] == 1 for dim in dims) for dims in (columns, range(rank, len(b.shape))))
-    packing = width * depth * (2 / lanes if along else 6 / lanes if across else 1.5)
-    # A result in an unexpected order is paid for by whatever reads it next.
-    in_order = any(target.strides[dim] == 1 for dim in columns) if target else rank - 1 in columns
-    return arithmetic + packing * (not is_packed_once) + (0 if in_order else 2 * rows * width)
+def _is_input(place: Strided, numbers: Container[int]) -> bool:
+    return place.buffer.kind == "input" and place.buffer.index in numbers

@@ -23,7 +23,7 @@ from anydiff.executors.planner.sweeps import SweepBuilder
 
 PRIVATE_BYTES = 1 << 22  # for each thread
 _LEAST_LOOP_UNITS = 8
-_TILE_ROWS = 6
+_TILE_ROWS = 6  # a product in a loop has so few rows that a part of a tile would be a large waste
 
 
 def in_strips(launches: Sequence[Launch], threads: int) -> list[Launch]:
@@ -137,7 +137,7 @@ def _height(chain: Chain) -> int:
     count = max(-(-max(cut.moving_bytes for cut in cuts) // CACHED_BYTES), FEWEST_STRIPS)
     count = int(min([count, *map(most_strips, cuts)]))
     height = -(-chain.units // (count + -count % 4))
-    if any(cut.loop for cut in cuts) and height > _TILE_ROWS:  # a trip's few rows are all of a product's
+    if height > _TILE_ROWS and any(cut.loop and isinstance(cut.launch, p.Contraction) for cut in cuts):
         return round(height / _TILE_ROWS) * _TILE_ROWS
     return height + -height % 16 * (height > 32)  # whole vectors, and whole lines of the cache
 
