@@ -59,7 +59,7 @@ def _cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int,
     vectors = -(-width // lanes)
     arithmetic = rows * vectors * depth * (0.5 if vectors > 1 else 0.6)
     along, across = (any(b.strides[dim] == 1 for dim in dims) for dims in (columns, range(rank, len(b.shape))))
-    packing = width * depth * (2 / lanes if along else 6 / lanes if across else 1.5)
+    packing = width * depth * (4 / lanes if along else 8 / lanes if across else 1.5)
     # A result in an unexpected order must be transposed, by the product or by what reads it next. A long sum must
     # gain a tenth by it too, so that a weight's gradient does not turn round as the batch grows.
     in_order = any(target.strides[dim] == 1 for dim in columns) if target else rank - 1 in columns
