@@ -97,9 +97,11 @@ static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel
 /* Copies the panel's block of A, whose rows lie side by side, and has it read the copy. */
 static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const T *a, const int64_t *inner) {
   static const int64_t rows[] = {PACKED_ROWS}, steps[] = {PACKED_STEPS};
-  for (int64_t k = 0; k < panel->depth; k++)
-    for (int64_t i = 0; i < panel->height; i += LANES)
-      NAME(store)(copy + steps[k] + i, NAME(load)(a + inner[k] + i, ad_least(panel->height - i, LANES)), LANES);
+  for (int64_t i = 0, depth = panel->depth; i < panel->height; i += LANES) {
+    const int64_t count = ad_least(panel->height - i, LANES);
+    for (int64_t k = 0; k < depth; k++) /* innermost, so that the CPU sees one stride and fetches ahead */
+      NAME(store)(copy + k * BLOCK_ROWS + i, NAME(load)(a + inner[k] + i, count), LANES);
+  }
   panel->a = copy, panel->a_rows = rows, panel->a_inner = steps;
 }
 

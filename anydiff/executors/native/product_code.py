@@ -171,7 +171,7 @@ def _blocks(launch: Contraction, target: Target, depth: int, looks_ahead: bool) 
     deepest = _DEEPEST_ACROSS if is_across else _DEEPEST
     depth = -(-depth // (-(-depth // deepest) * lanes)) * lanes
     block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
-    is_aliased = panels > 1 and m >= _BLOCK_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
+    is_aliased = panels > 1 and m >= 2 * _BLOCK_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
     if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
         return _Blocks(_BLOCK_ROWS, block_width, depth, True)
     if block_width == width or panels == 1:
