@@ -93,6 +93,10 @@ def test_products_of_awkward_sizes(dtype):
             a, b = (sd.placeholder(f"input{len(feeds) + i}", shape, dtype) for i, shape in enumerate(shapes))
             feeds |= {a: generator.normal(size=a.shape), b: generator.normal(size=b.shape)}
             results.append(sd.matmul(a, b, trans_a, trans_b))
+    # Rows that are a power of two apart are copied before they are multiplied.
+    wide, b = sd.placeholder("wide", (301, 256), dtype), sd.placeholder("b", (301, 256), dtype)
+    feeds |= {wide: generator.normal(size=wide.shape), b: generator.normal(size=b.shape)}
+    results += [sd.matmul(wide[:, 3:end], b[:, :190], True) for end in (104, 250)]
     check_executors_agree(sd, results, feeds)
 
 
