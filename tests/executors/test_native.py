@@ -109,6 +109,24 @@ def test_threads_each_get_their_own_answer():
     assert list(answers) == list(range(200))
 
 
+def test_a_new_plan_packs_the_weights_without_disturbing_another_threads_call(monkeypatch):
+    monkeypatch.setattr(toolchain, "thread_count", lambda: 1)  # so that each caller has a core
+    sd, generator = ad.Graph(executor="native"), np.random.default_rng(0)
+    images, filters = (generator.integers(-2, 3, shape) for shape in [(40, 3, 3, 4096), (10, 4096, 3, 3)])
+    expected, images = np.einsum("nhwc,ochw->no", images, filters), images.astype("float32")
+    x = sd.placeholder("x", (None, 3, 3, 4096))
+    f = sd.compile(y := sd.cnn.conv2d(x.transpose((0, 3, 1, 2)), sd.var("w", filters.astype("float32"))))
+
+    def is_right(n):
+        return (f({x: images[:n]})[y][..., 0, 0] == expected[:n]).all()
+
+    with ThreadPoolExecutor(1) as pool:
+        new_sizes, answers = pool.submit(lambda: all(map(is_right, [*range(2, 40)] * 4))), [is_right(40)]
+        while not new_sizes.done():
+            answers.append(is_right(40))
+    assert new_sizes.result() and all(answers)
+
+
 def test_steps_take_turns_and_readers_never_see_half_of_one(sd):
     a, b = sd.var("a", shape=(50_000,)), sd.var("b", shape=(50_000,))
     step, gap = sd.train_step(-(a + b), ad.Sgd(1.0)), abs(a - b[::-1]).max()

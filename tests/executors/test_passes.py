@@ -130,6 +130,16 @@ def test_the_bits_of_strips_do_not_depend_on_the_threads(monkeypatch):
     assert len(set(results)) == 1
 
 
+def test_products_are_added_in_one_order_even_with_more_threads_than_strips(monkeypatch):
+    results = []
+    for threads in (1, 64):
+        monkeypatch.setattr(toolchain, "thread_count", lambda threads=threads: threads)
+        sd = ad.Graph(0, "native")
+        a, b, c = (weight(sd, 128, 600) @ weight(sd, 600, 4096) for _ in range(3))
+        results.append(sd.nn.softmax(a + (b + c)).eval())
+    assert_array_equal(*results)
+
+
 def test_a_sum_that_the_loop_reads_stays_in_it(sd):
     a, b = weight(sd, 6, 4, 3), weight(sd, 6, 3, 4)
     last, seen = sd.scan(lambda total, item: (total + item[0] @ item[1], total), sd.ones((4, 4)), (a, b))

@@ -19,7 +19,8 @@ typedef __typeof__((V){0} < (V){0}) NAME(lanes);
 #endif
 
 /* One vector's worth of columns, for `depth` values of k. `along` says that the columns lie side by side,
-   and `across[i]` that the i-th LANES values of k do, or the last LANES if fewer are left. */
+   and `across[i]` that the i-th LANES values of k do, or the last LANES if fewer are left.
+   A column is given no value but its own, since other threads may be reading weights that are packed again. */
 static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vectors, const T *restrict b, const int64_t *columns,
                                                   int64_t count, int along, const int64_t *inner, const uint8_t *across, int64_t depth) {
   if (along) {
@@ -41,7 +42,7 @@ static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vect
       _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) panel[(k + j) * vectors] = rows[j];
     } else {
       const int64_t end = ad_least(k + LANES, depth);
-      for (int64_t i = k; i < end && count < LANES; i++) panel[i * vectors] = (V){0};
+      for (int64_t i = k; i < end && count < LANES; i++) NAME(store)((T *)(panel + i * vectors) + count, (V){0}, LANES - count);
       for (int64_t j = 0; j < count; j++) {
         const T *column = b + columns[j];
         T *lane = (T *)(panel + k * vectors) + j;

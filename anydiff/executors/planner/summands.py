@@ -54,7 +54,7 @@ def _adding(addends: Sequence[Buffer], owner: Launch) -> Sweep:
 
 def accumulated(launches: Sequence[Launch]) -> list[Launch]:
     """With each such product added to the one before it as it is computed."""
-    # Whether one that is in one part is in strips depends on the threads, and the rounding must not.
+    # Whether a launch that is in one part is in strips depends on the threads, and the rounding must not.
     makers = {x.writes[0].buffer: x for x in launches if isinstance(x, Contraction) and not x.is_in_one_part}
     order = {buffer: n for n, buffer in enumerate(makers)}
     for sweep, results in _alike_terms(launches, makers, lambda result: result.size):
@@ -107,8 +107,8 @@ def _alike_terms(
 ) -> Iterator[tuple[Sweep, list[Buffer]]]:
     """Candidates of one kind that a sweep adds to each other, element by element, and that nothing else uses."""
     uses: Counter[Buffer] | None = None
-    for sweep in launches:
-        if not isinstance(sweep, Sweep) or sum(place.buffer in candidates for place in sweep.reads) < 2:
+    for sweep in (x for x in launches if isinstance(x, Sweep) and not x.is_in_one_part):  # see `accumulated`
+        if sum(place.buffer in candidates for place in sweep.reads) < 2:
             continue
         uses = uses or p.count_uses(launches)
         groups: dict[Hashable, list[Buffer]] = defaultdict(list)
