@@ -140,6 +140,29 @@ def test_products_are_added_in_one_order_even_with_more_threads_than_strips(monk
     assert_array_equal(*results)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("batch, channels, side", [(1, 16, 9), (3, 32, 7), (5, 12, 6), (67, 16, 31)])
+def test_a_residual_blocks_gradients(batch, channels, side, dtype):
+    """Its windows are read in place, and the last batch is in strips that fetch ahead."""
+    sd = ad.Graph(0, "native")
+    x = sd.var("x", shape=(batch, side, side, channels), dtype=dtype, init=ad.init.Normal(0, 1))
+    filters = [weight(sd, 19, channels, size, size, dtype=dtype) for size in (3, 1)]
+    images = sd.math.tanh(x).transpose((0, 3, 1, 2))
+    y = sd.cnn.conv2d(images, filters[0], None, 2, 1) * sd.cnn.conv2d(images, filters[1], None, 2)
+    doubled = [2 * gradient for gradient in sd.grad(y, [x, *filters])]  # a result's order in memory is not free
+    check_executors_agree(sd, doubled, None)
+
+
+def test_the_adjoints_of_strided_convolutions_are_added_only_where_both_have_values():
+    sd = ad.Graph(0, "native")
+    y, wide, narrow = weight(sd, 2, 16, 5, 5), weight(sd, 16, 16, 2, 2), weight(sd, 16, 16, 1, 1)
+    total = sd.cnn.deconv2d(y, wide, None, 2) + sd.cnn.deconv2d(y, narrow, None, 2, output_padding=1)
+    expected = np.einsum("nchw,coij->nohiwj", y.value, wide.value)
+    expected[:, :, :, 0, :, 0] += np.einsum("nchw,co->nohw", y.value, narrow.value[..., 0, 0])
+    assert_allclose(total.eval(), expected.reshape(2, 16, 10, 10), atol=1e-6)
+    assert "[3200]" not in sd.compile(total).explain().split("\n\n")[0]  # no pass over all of it clears or adds
+
+
 def test_a_sum_that_the_loop_reads_stays_in_it(sd):
     a, b = weight(sd, 6, 4, 3), weight(sd, 6, 3, 4)
     last, seen = sd.scan(lambda total, item: (total + item[0] @ item[1], total), sd.ones((4, 4)), (a, b))

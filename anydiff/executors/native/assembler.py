@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.executors.native import library
+from anydiff.executors.native.errands import Errand, errands
 from anydiff.executors.native.kernels import (
     MOST_POINTERS,
     PACKING_BYTES,
@@ -77,6 +78,7 @@ class Assembler:
         self._windows: dict[p.Buffer, int] = {}
         self._arrays: list[Any] = []
         self._tables = Tables()
+        self._errands: dict[p.Launch, list[Errand]] = {}
         self._workspace_bytes = 0
 
     def assemble(self, plan: p.Plan, toolchain: Toolchain, may_be_resized: bool) -> Code:
@@ -141,7 +143,7 @@ class Assembler:
             if isinstance(launch, p.Sweep):
                 self._call(sweep_call(launch, self._declared, self._target))
             elif isinstance(launch, p.Contraction | Packing):
-                self._call(product_call(launch, self._target, self._tables))
+                self._call(product_call(launch, self._target, self._tables, self._errands.get(launch, ())))
             elif isinstance(launch, p.Accumulation):
                 self._call(accumulation_call(launch))
             elif isinstance(launch, p.Loop):
@@ -204,6 +206,7 @@ class Assembler:
         threads = min(outer.threads, strips.count)
         at = self._instruction(Opcode.STRIPS, 0, 0, 0, strips.count, threads, first_slot, *windows)
         self._target = outer._replace(threads=1)
+        self._errands = errands(strips)
         self._block(strips.body)
         self._words[at + 1] = self._instruction(Opcode.END) if strips.last else at + 6 + len(windows)
         self._block(strips.last)

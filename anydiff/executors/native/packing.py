@@ -8,7 +8,8 @@ from typing import Any
 
 from anydiff._storage import aligned_empty
 from anydiff.executors.capacity import memory_limit
-from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing, panel_width, step_in_place
+from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
+from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner import plan as p
 
@@ -59,7 +60,9 @@ class _Packer:
                     block[:] = [visit(inner, changing, True) for inner in block]
                 else:
                     block[:] = self.block(block)
-            if type(launch) is not p.Contraction or step_in_place(launch, self._target):
+            if type(launch) is not p.Contraction:
+                return launch
+            if step_in_place(launch, self._target) or width_by_table(launch, self._target):
                 return launch
             source, panels, key = launch.reads[1].buffer, self._panels(launch), _key(launch)
             if (lasting := self._lasting(launch, panels)) is not None:

@@ -59,14 +59,20 @@ typedef int32_t ad_mask __attribute__((vector_size(32)));
     else AD_STORE_SOME(v, T, to, count); \
   }
 
+/* Memory to fetch into the cache, `each` bytes before each tile: see errands.py. */
+typedef struct {
+  intptr_t next, end, each;
+} ad_errand;
+
 /* Some rows of one panel of a product: see product.h. */
 typedef struct {
   const void *a, *b;
   void *c;
-  const int64_t *a_rows, *a_inner, *c_rows, *c_columns;
+  const int64_t *a_rows, *a_inner, *b_inner, *c_rows, *c_columns;
   int64_t height, depth, b_step, last_lanes, adds;
   const char *ahead; /* fetched into the cache meanwhile, `ahead_step` bytes for each k */
   int64_t ahead_step;
+  ad_errand *errands, *errands_end;
 } ad_panel;
 
 /* Some rows of a sweep: see sweep.h. */

@@ -1,7 +1,7 @@
 /* C = A B over tables of offsets: element (m, k) of A is at a_rows[m] + a_inner[k], and so on. A matrix
    product, a convolution and its adjoints differ only in their tables.
 
-   B is read in panels of a few vectors, which tile.h multiplies. Unless B lies in panels already, a block of it
+   B is read in panels of a few vectors, which tile.h multiplies. Unless B can be read where it lies, a block of it
    at a time is packed. With no rows, that is all that is done, into the array that takes the place of C.
    The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MOST_VECTORS, and EVEN_ZIP and ODD_ZIP, the lanes
    that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH deep, and has
@@ -112,7 +112,7 @@ AD_KERNEL(KERNEL) {
   const int64_t batches = n[0], M = n[1], N = n[2], K = n[3], row_parts = n[4], column_parts = n[5], inner_parts = n[6];
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
-  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15], packs_a = n[16];
+  const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15], packs_a = n[16], b_by_table = n[17];
   const int64_t width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
@@ -123,6 +123,13 @@ AD_KERNEL(KERNEL) {
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
   _Alignas(64) T packed_a[BLOCK_ROWS * PACKED_DEPTH];
+  /* The last pointers are the errands', and the last sizes their lengths and what a tile fetches of them. */
+  const int64_t errand_count = n[18];
+  ad_errand errands[MOST_ERRANDS];
+  for (int64_t i = 0; i < errand_count; i++) {
+    const intptr_t start = (intptr_t)p[n[19] + i];
+    errands[i] = (ad_errand){start, start + n[20 + 2 * i], n[21 + 2 * i]};
+  }
   const int64_t part_size = batches * M * panels * width;
 
   for (int64_t row = 0; first < 0 && row < batches * M; row++) {
@@ -145,14 +152,15 @@ AD_KERNEL(KERNEL) {
     const int64_t k0 = ad_cut(steps, part, inner_parts) * LANES, k1 = ad_least(ad_cut(steps, part + 1, inner_parts) * LANES, K);
     const T *b = (T *)p[1] + b_batch[batch];
     ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
-    panel.b_step = b_gap ? b_step : width;
+    panel.b_step = b_gap ? b_step : width, panel.errands = errands, panel.errands_end = errands + errand_count;
     for (int64_t left = n0; left < n1; left += block_width) {
       const int64_t right = ad_least(left + block_width, n1);
       for (int64_t k = k0; k < k1; k += block_depth) {
-        panel.depth = ad_least(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.adds = k > k0 || (adds && inner_parts == 1);
+        panel.depth = ad_least(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.b_inner = b_inner + k;
+        panel.adds = k > k0 || (adds && inner_parts == 1);
         const int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
         T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
-        if (!b_gap)
+        if (!b_gap && !b_by_table)
           NAME(pack_block)(block, gap, vectors, b, b_columns + left, b_along + left / LANES, right - left, b_inner + k, b_across + k / LANES, panel.depth);
         panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
         for (int64_t m = m0; m < m1; m += block_height) {
@@ -161,6 +169,7 @@ AD_KERNEL(KERNEL) {
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_least(right - j, width);
             void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)tile_kernels[j + width >= N];
+            if (b_by_table) panel.b = b + b_columns[j];
             int along = 1;
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];
             panel.c_columns = c_columns + j, panel.last_lanes = (columns - 1) % LANES + 1;

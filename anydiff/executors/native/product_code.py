@@ -1,40 +1,45 @@
-"""Kernels for matrix products and convolutions: the tile's size, the blocking, and the tables of offsets."""
+"""Kernels for matrix products and convolutions: their sources, their tables of offsets, and their calls."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anydiff.executors.expressions import stored_type
+from anydiff.executors.native.blocking import (
+    BLOCK_ROWS,
+    DEEPEST_ACROSS,
+    MOST_VECTORS,
+    Tile,
+    blocks_of,
+    inner_parts_of,
+    panel_width,
+    shares_of,
+    step_in_place,
+    tile_rows,
+    tile_widths,
+    width_by_table,
+)
+from anydiff.executors.native.errands import MOST_ERRANDS, Errand
 from anydiff.executors.native.kernels import (
-    LEAST_SHARE,
     NAME,
     PACKING_BYTES,
     Call,
     Source,
     Workspace,
     from_file,
-    task_count,
-    threads_for,
 )
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.planner.plan import Buffer, Contraction, Launch, Strided, dense
-from anydiff.executors.planner.strides import coalesce
 from anydiff.ir.dtypes import DType
 
 _Table = np.ndarray[Any, Any]
-_MOST_ROWS = 9  # each row needs an address register
-_MOST_VECTORS = 4
-_MOST_INNER_PARTS = 8
-_BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
-_DEEPEST, _DEEPEST_ACROSS = 512, 128
-_BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole tiles
-_ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
-_FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
+_LINE_BYTES = 64
 FEW_ROWS = 128  # up to here, fetching B from memory takes much of a product's time
 
 
@@ -58,58 +63,31 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    size = _BLOCK_ROWS * _DEEPEST_ACROSS
-    rows, steps = (", ".join(map(str, table)) for table in (range(_BLOCK_ROWS), range(0, size, _BLOCK_ROWS)))
-    macros = {"EVEN_ZIP": even, "ODD_ZIP": odd, "BLOCK_ROWS": _BLOCK_ROWS, "MOST_VECTORS": _MOST_VECTORS}
+    size = BLOCK_ROWS * DEEPEST_ACROSS
+    rows, steps = (", ".join(map(str, table)) for table in (range(BLOCK_ROWS), range(0, size, BLOCK_ROWS)))
+    macros = {
+        "EVEN_ZIP": even,
+        "ODD_ZIP": odd,
+        "BLOCK_ROWS": BLOCK_ROWS,
+        "MOST_VECTORS": MOST_VECTORS,
+        "MOST_ERRANDS": MOST_ERRANDS,
+    }
     return _source(
-        "product.h", type_, lanes, **macros, PACKED_DEPTH=_DEEPEST_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
+        "product.h", type_, lanes, **macros, PACKED_DEPTH=DEEPEST_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
     )
 
 
 @functools.cache
-def _tiles(type_: str, lanes: int, registers: int, vectors: int) -> Source:
-    return _source("tile.h", type_, lanes, ROWS=_rows(vectors, registers), VECTORS=vectors)
+def _tiles(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
+    return _source(
+        "tile.h", type_, lanes, ROWS=tile_rows(vectors, registers), VECTORS=vectors, B_BY_TABLE=int(by_table)
+    )
 
 
 def spare_tiles(dtype: DType, target: Target) -> list[Source]:
     """Those of every width, which any other size may need."""
     lanes = target.vector_bytes // dtype.itemsize
-    return [_tiles(stored_type(dtype), lanes, target.registers, vectors) for vectors in _widths(target.registers)]
-
-
-def _widths(registers: int) -> range:
-    return range(_MOST_VECTORS if registers > 16 else 3, 0, -1)
-
-
-def _rows(vectors: int, registers: int) -> int:
-    return min((registers - vectors - 1) // vectors, _MOST_ROWS if vectors < 3 else 8 if vectors < 4 else 6)
-
-
-@functools.cache
-def _vectors(needed: int, registers: int) -> int:
-    """The width of panel that keeps the multiply-add units busiest. The last panel may be narrower."""
-
-    def cycles_a_row(vectors: int) -> float:
-        rows = _rows(vectors, registers) if vectors else 1
-        loads = rows + vectors + 1
-        return (max(rows * vectors, loads) + 0.15 * loads) / rows * bool(vectors)
-
-    widths = _widths(registers)
-    return min(widths, key=lambda v: needed // v * cycles_a_row(v) + 1.1 * cycles_a_row(needed % v) + 99 * (v > needed))
-
-
-def panel_width(launch: Contraction, target: Target) -> int:
-    lanes = target.vector_bytes // launch.reads[0].dtype.itemsize
-    return lanes * _vectors(-(-launch.extent(launch.columns) // lanes), target.registers)
-
-
-def step_in_place(launch: Contraction, target: Target) -> int:
-    """The distance between B's rows if packing it would gain nothing, or else 0."""
-    b, width = launch.reads[1], panel_width(launch, target)
-    (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
-    if columns.strides != (1,) or columns.shape[0] * b.dtype.itemsize % target.vector_bytes or len(inner.shape) != 1:
-        return 0
-    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MOST_ROWS + 3)
+    return [_tiles(stored_type(dtype), lanes, target.registers, vectors) for vectors in tile_widths(target.registers)]
 
 
 class Tables:
@@ -138,48 +116,7 @@ class Tables:
         return self._made[key]
 
 
-def _inner_parts(batches: int, m: int, n: int, k: int, work: float) -> int:
-    """How k is cut changes the rounding, so it depends on the shapes alone and not on the threads."""
-    if batches > 1 or work <= 2 * LEAST_SHARE:
-        return 1
-    return 1 << max(min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS).bit_length() - 1, 0)
-
-
-class _Tile(NamedTuple):
-    rows: int
-    vectors: int
-    lanes: int
-
-
-class _Blocks(NamedTuple):
-    """How much of a product is done before it moves on."""
-
-    height: int
-    width: int
-    depth: int
-    packs_a: bool
-
-
-def _blocks(launch: Contraction, target: Target, depth: int, looks_ahead: bool) -> _Blocks:
-    """`depth` is that of one part of k."""
-    a, m, width = launch.reads[0], launch.extent(launch.rows), panel_width(launch, target)
-    itemsize, panels = a.dtype.itemsize, -(-launch.extent(launch.columns) // width)
-    lanes = target.vector_bytes // itemsize
-    rows = _rows(width // lanes, target.registers)
-    # A that is read across its rows gets shallow blocks, so that the next tile finds its lines in the cache.
-    is_across = abs(a.strides[-1]) != 1
-    deepest = _DEEPEST_ACROSS if is_across else _DEEPEST
-    depth = -(-depth // (-(-depth // deepest) * lanes)) * lanes
-    block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
-    is_aliased = panels > 1 and m >= 2 * _BLOCK_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
-    if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
-        return _Blocks(_BLOCK_ROWS, block_width, depth, True)
-    if block_width == width or panels == 1:
-        return _Blocks(m, block_width, depth, False)
-    return _Blocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
-
-
-def product_call(given: Contraction | Packing, target: Target, tables: Tables) -> Call:
+def product_call(given: Contraction | Packing, target: Target, tables: Tables, errands: Sequence[Errand]) -> Call:
     launch = given.product if isinstance(given, Packing) else given
     (a, b), (c,) = launch.reads, given.writes
     batch, rows, columns, inner = launch.batch, launch.rows, launch.columns, launch.inner
@@ -187,15 +124,17 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
     type_, itemsize, width = stored_type(a.dtype), a.dtype.itemsize, panel_width(launch, target)
     lanes = target.vector_bytes // itemsize
     vectors, panels = width // lanes, -(-n // width)
-    height, is_packed = _rows(vectors, target.registers), isinstance(launch, PackedProduct)
+    height, is_packed = tile_rows(vectors, target.registers), isinstance(launch, PackedProduct)
     step = width if is_packed else step_in_place(launch, target)
+    by_table = bool(width_by_table(launch, target))
     if isinstance(given, Packing):
         a, rows, m, step = b, range(0), 0, 0
     work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
-    inner_parts = _inner_parts(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
-    shares = _shares(batches * inner_parts, m, n, k, _Tile(height, vectors, lanes), bool(step), work, target.threads)
+    inner_parts = inner_parts_of(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
+    tile, needs_no_packing = Tile(height, vectors, lanes), bool(step) or by_table
+    shares = shares_of(batches * inner_parts, m, n, k, tile, needs_no_packing, work, target.threads)
     looks_ahead = is_packed and m <= FEW_ROWS and batches * n * k * itemsize > PACKING_BYTES
-    blocks = _blocks(launch, target, -(-k // inner_parts), looks_ahead)
+    blocks = blocks_of(launch, target, -(-k // inner_parts), looks_ahead)
 
     def where(place: Strided, *groups: range) -> list[_Table]:
         return [tables.offsets(place, group) for group in groups]
@@ -210,28 +149,12 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables) -
         pointers += [*where(partial, *groups), tables.side_by_side(partial, groups[2], lanes)]
     pointers += [*where(c, batch, rows, columns), tables.side_by_side(c, columns, lanes)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
-    sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a]
-    tiles = [_tiles(type_, lanes, target.registers, v) for v in (vectors, (n - 1) % width // lanes + 1)]
+    sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
+    sizes += [len(errands), len(pointers)]
+    tile_count = batches * -(-m // height) * panels * -(-k // blocks.depth)
+    for start, nbytes in errands:  # in all, a line for each k at most
+        pointers.append(start)
+        sizes += [nbytes, min(-(-nbytes // tile_count), blocks.depth * _LINE_BYTES // len(errands))]
+    tiles = [_tiles(type_, lanes, target.registers, v, by_table) for v in (vectors, (n - 1) % width // lanes + 1)]
     tasks = batches * inner_parts * math.prod(shares)
     return Call(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, tiles)
-
-
-def _shares(
-    products: int, m: int, n: int, k: int, tile: _Tile, is_in_panels: bool, work: float, threads: int
-) -> tuple[int, int]:
-    """Into how many parts the rows and the columns are cut, for the threads."""
-    threads = threads_for(work, threads)
-    if products % threads == 0 or products > 4 * threads:
-        return 1, 1
-    tasks = max(task_count(work, threads) // (products * threads), 1) * threads
-    tiles, vectors = -(-m // tile.rows), -(-n // tile.lanes)
-    panels = -(-vectors // tile.vectors)
-    # For the busiest thread and one k, in multiply-adds of a vector. With rows cut, each thread fetches all of B.
-    # With columns cut, it fetches all of A, and what reads the result by rows must fetch most of that.
-    fetch = _FETCH * (1 if is_in_panels else 2)
-    by_rows = (min(-(-tiles // threads) * tile.rows, m) + fetch) * vectors
-    own = max(panels // threads * tile.vectors, vectors - (panels - -(-panels // threads)) * tile.vectors)
-    by_columns = (m + fetch + _FETCH * m / k) * own + _FETCH * m / tile.lanes
-    if not m or by_columns < by_rows:
-        return 1, min(tasks, panels)
-    return min(tasks if is_in_panels else threads, tiles), 1

@@ -1,5 +1,6 @@
 /* One panel of a product, in tiles of ROWS rows and VECTORS vectors that stay in registers. A is read in place, an
-   element at a time. The includer defines KERNEL, NAME(x), T, LANES, ROWS and VECTORS. */
+   element at a time. The includer defines KERNEL, NAME(x), T, LANES, ROWS, VECTORS, and B_BY_TABLE if B's rows are
+   not evenly spaced. */
 
 #define V NAME(vector)
 #ifdef __clang__ /* given a number, clang 14 unrolls before it knows `most`, and then leaves the sums in memory */
@@ -14,17 +15,24 @@ AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
 AD_INLINE const char *NAME(tile)(const ad_panel *p, int64_t first, int64_t height, int most, const char *ahead) {
   const T *rows[ROWS], *b = p->b;
   V sums[ROWS][VECTORS];
+  for (ad_errand *errand = p->errands; errand < p->errands_end; errand++) {
+    intptr_t line = errand->next;
+    for (const intptr_t end = ad_least(line + errand->each, errand->end); line < end; line += 64) __builtin_prefetch((void *)line, 0, 2);
+    errand->next = line;
+  }
   EACH(i, most) {
     rows[i] = (const T *)p->a + p->a_rows[first + (i < height ? i : 0)];
     __asm__("" : "+r"(rows[i])); /* or the compiler takes the sum apart again, and runs out of registers */
     EACH(j, VECTORS) sums[i][j] = (V){0};
   }
   const int64_t *const end = p->a_inner + p->depth, b_step = p->b_step, ahead_step = p->ahead_step;
-  for (int64_t k = -p->depth; k; k++, b += b_step) {
+  const int64_t *const b_end = B_BY_TABLE ? p->b_inner + p->depth : 0;
+  for (int64_t k = -p->depth; k; k++, b += B_BY_TABLE ? 0 : b_step) {
     const int64_t at = end[k];
+    const T *const b_row = B_BY_TABLE ? b + b_end[k] : b;
     V columns[VECTORS];
-    EACH(j, VECTORS) columns[j] = NAME(load)(b + j * LANES, LANES);
-    if (VECTORS > 3) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step; /* taller tiles have no register for it */
+    EACH(j, VECTORS) columns[j] = NAME(load)(b_row + j * LANES, LANES);
+    if (VECTORS > 3 && !B_BY_TABLE) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step; /* taller tiles have no register for it */
     EACH(i, most) {
       T element = rows[i][at];
       EACH(j, VECTORS) sums[i][j] += element * columns[j];

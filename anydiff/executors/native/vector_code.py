@@ -122,9 +122,9 @@ class VectorWriter(SweepWriter):
             self._lines += [f"some{n}[j / AD_LANES] = ad_all((float){unit});" for n, _, _, unit in self._each_fold()]
 
     def _flush_sums(self) -> None:
-        for n in self._folds:
-            sums = f"some{n}"
-            if self._is_unrolled:  # a copy, since what has an address cannot stay in registers
-                sums, vectors = f"copy{n}", (f"some{n}[{v}]" for v in range(self._trips))
-                self._lines.append(f"const ad_reals {sums}[] = {{{', '.join(vectors)}}};")
-            self._lines.append(f"{self._shared(n, 'flush')}(total{n}, (const float *){sums}, length);")
+        # Copies, all made first: a sum cannot stay in registers if it has an address, or must outlast a call.
+        for n in self._folds if self._is_unrolled else ():
+            vectors = ", ".join(f"some{n}[{v}]" for v in range(self._trips))
+            self._lines.append(f"ad_reals copy{n}[] = {{{vectors}}};")
+        sums = "copy" if self._is_unrolled else "some"
+        self._lines += [f"{self._shared(n, 'flush')}(total{n}, (float *){sums}{n}, length);" for n in self._folds]

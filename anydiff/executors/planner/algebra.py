@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anydiff.executors.planner import tensors as t
-from anydiff.executors.planner.tensors import Scope, Tensor, View, long_dims, shaped, squeeze
+from anydiff.executors.planner.tensors import Extents, Scope, Tensor, View, long_dims, shaped, squeeze
 from anydiff.executors.program import Step
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
@@ -97,6 +97,8 @@ class Algebra:
             return views[0]
         if expression.isdigit():
             return self.filled(shape, int(expression), dtype)
+        if expression == COMBINE["add"] and (total := self._added_by_pieces(dtype, *views)):
+            return total
         dims = _varying_dims(views)
         if dims == list(range(len(shape))):
             return self._merged(t.Map, tuple(shape), dtype, tuple(views), expression, cost).whole
@@ -104,6 +106,17 @@ class Algebra:
         return self._merged(t.Map, tuple(shape[d] for d in dims), dtype, core, expression, cost).whole.spread(
             dims, shape
         )
+
+    def _added_by_pieces(self, dtype: DType, a: View, b: View) -> View | None:
+        """The sum of two strided convolutions' adjoints, if one has only some of the other's phases."""
+        if type(a.base) is not t.Assembly or a[1:] != b[1:] or a.permutation is None or b.permutation is None:
+            return None
+        fewer, more = sorted((_products_by_place(a.base), _products_by_place(b.base)), key=len)
+        if not (fewer and fewer.keys() < more.keys() and a.dtype == b.dtype == dtype):
+            return None
+        sums = {place: self.combine("add", [more[place], piece]) for place, piece in fewer.items()}
+        pieces = [(piece, where) for (_, where), piece in (more | sums).items()]
+        return self.assemble(a.base.shape, a.dtype, pieces).reindex(*a[1:])
 
     def _unstored(self, view: View) -> View:
         """A slice of one cheap step, as that step on slices. Then the step need not be written to memory."""
@@ -264,3 +277,10 @@ def _varying_dims(views: Sequence[View]) -> list[int]:
             if order is not None:
                 return [dims[place] for place in order]
     return dims
+
+
+def _products_by_place(tensor: Tensor) -> dict[tuple[Extents, IndexMap], View]:
+    """The pieces of an assembly of nothing but products."""
+    if type(tensor) is not t.Assembly or not all(isinstance(piece.base, t.Product) for piece in tensor.operands):
+        return {}
+    return {(piece.shape, where): piece for piece, where in zip(tensor.operands, tensor.maps, strict=True)}

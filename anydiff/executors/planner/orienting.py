@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anydiff.executors.planner.plan import Contraction, Strided
-from anydiff.executors.planner.strides import memory_order
+from anydiff.executors.planner.strides import coalesce, memory_order
 from anydiff.executors.planner.tensors import Tensor
+
+_MOST_ROWS_IN_PLACE = 64
 
 
 class Oriented(NamedTuple):
@@ -51,6 +53,15 @@ def oriented(
     return Oriented(a, b, batch, rows, columns, memory_order(a, range(rank, len(a.shape))))
 
 
+def width_in_place(b: Strided, columns: Sequence[int], inner: Sequence[int], rows: int, widths: Sequence[int]) -> int:
+    """The first of `widths` whose panels can be read from a convolution's windows, if packing would not pay. Or 0."""
+    if rows > _MOST_ROWS_IN_PLACE or len(columns) < 2 or len(inner) < 2:
+        return 0
+    (across,), (down,) = (coalesce([b.select(dims)])[0] for dims in (columns, inner))
+    is_windows = len(across.shape) > 1 and len(down.shape) > 1 and across.strides[-1] == 1
+    return next((width for width in widths if is_windows and across.shape[-1] % width == 0), 0)
+
+
 def _cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int, is_packed_once: bool) -> float:
     """Cycles for each batch item, roughly, if vectors run along `b`'s own dims and `a`'s elements are broadcast."""
     columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
@@ -60,6 +71,8 @@ def _cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int,
     arithmetic = rows * vectors * depth * (0.5 if vectors > 1 else 0.6)
     along, across = (any(b.strides[dim] == 1 for dim in dims) for dims in (columns, range(rank, len(b.shape))))
     packing = width * depth * (4 / lanes if along else 8 / lanes if across else 1.5)
+    if width_in_place(b, memory_order(b, columns), range(rank, len(b.shape)), rows, (4 * lanes, 3 * lanes)):
+        packing = 0
     # A result in an unexpected order must be transposed, by the product or by what reads it next. A long sum must
     # gain a tenth by it too, so that a weight's gradient does not turn round as the batch grows.
     in_order = any(target.strides[dim] == 1 for dim in columns) if target else rank - 1 in columns
