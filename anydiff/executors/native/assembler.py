@@ -57,7 +57,7 @@ def _runtime() -> Source:
 @dataclass(eq=False)
 class Code:
     words: np.ndarray[Any, Any]
-    run: Callable[[int, Any, int, int | None], int]
+    run: Callable[[Any, Any, Any, Any], int]  # takes ctypes' parameters, since converting them slows a small call
     preparation: int  # where its instructions begin
     slot_count: int
     workspace_bytes: int
@@ -93,9 +93,8 @@ class Assembler:
         found = library.addresses(toolchain, [_runtime(), *self._kernels.values(), *spares])
         for position, source in self._kernels.items():
             self._words[position] = found[source]
-        run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(
-            found[_runtime()]
-        )
+        run: Any = ctypes.CFUNCTYPE(ctypes.c_int64)(found[_runtime()])
+        run.argtypes = None
         words = np.array(self._words, np.int64)
         return Code(
             words, run, preparation, self._slot_count, self._workspace_bytes, launches, self._address, self._arrays

@@ -52,9 +52,8 @@ def width_by_table(launch: Contraction, target: Target) -> int:
 
 def panel_width(launch: Contraction, target: Target) -> int:
     lanes = target.vector_bytes // launch.reads[0].dtype.itemsize
-    return width_by_table(launch, target) or lanes * _vectors(
-        -(-launch.extent(launch.columns) // lanes), target.registers
-    )
+    needed = -(-launch.extent(launch.columns) // lanes)
+    return width_by_table(launch, target) or lanes * _vectors(needed, target.registers)
 
 
 def step_in_place(launch: Contraction, target: Target) -> int:

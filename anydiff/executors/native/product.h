@@ -3,7 +3,7 @@
 
    B is read in panels of a few vectors, which tile.h multiplies. Unless B can be read where it lies, a block of it
    at a time is packed. With no rows, that is all that is done, into the array that takes the place of C.
-   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MOST_VECTORS, and EVEN_ZIP and ODD_ZIP, the lanes
+   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MOST_VECTORS, MOST_ERRANDS, and EVEN_ZIP and ODD_ZIP, the lanes
    that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH deep, and has
    the tables PACKED_ROWS and PACKED_STEPS. */
 

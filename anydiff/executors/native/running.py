@@ -8,6 +8,7 @@ import struct
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ from anydiff.executors.stages import Backend
 from anydiff.ir.forking import Protects, fork_safe_lock
 
 _MOST_PLANS = 32
+_pointer, _position = ctypes.c_void_p.from_param, ctypes.c_int64.from_param
+_BEGINNING = _position(0)
 
 
 class _Memory:
@@ -42,6 +45,7 @@ class _Memory:
         self.size = size
         array = aligned_empty((size,), np.dtype(np.uint8))
         self.address, self.view = array.ctypes.data, array.data
+        self.pointer = _pointer(self.address)
 
 
 def _plan(job: Job, sizes: Bindings, target: Target, kept: Kept) -> p.Plan:
@@ -58,13 +62,14 @@ class _Specialized:
         self.plan = _plan(job, sizes, target, kept)
         self._sizes, self._revision = sizes, job.revision if self.plan.preparation else None
         self._prepared_at: int | None = None
-        self._results: list[Any] = [v.type.substitute(sizes) for v in job.program.outputs[: job.result_count]]
-        result_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in self._results)
+        types = (output.type.substitute(sizes) for output in job.program.outputs[: job.result_count])
+        self._results: list[Any] = [(shape, dtype) for dtype, shape in types]
+        result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
         require_memory(self.plan.arena_bytes + result_bytes)  # already, since the code's tables grow with the sizes
         feeds = len(job.program.inputs) - len(job.stored)
         writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
         self._code = writer.assemble(self.plan, toolchain, may_be_resized=bool(sizes))
-        self._start = self._code.words.ctypes.data
+        self._start = _pointer(self._code.words.ctypes.data)
         self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + job.result_count}q").pack_into
         self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT
         private = (launch.private_bytes for launch in self.plan.launches if isinstance(launch, p.Strips))
@@ -74,24 +79,24 @@ class _Specialized:
 
     def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None = None) -> list[NDArray]:
         """Each kernel's time is added to `spent`, if there is one."""
-        code, slots = self._code, memory.address
-        results = [np.empty(shape, dtype) for dtype, shape in self._results]
-        scratch = slots + self._slot_bytes
+        code, slots = self._code, memory.pointer
+        results = [*starmap(np.empty, self._results)]
+        scratch = memory.address + self._slot_bytes
         arena = scratch + self._scratch_bytes
         self._fill_slots(
             memory.view, 0, 0, scratch, arena, arena + self.plan.arena_bytes, *map(id, feeds), *map(id, results)
         )
         if self._revision is not None and self._prepared_at != (revision := self._revision()):
-            code.run(self._start, slots, code.preparation, None)  # other threads can only be writing the same bytes
+            code.run(self._start, slots, _position(code.preparation), None)  # other threads write the same bytes
             self._prepared_at = revision
-        clock = None if spent is None else spent.ctypes.data
-        position = code.run(self._start, slots, 0, clock)
+        clock = None if spent is None else _pointer(spent.ctypes.data)
+        position = code.run(self._start, slots, _BEGINNING, clock)
         while position >= 0:
             began = time.perf_counter()
             self._attend(code.launches[position], memory.view[: self._slot_bytes].cast("q"))
             if spent is not None:
                 spent[position] += time.perf_counter() - began
-            position = code.run(self._start, slots, position + int(code.words[position + 1]), clock)
+            position = code.run(self._start, slots, _position(position + int(code.words[position + 1])), clock)
         return results
 
     def profile(self, feeds: Sequence[NDArray], memory: _Memory) -> list[KernelTime]:
