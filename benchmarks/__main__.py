@@ -22,13 +22,10 @@ from benchmarks.chart import draw
 from benchmarks.floor import peak_flops, step_flops
 from benchmarks.measuring import FRAMEWORKS, Measurement, measure
 from benchmarks.problems import MODELS, OTHER_SIZES, default_sizes
+from benchmarks.workers import Failure
 
 OURS, *RIVALS = FRAMEWORKS
 ROW = "{:<12} {:<10} {:>10} {:>9} {:>8} {:>8} {:>8} {:>8}"
-
-
-class Failure(Exception):
-    """A model for which no time counts."""
 
 
 def positive(text: str) -> int:

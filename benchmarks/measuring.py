@@ -25,10 +25,17 @@ FRAMEWORKS = {
 }
 _BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hold a rival to slower kernels
 _CACHES = ("ANYDIFF_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR", "XDG_CACHE_HOME")
-_JAX = {"cpu": {"JAX_PLATFORMS": "cpu"}, "gpu": {"JAX_PLATFORMS": "cuda", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}}
+_JAX = {
+    "cpu": {"JAX_PLATFORMS": "cpu"},
+    "gpu": {
+        "JAX_PLATFORMS": "cuda",
+        "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    },
+}
 _FEWEST_STEPS = 5
-# Much longer on one batch and gradients become subnormal, whose slowness would be all that is measured.
-_MOST_STEPS = 300
+# Much longer on one batch and gradients become subnormal, whose slowness on a CPU would be all that is measured.
+_MOST_STEPS = {"cpu": 300, "gpu": 4000}
 
 
 class Measurement(NamedTuple):
@@ -38,15 +45,19 @@ class Measurement(NamedTuple):
     gradients: Arrays
 
 
+def environment(device: str, caches: Path) -> dict[str, str]:
+    return dict.fromkeys(_CACHES, str(caches)) | _JAX[device]
+
+
 def measure(
     framework: str, model: str, sizes: dict[str, int], seconds: float, folder: Path, device: str = "cpu"
 ) -> Measurement:
     """Compilers keep their caches in `folder`, so the first measurement there is a cold one."""
-    environment = {name: value for name, value in os.environ.items() if name not in _BLAS_OVERRIDES}
-    environment |= dict.fromkeys(_CACHES, str(folder / "cache")) | _JAX[device]
+    variables = {name: value for name, value in os.environ.items() if name not in _BLAS_OVERRIDES}
+    variables |= environment(device, folder / "cache")
     path = folder / "measurement.npz"
     command = [sys.executable, "-m", __name__, json.dumps([framework, model, sizes, seconds, str(path), device])]
-    subprocess.run(command, env=environment, cwd=Path(__file__).parent.parent, check=True)
+    subprocess.run(command, env=variables, cwd=Path(__file__).parent.parent, check=True)
     with np.load(path) as saved:
         gradients = dict(saved)
     step, first, peak = gradients.pop("figures")
@@ -69,16 +80,25 @@ def _step_times(trainer: Trainer, seconds: float, most: int) -> list[float]:
     return times
 
 
-def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: float, path: str, device: str) -> None:
+def started(framework: str, problem: Problem) -> tuple[Trainer, float]:
+    """A trainer that has taken one step, and the seconds from building it to that result."""
     module, name = FRAMEWORKS[framework]
-    build, problem = getattr(importlib.import_module(module), name), Problem(model, "float32", device, **sizes)
+    build = getattr(importlib.import_module(module), name)
     start = time.perf_counter()
     trainer = build(problem)
     trainer.step()
-    first_result = time.perf_counter() - start
+    return trainer, time.perf_counter() - start
+
+
+def step_seconds(trainer: Trainer, seconds: float, device: str) -> float:
+    _step_times(trainer, seconds / 4, _MOST_STEPS[device] // 4)  # warm-up
+    return statistics.median(_step_times(trainer, seconds, _MOST_STEPS[device]))
+
+
+def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: float, path: str, device: str) -> None:
+    trainer, first_result = started(framework, Problem(model, "float32", device, **sizes))
     gradients = first_gradients(trainer)
-    _step_times(trainer, seconds / 4, _MOST_STEPS // 4)  # warm-up
-    step = statistics.median(_step_times(trainer, seconds, _MOST_STEPS))
+    step = step_seconds(trainer, seconds, device)
     np.savez(path, allow_pickle=False, figures=[step, first_result, peak_bytes()], **gradients)
 
 

@@ -194,6 +194,8 @@ class CompiledTrainer(_TorchTrainer):
         self._means, self._squares = ({n: torch.zeros_like(w) for n, w in self._weights.items()} for _ in range(2))
         self._count = next(iter(self._weights.values())).new_zeros((), dtype=torch.float64)
         self._compiled = torch.compile(self._whole_step, fullgraph=True, dynamic=False)
+        self._is_warm = False
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
     def _loss(self, weights: Tensors) -> tuple[Tensor, Tensors]:
         network = TraceableNetwork(weights, self._moments, self._sizes)
@@ -214,7 +216,16 @@ class CompiledTrainer(_TorchTrainer):
         return loss
 
     def step(self) -> float:
-        return float(self._compiled().item())
+        """On a GPU it replays a CUDA graph, as `mode="reduce-overhead"` would but without checking any guard."""
+        if not (self._count.is_cuda and self._is_warm):
+            self._is_warm = True
+            return float(self._compiled().item())
+        if self._captured is None:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._captured = graph, self._compiled()
+        self._captured[0].replay()
+        return float(self._captured[1].item())
 
     def gradient_averages(self) -> Arrays:
         return _arrays(self._means)

@@ -1,14 +1,16 @@
 """The vocabulary of the tables in `tests/samples`, which drive every generic test of an op."""
 
 import importlib
+import sys
+import traceback
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 import anydiff as ad
-from anydiff.ir import trees
+from anydiff.ir import dtypes, trees
 
 TABLES = {}
 _generator = np.random.default_rng(0)
@@ -47,7 +49,8 @@ class Table:
     call: object = None
     check: object = None
     tolerance: float = 1e-9
-    op: ad.Op | None = field(default=None)
+    op: ad.Op | None = None
+    family: str = ""  # the file that it is in
 
     def build(self, sd, case, unknown=None):
         """Apply the op, with a placeholder for each NumPy array. Returns its results and the feeds."""
@@ -89,7 +92,9 @@ def table(name, reference, *cases, call=None, check=None, tolerance=1e-9):
     assert name not in TABLES, f"two tables for {name}"
     assert (reference is None) != (check is None)
     good, bad = [c for c in cases if c.error is None], [c for c in cases if c.error is not None]
-    TABLES[name] = Table(name, reference, good, bad, call, check, tolerance, ad.registered_ops().get(name))
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    family = next(Path(code.co_filename).stem for code in callers if code.co_name == "<module>")
+    TABLES[name] = Table(name, reference, good, bad, call, check, tolerance, ad.registered_ops().get(name), family)
 
 
 def floats(*shape, low=-2.0, high=2.0):
@@ -114,3 +119,59 @@ def load_tables():
         _generator = np.random.default_rng(zlib.crc32(path.stem.encode()))  # a file's data is its own
         importlib.import_module(f"tests.samples.{path.stem}")
     return TABLES
+
+
+def differentiable(results, feeds):
+    return [y for y in results if dtypes.is_float(y.dtype)], [x for x in feeds if dtypes.is_float(x.dtype)]
+
+
+def gradients(sd, results, feeds):
+    outputs, wrt = differentiable(results, feeds)
+    return sd.grad(outputs, wrt, [sd.random.normal(y.shape, dtype=y.dtype) for y in outputs]) if outputs else []
+
+
+def retyped(table, letter, dtype):
+    """The first case with its inputs of type `letter` in `dtype`, or None if it has no such arrays."""
+    bound = table.op._signature.bind(*table.cases[0].args, **table.cases[0].kwargs)
+
+    def converted(value):
+        if isinstance(value, list):
+            return [converted(item) for item in value]
+        if not isinstance(value, np.ndarray):
+            return value
+        changed.append(value)
+        if dtypes.is_float(value.dtype) and not dtypes.is_float(dtype):
+            value = np.ceil(np.abs(value)) if dtypes.kind_of(dtype) != "int" else np.ceil(value)
+        with np.errstate(over="ignore"):
+            return np.asarray(value).astype(dtype)
+
+    changed = []
+    for port, declared in table.op.inputs.items():
+        if declared.base == letter and port in bound.arguments:
+            bound.arguments[port] = converted(bound.arguments[port])
+    return replace(table.cases[0], args=bound.args, kwargs=bound.kwargs) if changed else None
+
+
+def dtype_cases(table):
+    """(case, whether its dtype is accepted) for every dtype of every input type."""
+    for letter, port in {port.base: port for port in table.op.inputs.values()}.items():
+        allowed, promote = table.op._allowed(port), table.op._traits.promote or (lambda dtype: dtype)
+        for dtype in ad.ALL_DTYPES:
+            widens = len(allowed) == 1 and {dtype, allowed[0]} <= set(ad.INTEGERS) and np.can_cast(dtype, allowed[0])
+            if (case := retyped(table, letter, dtype)) is not None:
+                yield case, dtype, widens or promote(dtype) in allowed
+
+
+def outputs_to_compare(sd, table):
+    """Every case with its first derivatives, the first with its second too, and then every dtype."""
+    outputs, all_feeds = [], {}
+    for number, case in enumerate(table.cases):
+        results, feeds = table.build(sd, case)
+        first = gradients(sd, results, feeds)
+        outputs += results + first + (gradients(sd, first, feeds) if number == 0 else [])
+        all_feeds |= feeds
+    for case, _, accepted in dtype_cases(table) if table.call is None else ():
+        results, feeds = table.build(sd, case) if accepted else ([], {})
+        outputs += results
+        all_feeds |= feeds
+    return trees.leaves(outputs), all_feeds

@@ -8,10 +8,10 @@ import pytest
 
 import anydiff as ad
 from anydiff._op_checking import check_executors_agree
-from anydiff.ir import dtypes, namespaces, trees
+from anydiff.ir import dtypes, namespaces
 from anydiff.ir.node import free_variables, upstream
 from anydiff.ir.verifier import verify
-from tests.sampling import Refused, load_tables
+from tests.sampling import Refused, differentiable, dtype_cases, gradients, load_tables, outputs_to_compare
 
 TABLES = load_tables()
 OPS = {
@@ -51,15 +51,6 @@ def assert_right(table, case, got, tolerance=None):
 def run(sd, results, feeds):
     values = sd.output(feeds, results)
     return [values[result] for result in results]
-
-
-def differentiable(results, feeds):
-    return [y for y in results if dtypes.is_float(y.dtype)], [x for x in feeds if dtypes.is_float(x.dtype)]
-
-
-def gradients(sd, results, feeds):
-    outputs, wrt = differentiable(results, feeds)
-    return sd.grad(outputs, wrt, [sd.random.normal(y.shape, dtype=y.dtype) for y in outputs]) if outputs else []
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -129,38 +120,6 @@ def test_inferred_types_are_the_actual_ones(name):
             np.testing.assert_allclose(unknown.astype("float64"), declared.astype("float64"), rtol=1e-9, atol=1e-12)
 
 
-def retyped(table, letter, dtype):
-    """The first case with its inputs of type `letter` in `dtype`, or None if it has no such arrays."""
-    bound = table.op._signature.bind(*table.cases[0].args, **table.cases[0].kwargs)
-
-    def converted(value):
-        if isinstance(value, list):
-            return [converted(item) for item in value]
-        if not isinstance(value, np.ndarray):
-            return value
-        changed.append(value)
-        if dtypes.is_float(value.dtype) and not dtypes.is_float(dtype):
-            value = np.ceil(np.abs(value)) if dtypes.kind_of(dtype) != "int" else np.ceil(value)
-        with np.errstate(over="ignore"):
-            return np.asarray(value).astype(dtype)
-
-    changed = []
-    for port, declared in table.op.inputs.items():
-        if declared.base == letter and port in bound.arguments:
-            bound.arguments[port] = converted(bound.arguments[port])
-    return dataclasses.replace(table.cases[0], args=bound.args, kwargs=bound.kwargs) if changed else None
-
-
-def dtype_cases(table):
-    """(case, whether its dtype is accepted) for every dtype of every input type."""
-    for letter, port in {port.base: port for port in table.op.inputs.values()}.items():
-        allowed, promote = table.op._allowed(port), table.op._traits.promote or (lambda dtype: dtype)
-        for dtype in ad.ALL_DTYPES:
-            widens = len(allowed) == 1 and {dtype, allowed[0]} <= set(ad.INTEGERS) and np.can_cast(dtype, allowed[0])
-            if (case := retyped(table, letter, dtype)) is not None:
-                yield case, dtype, widens or promote(dtype) in allowed
-
-
 def in_float64(case):
     def widened(value):
         if isinstance(value, list):
@@ -208,21 +167,6 @@ def test_every_combination_of_optional_inputs(name):
         assert_right(table, case, run(sd, results, feeds))
         if all(differentiable(results, feeds)):
             ad.check_gradients(*differentiable(results, feeds), feeds, order=2)
-
-
-def outputs_to_compare(sd, table):
-    """Every case with its first derivatives, the first with its second too, and then every dtype."""
-    outputs, all_feeds = [], {}
-    for number, case in enumerate(table.cases):
-        results, feeds = table.build(sd, case)
-        first = gradients(sd, results, feeds)
-        outputs += results + first + (gradients(sd, first, feeds) if number == 0 else [])
-        all_feeds |= feeds
-    for case, _, accepted in dtype_cases(table) if table.call is None else ():
-        results, feeds = table.build(sd, case) if accepted else ([], {})
-        outputs += results
-        all_feeds |= feeds
-    return trees.leaves(outputs), all_feeds
 
 
 @every_table

@@ -20,8 +20,8 @@ from anydiff.ir import dtypes
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
 from anydiff.serialization.onnx_export import OLDEST_OPSET, Export
-from tests.ops.test_registry import ROUNDING, dtype_cases, run
-from tests.sampling import load_tables
+from tests.ops.test_registry import ROUNDING, run
+from tests.sampling import dtype_cases, load_tables
 from tests.serialization.models import assert_close, on_onnxruntime, session
 
 TABLES = load_tables()

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from tests.ops.test_registry import TABLES, gradients, graph
+from tests.ops.test_registry import TABLES, graph
+from tests.sampling import gradients
 
 
 @pytest.mark.parametrize("name", TABLES)
