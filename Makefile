@@ -5,7 +5,7 @@ CUDA ?= 12
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu test-sanitized
-.PHONY: lint bench bench-costs bench-gpu generate clean
+.PHONY: lint bench bench-costs bench-gpu gpu-report generate clean
 .PRECIOUS: .venv/%/ready
 
 .venv/%/ready: pyproject.toml
@@ -16,12 +16,12 @@ unexport PYTHONDONTWRITEBYTECODE
 EXTRAS_demo = examples
 EXTRAS_test = test
 EXTRAS_torch = test,torch
-EXTRAS_mpi = test,mpi
+EXTRAS_mpi = test,mpi,nvrtc
 EXTRAS_cuda = test,nvrtc
 EXTRAS_gpu = test,cuda$(CUDA)
 EXTRAS_lint = lint
 EXTRAS_bench = bench
-EXTRAS_bench-gpu = bench,cuda$(CUDA),jax-cuda$(CUDA)
+EXTRAS_bench-gpu = bench,test,cuda$(CUDA),jax-cuda$(CUDA)
 EXTRAS_all = examples,test,torch,mpi,nvrtc,lint
 
 needs = .venv/$(or $(ENVIRONMENT),$(1))/ready
@@ -82,6 +82,9 @@ bench-costs: $(call needs,bench)
 
 bench-gpu: $(call needs,bench-gpu)
 	$(RUN) -m benchmarks --device gpu $(ARGS)
+
+gpu-report: $(call needs,bench-gpu)
+	$(RUN) -m benchmarks.gpu_report $(ARGS)
 
 generate: $(call needs,test)
 	$(RUN) tools/generate.py

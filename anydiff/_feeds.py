@@ -81,7 +81,7 @@ def _kept_on_gpu(value: Any, dtype: DType) -> Any:
         return None
     array = value if isinstance(value, cupy().ndarray) else cupy().from_dlpack(ready_for_dlpack(value))
     is_safe = array.dtype == dtype or (dtypes.is_float(array.dtype) and dtypes.is_float(dtype))
-    return array.astype(dtype, copy=False) if is_safe else None
+    return cupy().asarray(array, dtype) if is_safe else None  # which also brings it to the current device
 
 
 def _converted(placeholder: Variable, value: Any) -> NDArray:

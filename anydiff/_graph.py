@@ -264,7 +264,7 @@ class Graph(Builder):
     def _store_now(self, arrays: Mapping[Variable, NDArray]) -> None:
         _storage.store(arrays)
         if self._gpu is not None:
-            self._gpu.mirror.mark(map(_storage.stored_array, arrays), "host")
+            self._gpu.mirror.changed_on_host(map(_storage.stored_array, arrays))
 
     def set_values(self, mapping: Mapping[Any, Any], strict: bool = True) -> _storage.Mismatches:
         """Set many stored values, all or nothing.

@@ -102,20 +102,20 @@ class Runner:
         arrays = read_feeds(sd, feeds, is_on_gpu)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
-        results: list[Any] = self._lock(self._run, executable, [*map(arrays.get, self._placeholders)], sizes)
-        return [result.get() for result in results] if is_on_gpu and not on_device else results
+        run = executable.run_to_host if is_on_gpu and not on_device else executable.run  # type: ignore[attr-defined]
+        return self._lock(self._run, run, [*map(arrays.get, self._placeholders)], sizes)
 
-    def _run(self, executable: Executable, fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
+    def _run(self, run: Callable[..., list[NDArray]], fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
         if self._takes_key:
             fed.append(np.array(self._next_key() % 2**64 if self._draws else 0, np.uint64))
         if self._sd._gpu is not None and self._sd._executor != "cupy":
             self._take_over_from_gpu()
-        return executable.run(fed, sizes)
+        return run(fed, sizes)
 
     def _take_over_from_gpu(self) -> None:
         if self._sd._gpu is not None:
             self._sd._gpu.mirror.update_host(self._job.stored)
-            self._sd._gpu.mirror.mark((self._job.stored[place] for place in self._job.updated), "host")
+            self._sd._gpu.mirror.changed_on_host(self._job.stored[place] for place in self._job.updated)
 
     def _prepared(self, arrays: Mapping[Variable, NDArray]) -> tuple[Executable, Bindings]:
         key = self._sd._executor, self._sd.tf32, *map(_SERIAL, arrays), *map(_SHAPE, arrays.values())
@@ -157,7 +157,7 @@ class Runner:
                     for place, array in before.items():
                         self._job.stored[place][...] = array
                     if self._sd._gpu is not None:
-                        self._sd._gpu.mirror.mark((self._job.stored[place] for place in before), "host")
+                        self._sd._gpu.mirror.changed_on_host(self._job.stored[place] for place in before)
             return runs[1:]  # the first warms the caches
 
         alike = zip(*self._lock(timed_runs), strict=False)

@@ -1,5 +1,4 @@
 import gc
-import sys
 
 import pytest
 
@@ -50,19 +49,13 @@ def device(request, tmp_path_factory):
     if request.config.getoption("--cupy") != "double":
         yield None
         return
-    import cupy
-    import cupyx
-
-    from tests.cuda.double import Device
+    from tests.cuda.double import install
 
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if hasattr(request.config, "workerinput") else base) / "kernels"
     folder.mkdir(exist_ok=True)
-    double = Device(cupy, cupyx, folder)
     with pytest.MonkeyPatch.context() as patch:
-        for name, module in double.modules.items():
-            patch.setitem(sys.modules, name, module)
-        yield double
+        yield install(folder, patch)
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +33,19 @@ def _solution_shape(a: Shape, b: Shape) -> list[Shape]:
     return [(*shapes.broadcast_shapes(a[:-2], b[:-2]), size, *columns)]
 
 
+def _broadcasting(xp: Any, solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Run a solver that needs equal batches, as CuPy's do. Systems that share a matrix become more columns."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    b, sizes = xp.broadcast_to(b, batch + b.shape[-2:]), (1,) * (len(batch) + 2 - a.ndim) + a.shape[:-2]
+    if not b.size:
+        return xp.zeros(b.shape)
+    shared = [axis for axis, size in enumerate(sizes) if size == 1]
+    own, last = tuple(size for size in sizes if size > 1), range(b.ndim - len(shared), b.ndim)
+    columns = xp.moveaxis(b, shared, last).astype("float64")
+    y = solver(a.reshape(own + a.shape[-2:]), columns.reshape((*own, a.shape[-1], -1)))
+    return xp.moveaxis(y.reshape(columns.shape), last, shared)
+
+
 def _solved(xp: Any, solver: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """Run a solver of finite matrices, which takes `b` as columns."""
     columns = b[:, None] if b.ndim == 1 else b
@@ -46,7 +61,7 @@ def solve(xp: Any, a: Array, b: Array) -> Array:
 
     Matrices that are singular or not finite are treated as by `inv`.
     """
-    return _solved(xp, xp.linalg.solve, a, b)
+    return _solved(xp, np.linalg.solve if xp is np else functools.partial(_broadcasting, xp, xp.linalg.solve), a, b)
 
 
 def _prepare_flags(a: Variable, b: Variable, **flags: Any) -> dict[str, bool]:
@@ -67,8 +82,9 @@ def triangular_solve(
     def substitute(a: Array, b: Array) -> Array:
         for place in xp.argwhere(a.diagonal(0, -2, -1) == 0)[:1].tolist():
             raise bad_matrix(place[:-1], f"singular: element {place[-1]} of its diagonal is 0")
-        if xp is not np:  # CuPy's own triangular solver takes no batch
-            return xp.linalg.solve(a.mT if trans else a, b)
+        if xp is not np:
+            solver = importlib.import_module("cupyx.scipy.linalg").solve_triangular
+            return _broadcasting(xp, functools.partial(solver, trans=int(trans), lower=lower), a, b)
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         a, y = xp.broadcast_to(a, batch + a.shape[-2:]), xp.broadcast_to(b, batch + b.shape[-2:]).astype("float64")
         for at in np.ndindex(batch) if y.size else ():

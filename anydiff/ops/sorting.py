@@ -13,6 +13,7 @@ from anydiff.ir import (
     Size,
     Variable,
     dims,
+    dtypes,
     function,
     kernel_op,
     op,
@@ -34,6 +35,8 @@ from anydiff.ops.slicing import slice_along
 )
 def stable_order(xp: Any, x: Array, axis: int) -> Array:
     """The indices that sort `x` along `axis`. Equal elements keep their order, and NaN comes last."""
+    if dtypes.is_float(x.dtype):  # CuPy sorts by the bits, which would put a NaN first if its sign bit is set
+        x = xp.where(xp.isnan(x), xp.nan, x)
     return xp.argsort(x, axis, kind="stable").astype("int64")
 
 

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from anydiff._running import Runner
-from anydiff.executors.interpreter import NDArray
 from anydiff.ir import FLOATS, ArgumentError, Builder, Op, Variable, dtypes, shapes
 from anydiff.ir.declare import make_op
 from anydiff.ir.errors import DeviceError, FeedError, NotFiniteError
@@ -44,8 +43,8 @@ def _import_mpi() -> Any:
 def _all_reduce_op(team: Ranks) -> Op:
     """It is not registered, since it belongs to one communicator and is never saved."""
 
-    def all_reduce(xp: Any, x: NDArray) -> NDArray:
-        return team.summed(x)
+    def all_reduce(xp: Any, x: Any) -> Any:
+        return team.summed(xp, x)
 
     op = make_op(all_reduce, {"x": "T"}, {"y": "T"}, {"T": FLOATS}, "x")
     op._kernel, op._infer = all_reduce, infer_from_shapes(op, lambda x: [x])
@@ -66,6 +65,7 @@ class Ranks(Team):
         self._built: tuple[int, Runner, Update, Variable] | None = None
         self._are_sums: list[bool] = []
         self._shared_error: NotFiniteError | None = None
+        self._nccl_sum: Callable[[Any], Any] | None = None
         _abort_on_uncaught_errors(self._mpi.COMM_WORLD)
 
     @contextmanager
@@ -78,7 +78,9 @@ class Ranks(Team):
             print(f"Rank {self._comm.rank} failed, which ends all ranks:\n{traceback.format_exc()}", file=sys.stderr)
             _abort(self._comm)
 
-    def summed(self, array: NDArray) -> NDArray:
+    def summed(self, xp: Any, array: Any) -> Any:
+        if xp is not np:
+            return self._nccl_sum(array) if self._nccl_sum else xp.asarray(self.summed(np, array.get()))
         result, piece = np.empty(array.shape, array.dtype), _MOST_BYTES_IN_A_MESSAGE // array.itemsize
         for start in range(0, array.size, piece):
             self._comm.Allreduce(np.array(array[start : start + piece]), result[start : start + piece])
@@ -96,6 +98,11 @@ class Ranks(Team):
         layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None and not is_best_figure(v)]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
+        if self._comm.allreduce(sd.executor == "cupy", self._mpi.LAND):
+            from anydiff.executors.cupy import ranks
+
+            ranks.share_out_devices(self._mpi, self._comm)
+            self._nccl_sum = ranks.nccl_sum(self._mpi, self._comm)
         sd._seed, sd._runs, place = self._comm.bcast((sd._seed, sd._runs, dataclasses.asdict(step._place)))
         vars(step._place).update(place)
         sd._edits += 1  # the steps' keys follow from the seed

@@ -1,23 +1,25 @@
 """A strict stand-in for CuPy, whose device is this machine's memory.
 
-It has only what the real CuPy has, and binds each call to the real signature. It refuses host arrays, counts
-transfers and launches, fills new memory with rubbish, and finds writes beyond an allocation.
+It has only what the real CuPy has, and puts each call through the real one's checks. It refuses host arrays and
+another device's, counts transfers and launches, fills new memory with rubbish, and finds writes beyond an allocation.
 """
 
 import ast
 import contextlib
 import functools
+import importlib
 import inspect
+import operator
 import re
+import sys
 import types
-import weakref
-from collections import Counter
 
 import numpy as np
+import pytest
 
-from tests.cuda.kernels import Kernels
+from anydiff.executors.cupy import cublas
+from tests.cuda.driver import DEVICES, Driver, Stream
 
-_MARGIN, _RUBBISH, _FENCE = 2048, 0xFB, 0xA5
 _CYTHON_TYPE = re.compile(r"(?<=[(,])\s*\w+ (?=\w+\s*[=,)])")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 
@@ -50,53 +52,82 @@ class Pointer:
 
     @property
     def ptr(self):
-        return self.block.bytes.ctypes.data + self.offset
+        return self.block.start + self.offset
 
     def __add__(self, offset):
         assert type(offset) is int
         return Pointer(self.block, self.offset + offset)
 
 
-class _Block:
-    def __init__(self, size):
-        self.fenced = np.full(size + 2 * _MARGIN, _FENCE, np.uint8)
-        self.bytes = self.fenced[_MARGIN : _MARGIN + size]
-        self.bytes[...] = _RUBBISH
-        self.start = self.fenced.ctypes.data + _MARGIN
-
-    def require_intact(self):
-        ends = self.fenced[:_MARGIN].tobytes() + self.fenced[-_MARGIN:].tobytes()
-        assert ends.count(_FENCE) == len(ends), "a kernel wrote beyond an allocation"
+def _radix_argsort(a, axis=-1, kind=None):
+    """CuPy sorts a vector of floats by their bits, so a NaN goes first if its sign bit is set."""
+    if a.ndim == 1 and a.dtype.kind == "f":
+        return np.lexsort([a, ~(np.isnan(a) & np.signbit(a))])
+    return np.argsort(a, axis, kind="stable")
 
 
-class Device:
+def _solve_triangular(a, b, trans, lower):
+    triangle = np.tril(a) if lower else np.triu(a)
+    return np.linalg.solve(triangle.mT if trans else triangle, b)
+
+
+def install(folder, patch):
+    """Put a new stand-in in CuPy's place. `patch` is a `MonkeyPatch`."""
+    patch.setenv("CUDA_VISIBLE_DEVICES", "")  # the real CuPy is shown arrays with no memory, and must stop at those
+    patch.setenv("CUPY_CI", "1")  # so that it imports its bindings without cuBLAS and cuSOLVER themselves
+    patch.setenv("ANYDIFF_CACHE_DIR", str(folder))
+    device = Device(importlib.import_module("cupy"), importlib.import_module("cupyx"), folder)
+    for name, module in device.modules.items():
+        patch.setitem(sys.modules, name, module)
+    patch.setattr(cublas, "library", lambda: device.cublas)
+    return device
+
+
+class Device(Driver):
     """`modules` are to be put in `sys.modules`."""
 
     def __init__(self, real, real_cupyx, folder):
-        self.real, self.counts = real, Counter()
-        self.backward = None  # the order of threads; by default it changes with each launch
-        self.edit_source = lambda code: code
+        super().__init__(real.cuda.nvrtc, folder)
+        self.real, self._accepted = real, set()
         self.compute_type = real._core._routines_linalg.COMPUTE_TYPE_TBD
-        self.compute_types_used = set()
-        self._kernels = Kernels(real.cuda.nvrtc, folder)
-        self._runs = True
-        self._blocks = weakref.WeakSet()
         self.ndarray = _array_class(self)
-        self.modules = {"cupy": self._cupy(), "cupyx": real_cupyx}
-
-    @contextlib.contextmanager
-    def only_counting(self):
-        """Kernels are compiled but not run, so full-size models are quick, and their numbers are rubbish."""
-        self._runs = False
-        try:
-            yield
-        finally:
-            self._runs = True
+        triangular = types.SimpleNamespace(solve_triangular=_solve_triangular)
+        self.modules = {
+            "cupy": self._cupy(),
+            "cupyx": real_cupyx,
+            "cupyx.scipy.linalg": self._namespace(importlib.import_module("cupyx.scipy.linalg"), triangular),
+        }
 
     def empty(self, shape, dtype=float, order="C"):
-        block = _Block(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-        self._blocks.add(block)
-        return self.ndarray(shape, dtype, Pointer(block, 0))
+        return self.ndarray(shape, dtype, Pointer(self.allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize), 0))
+
+    def _hollow(self, value):
+        """With each array as a real one of CuPy's, at an address that nothing can read."""
+        if isinstance(value, tuple | list):
+            return type(value)(map(self._hollow, value))
+        if not isinstance(value, self.ndarray):
+            return value
+        memory = self.real.cuda.MemoryPointer(self.real.cuda.UnownedMemory(256, value.values.nbytes, None, 0), 0)
+        return self.real.ndarray(value.shape, value.dtype, memory)
+
+    def _summary(self, value):
+        if isinstance(value, tuple | list):
+            return [*map(self._summary, value)]
+        return (value.shape, value.dtype) if isinstance(value, self.ndarray) else value
+
+    def require_accepted(self, theirs, args, kwargs):
+        """Run CuPy's own function, and so its checks of the arguments, until it first needs a device."""
+        require_fit(theirs, *args, **kwargs)
+        key = theirs, repr((self._summary(args), list(kwargs), self._summary(list(kwargs.values()))))
+        if key not in self._accepted:
+            with pytest.MonkeyPatch.context() as patch, contextlib.suppress(*self._without_a_device):
+                patch.setitem(sys.modules, "cupy", self.real)
+                theirs(*self._hollow(args), **{name: self._hollow(value) for name, value in kwargs.items()})
+            self._accepted.add(key)
+
+    @property
+    def _without_a_device(self):
+        return self.real.cuda.runtime.CUDARuntimeError, self.real.cuda.driver.CUDADriverError
 
     def wrapped(self, value, sources=()):
         if isinstance(value, tuple | list):
@@ -122,6 +153,7 @@ class Device:
         if isinstance(value, np.ndarray):
             raise TypeError("a host array was given to CuPy")
         if isinstance(value, self.ndarray):
+            assert value.block.device == self.current, "an array is another device's"
             sources.append(value)
             return value.values
         return value
@@ -133,43 +165,19 @@ class Device:
             return self.wrapped(function(*args, **dict(zip(kwargs, values, strict=True))), sources)
 
     def _asarray(self, a, dtype=None, order=None):
-        if isinstance(a, self.ndarray):
-            return self.call(np.asarray, (a, dtype, order), {})
-        self.counts["uploads"] += 1
-        return self.wrapped(np.asarray(a, dtype))
+        if not isinstance(a, self.ndarray):
+            self.counts["uploads"] += 1
+            return self.wrapped(np.asarray(a, dtype))
+        return self.call(
+            np.asarray, (a if a.block.device == self.current else self.wrapped(a.values), dtype, order), {}
+        )
 
-    def _matmul(self, a, b, out=None):
-        if out is not None:  # or CuPy would make copies
-            assert out.values.flags.c_contiguous and a.dtype == b.dtype == out.dtype
-            assert all(x.values.flags.c_contiguous or (x.ndim == 2 and x.values.flags.f_contiguous) for x in (a, b))
-            assert not any(np.may_share_memory(x.values, out.values) for x in (a, b))
-        self.counts["products"] += 1
-        self.compute_types_used.add(self.compute_type)
-        return self.call(np.matmul, (a, b), {"out": out}) if self._runs else out
-
-    def _raw_module(self, *, code, options):
-        self.counts["modules"] += 1
-        kernels = self._kernels.build(self.edit_source(code), options)
-        return types.SimpleNamespace(get_function=lambda name: functools.partial(self._launch, *kernels[name]))
-
-    def _launch(self, parameters, run, grid, block, args):
-        # CuPy checks none of this.
-        (blocks,), (threads,) = grid, block
-        assert type(blocks) is type(threads) is int and 0 < blocks < 2**31 and 0 < threads <= 256
-        assert type(args) is tuple and [type(word) for word in args] == [np.int64] * len(parameters)
-        self.counts["launches"] += 1
-        if not self._runs:
-            return
-        live, used = list(self._blocks), set()
-        for address in {int(word) for word, parameter in zip(args, parameters, strict=True) if "*" in parameter}:
-            holders = [b for b in live if 0 <= address - b.start <= b.bytes.size]
-            assert holders, "a kernel was given an address that is not the device's"
-            used.update(holders)
-        run(blocks, threads, args, self.counts["launches"] % 2 if self.backward is None else self.backward)
-        for each in used:
-            each.require_intact()
+    def _unowned(self, ptr, size, owner, device_id):
+        block = self.block_at(ptr, size)
+        return Pointer(block, ptr - block.start)
 
     def _namespace(self, real, numpy, **own):
+        @functools.cache
         def find(name):
             theirs = getattr(real, name)
             if name in own and not callable(theirs):
@@ -181,8 +189,11 @@ class Device:
                 return own[name]
 
             def function(*args, **kwargs):
-                require_fit(theirs, *args, **kwargs)
-                return own[name](*args, **kwargs) if name in own else self.call(getattr(numpy, name), args, kwargs)
+                if name in own:
+                    require_fit(theirs, *args, **kwargs)
+                    return own[name](*args, **kwargs)
+                self.require_accepted(theirs, args, kwargs)
+                return self.call(_radix_argsort if name == "argsort" else getattr(numpy, name), args, kwargs)
 
             return function
 
@@ -192,7 +203,29 @@ class Device:
 
     def _cupy(self):
         real = self.real
-        runtime = self._namespace(real.cuda.runtime, None, getDeviceCount=lambda: 1, deviceSynchronize=lambda: None)
+        runtime = self._namespace(
+            real.cuda.runtime,
+            None,
+            getDeviceCount=lambda: DEVICES,
+            getDevice=lambda: self.current,
+            setDevice=self.set_device,
+            getDeviceProperties=self.properties,
+            deviceGetPCIBusId=lambda device: f"0000:0{device}:00.0",
+            driverGetVersion=lambda: 12_000,
+            memGetInfo=lambda: (2**32, 2**32),
+        )
+        cuda = self._namespace(
+            real.cuda,
+            None,
+            runtime=runtime,
+            nvrtc=self._namespace(real.cuda.nvrtc, None, **self.compiler()),
+            Module=self.module,
+            Stream=lambda non_blocking=False: Stream(self),
+            get_current_stream=lambda: self.stream,
+            alloc_pinned_memory=self.pinned,
+            UnownedMemory=self._unowned,
+            MemoryPointer=operator.add,
+        )
         settings = self._namespace(
             real._core._routines_linalg,
             None,
@@ -205,10 +238,8 @@ class Device:
             ndarray=self.ndarray,
             empty=self.empty,
             asarray=self._asarray,
-            matmul=self._matmul,
-            RawModule=self._raw_module,
             linalg=self._namespace(real.linalg, np.linalg),
-            cuda=self._namespace(real.cuda, None, runtime=runtime),
+            cuda=cuda,
             _core=self._namespace(real._core, None, _routines_linalg=settings),
         )
 
@@ -228,10 +259,11 @@ def _array_class(device):
 
         @property
         def data(self):
-            return Pointer(self.block, self.values.ctypes.data - self.block.bytes.ctypes.data)
+            return Pointer(self.block, self.values.ctypes.data - self.block.start if self.size else 0)
 
         def get(self):
             device.counts["downloads"] += 1
+            device.stream.synchronize()
             return np.array(self.values, order="C")
 
         def set(self, arr):
@@ -259,13 +291,17 @@ def _array_class(device):
                 return device.wrapped(ours, [self])
 
             def method(*args, **kwargs):
-                require_fit(theirs, self, *args, **kwargs)
+                device.require_accepted(theirs, (self, *args), kwargs)
                 return device.call(lambda array, *a, **k: getattr(array, name)(*a, **k), (self, *args), kwargs)
 
             return method
 
     def delegate(name):
-        return lambda *args: device.call(getattr(np.ndarray, name), args, {})
+        def method(*args):
+            device.require_accepted(getattr(real, name), args, {})
+            return device.call(getattr(np.ndarray, name), args, {})
+
+        return method
 
     names = [f"{side}{name}" for name in _OPERATORS.split() for side in ("", "r", "i")]
     for name in [*names, *["lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert", "getitem", "setitem", "len"]]:

@@ -1,6 +1,6 @@
-"""Generated CUDA, compiled by real NVRTC for two GPUs and by g++ to be run here.
+"""Generated CUDA, checked by real NVRTC and compiled by g++ to be run here.
 
-Kernels take their sizes as arguments, so most recur. Each is compiled once, for all the processes of a test run.
+Tasks take their sizes as arguments, so most recur. Each is compiled once, for all the processes of a test run.
 """
 
 import ctypes
@@ -12,81 +12,83 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import numpy as np
+from anydiff.executors.cupy.kernels import compiled, prelude
 
-ARCHITECTURES = ("sm_80", "sm_90")
 HERE = Path(__file__).parent
-_HEAD = re.compile(r"^AD_KERNEL (\w+)\((.*)\) \{$", re.MULTILINE)
-_MOST_PARAMETER_BYTES = 4096
+_TASK = re.compile(r"^AD_TASK (\w+)(\(.*?\)) \{\n.*?\n\}\n(?=AD_TASK |AD_KERNEL )", re.MULTILINE | re.DOTALL)
+_KERNEL = re.compile(r"^AD_KERNEL (\w+)\(AD_ARGUMENT (ad_words<(\d+)>).*", re.MULTILINE | re.DOTALL)
+_FLAGS = ["-w", "-fwrapv", "-ffp-contract=off", "-fcf-protection=none", "-fPIC", "-pipe", f"-I{HERE}"]
+_MAX_PARAMETER_BYTES = 4096
 
 
-def compile_with_nvrtc(nvrtc, code, options):
-    for architecture in ARCHITECTURES:
-        program = nvrtc.createProgram(code, "module.cu", [], [])
-        try:
-            nvrtc.compileProgram(program, [f"-arch={architecture}", "-ftz=true", *options])  # CuPy adds -ftz
-            assert nvrtc.getCUBIN(program)
-        except nvrtc.NVRTCError:
-            raise AssertionError(f"NVRTC, for {architecture}:\n{nvrtc.getProgramLog(program)}") from None
-        finally:
-            nvrtc.destroyProgram(program)
-
-
-def _shared_object(source, folder, *more):
+def _compile(source, folder, *more):
     descriptor, path = tempfile.mkstemp(".so", dir=folder)
     os.close(descriptor)
-    flags = ["-O0", "-w", "-fwrapv", "-ffp-contract=off", "-shared", "-fPIC", "-pipe", f"-I{HERE}"]
-    done = subprocess.run(
-        ["g++", *flags, *more, "-xc++", "-", "-o", path], input=source, text=True, capture_output=True
-    )
+    command = ["g++", *_FLAGS, "-shared", *more, "-xc++", "-", "-o", path]
+    done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[:3000]
     return path
+
+
+def _digest(text):
+    return "ad_" + hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 class Kernels:
     def __init__(self, nvrtc, folder):
         self._nvrtc, self._folder = nvrtc, Path(folder)
-        self._library = functools.cache(ctypes.CDLL)
-        self._run_grid = ctypes.CDLL(
-            _shared_object((HERE / "on_cpu.cpp").read_text(), folder, "-O2"), ctypes.RTLD_GLOBAL
-        ).run_grid
-        self._run_grid.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 4
+        self._library = functools.cache(lambda path: ctypes.CDLL(path, os.RTLD_GLOBAL | os.RTLD_LAZY))
+        self._scheduler = self._library(_compile((HERE / "on_cpu.cpp").read_text(), folder, "-O2"))
+        self._scheduler.run_grid.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 2
+        self._waiting, self._threads = {}, {}
 
-    def build(self, code, options):
-        """For each kernel's name: its parameters, and a function of (blocks, threads, words, backward)."""
-        heads = list(_HEAD.finditer(code))
-        ends = [head.start() for head in heads] + [len(code)]
-        prelude, texts = (
-            code[: ends[0]],
-            {head: code[head.start() : end] for head, end in zip(heads, ends[1:], strict=True)},
-        )
-        entries = {
-            head: self._folder / hashlib.sha256((prelude + text).encode()).hexdigest() for head, text in texts.items()
-        }
-        new = [head for head in heads if not entries[head].exists()]
-        if new:
-            source = prelude + "".join(texts[head] for head in new)
-            compile_with_nvrtc(self._nvrtc, source, options)
-            threads = "".join(map(_thread_function, new))
-            path = _shared_object(f'#include "on_cpu.h"\nnamespace device {{\n{source}{threads}}}\n', self._folder)
-            for head in new:
-                partial = entries[head].with_suffix(f".{os.getpid()}")
-                partial.write_text(path)
-                partial.replace(entries[head])
-        return {head[1]: (head[2].split(", "), self._runner(head[1], entries[head], texts[head])) for head in heads}
+    def add(self, source):
+        """A function of (blocks, words, backward). Kernels are built together, when the first of them is run."""
+        for task in list(_TASK.finditer(source)):  # a test may have edited it
+            source = source.replace(task[1], _digest(task[0]))
+        name, count = _digest(source), int(_KERNEL.search(source)[3])
+        if name not in self._threads:
+            self._waiting[name] = source
 
-    def _runner(self, name, entry, text):
-        thread = ctypes.cast(self._library(entry.read_text())[f"{name}_thread"], ctypes.c_void_p)
-
-        def run(blocks, threads, words, backward):
-            assert 8 * len(words) <= _MOST_PARAMETER_BYTES
-            packed = np.array(words, np.int64)
-            self._run_grid(thread, packed.ctypes.data, blocks, threads, "__syncthreads" in text, backward)
+        def run(blocks, words, backward):
+            """Returns the addresses that it used."""
+            assert 8 * count == words.nbytes <= _MAX_PARAMETER_BYTES
+            self._build()
+            self._scheduler.run_grid(self._threads[name], words.ctypes.data, blocks, backward)
+            used, is_misaligned = (
+                ctypes.c_int.in_dll(self._scheduler, n).value for n in ("address_count", "is_misaligned")
+            )
+            assert not is_misaligned, "a kernel moved a pack that is not aligned"
+            return list((ctypes.c_longlong * used).in_dll(self._scheduler, "addresses"))
 
         return run
 
+    def _find(self, name):
+        entry = self._folder / name
+        return self._library(entry.read_text())[name] if entry.exists() else None
 
-def _thread_function(head):
-    types = (re.sub(r"\w+$", "", parameter) for parameter in head[2].split(", "))
-    arguments = ", ".join(f"({type_})words[{place}]" for place, type_ in enumerate(types))
-    return f'extern "C" void {head[1]}_thread(const long long *words) {{ {head[1]}({arguments}); }}\n'
+    def _build(self):
+        waiting, self._waiting = self._waiting, {}
+        tasks = {task[1]: task for source in waiting.values() for task in _TASK.finditer(source)}
+        new_tasks = {name: task[0] for name, task in tasks.items() if not self._find(name)}
+        new = {name: _KERNEL.search(source) for name, source in waiting.items() if not self._find(name)}
+        if new_tasks:
+            call = (
+                "(AD_ARGUMENT ad_words<500> w) {{ __shared__ __align__(16) char s[32768]; {}(w.at, blockIdx.x, s); }}"
+            )
+            callers = (f"{text}AD_KERNEL run_{name}{call.format(name)}\n" for name, text in new_tasks.items())
+            compiled(self._nvrtc, prelude() + "".join(callers), 80)
+        if new or new_tasks:
+            lines = ['#include "on_cpu.h"', "namespace device {", prelude(), "#undef AD_TASK", "#undef AD_KERNEL"]
+            lines += ['#define AD_TASK extern "C" void', "#define AD_KERNEL static void"]
+            lines += [new_tasks.get(name, f"AD_TASK {name}{task[2]};") for name, task in tasks.items()]
+            for name, kernel in new.items():
+                lines.append(kernel[0].replace(kernel[1], f"run_{name}"))
+                lines.append(f"AD_TASK {name}({kernel[2]} *words) {{ run_{name}(*words); }}")
+            source = "\n".join([*lines, "}"]).replace("words) {\n__shared__", "&words) {\n__shared__")
+            path = _compile(source, self._folder, "-O0")
+            for name in [*new_tasks, *new]:
+                partial = self._folder / f"{name}.{os.getpid()}"
+                partial.write_text(path)
+                partial.replace(self._folder / name)
+        self._threads |= {name: ctypes.cast(self._find(name), ctypes.c_void_p) for name in waiting}

@@ -1,6 +1,7 @@
-"""Where values live, when the host waits, and that the stand-in finds the faults that it is there for."""
+"""Where values live, when the host waits, and that a plan can be run again."""
 
 import importlib
+import re
 import signal
 import sys
 
@@ -9,7 +10,6 @@ import pytest
 
 import anydiff as ad
 from anydiff._cli import main
-from anydiff._op_checking import check_executors_agree
 
 X = np.random.default_rng(0).standard_normal((6, 3)).astype("float32")
 
@@ -61,21 +61,6 @@ def test_a_bad_index_is_the_same_error_and_stores_nothing():
     assert messages[0] == messages[1]
 
 
-@pytest.mark.parametrize(
-    ("shape", "axis"), [((70_001,), 0), ((3, 20_001), 1), ((9_001, 3), 0), ((5, 301, 37), (0, 2)), ((1_001, 70), 0)]
-)
-def test_long_reductions(shape, axis):
-    sd = ad.Graph(0)
-    x = sd.random.uniform(shape)
-    check_executors_agree(sd, [x.sum(axis), x.max(axis), (x > 0.5).sum(axis), x * 2], None, other="cupy")
-
-
-def test_colliding_updates_are_applied_in_order():
-    sd = ad.Graph(0)
-    x, places, updates = sd.zeros((1_500, 2)), np.arange(5_000) ** 2 % 1_500, sd.random.uniform((5_000, 2))
-    check_executors_agree(sd, [x.at[places].set(updates), x.at[places].add(updates)], None, other="cupy")
-
-
 def test_what_has_no_cupy_function_says_so():
     sd = ad.Graph(0, "cupy")
     with pytest.warns(UserWarning, match="lu, so that runs on the CPU"):
@@ -119,27 +104,90 @@ def test_selftest(capsys):
     assert main(["selftest", "--executor", "cupy"]) == 0, capsys.readouterr().out
 
 
+def test_a_plan_follows_its_feeds_and_leaves_earlier_results_alone():
+    cupy, sd = importlib.import_module("cupy"), ad.Graph(0, "cupy")
+    x = sd.placeholder("x", (None, 3))
+    function, kept = sd.compile([sd.identity(x - x.mean(0), name="y"), sd.sum(x @ x.T, 0, name="z")]), cupy.asarray(X)
+    unaligned = cupy.asarray(np.float32([0, *X.flat]))[1:].reshape(X.shape)
+    feeds = [kept] * 3 + [cupy.asarray(X * 2), X * 3, unaligned, np.tile(X, (200, 1)), kept, X[:2], kept, kept]
+    for on_device in (False, True):
+        results = [function({"x": feed}, on_device=on_device) for feed in feeds]
+        for feed, result in zip(feeds, results, strict=True):
+            array, y, z = (a.get() if isinstance(a, cupy.ndarray) else a for a in (feed, result["y"], result["z"]))
+            np.testing.assert_allclose(y, array - array.mean(0, "float64"), atol=1e-5)
+            np.testing.assert_allclose(z, array @ array.sum(0, "float64"), rtol=1e-4, atol=1e-4)
+        kept += 1
+        np.testing.assert_allclose(function({"x": kept})["z"], (X + 1) @ (X + 1).sum(0), rtol=1e-5)
+        kept.set(X)
+
+
+def test_a_failed_run_stores_nothing_and_the_next_goes_on():
+    (sd, step), (other, reference) = regression(), regression("numpy")
+    for _ in range(3):
+        for _ in range(2):
+            assert step(FEEDS).loss == pytest.approx(reference(FEEDS).loss, rel=1e-4)
+        with pytest.raises(ad.IndexRangeError, match="-7"):
+            step(FEEDS | {"rows": [0, -7, 2, 2]})
+    np.testing.assert_allclose(sd["w"].value, other["w"].value, rtol=1e-4)
+    assert step.count == 6
+
+
+def test_loops_and_branches_can_be_run_again():
+    def build(executor):
+        sd = ad.Graph(0, executor)
+        x = sd.placeholder("x", (6, 3), "float64")
+        (doubled,) = sd.while_loop(lambda y: abs(y).sum() < 500, lambda y: (2 * y + y.mean(0),), (x,))
+        chosen = sd.if_cond(x.sum() > 0, lambda: x - x.max(0), lambda: x / abs(x).sum())
+        ordered = sd.scan(lambda total, row: (total + sd.sort(row - row.mean()), total.sum()), x[0], x)
+        return sd.compile(
+            [doubled, chosen, *ordered, sd.scan(lambda h, row: (sd.math.tanh(h @ x[:3] + row), h), x[0], x)[1]]
+        )
+
+    ours, theirs = build("cupy"), build("numpy")
+    for scale in (1, 1, -1, 30, 0.01, -2, 1):
+        for got, expected in zip(ours({"x": X * scale}).values(), theirs({"x": X * scale}).values(), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-12)
+
+
+def test_steps_on_two_streams_do_not_race():
+    cupy, (sd, step), (other, reference) = importlib.import_module("cupy"), regression(), regression("numpy")
+    function, streams = sd.compile(sd["w"] * 2), [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    for stream in streams * 3:
+        with stream:
+            step(FEEDS, on_device=True), reference(FEEDS)
+            (doubled,) = function(on_device=True).values()
+    np.testing.assert_allclose(doubled.get(), 2 * other["w"].value, rtol=1e-4)
+
+
 @pytest.mark.double_only
-def test_weights_stay_on_the_device_and_a_plan_is_one_module(device):
+def test_a_graph_follows_the_current_device(device, monkeypatch):
+    cupy, (sd, step), (other, reference) = importlib.import_module("cupy"), regression(), regression("numpy")
+    feeds, distinct = FEEDS | {"x": cupy.asarray(X)}, sd.unique(sd.sort(sd["w"]))
+    for number in (0, 0, 1, 1, 0, 1):
+        monkeypatch.setattr(device, "current", number)
+        assert step(feeds).loss == pytest.approx(reference(FEEDS).loss, rel=1e-4)
+        assert sd.output({}, distinct, on_device=True)[distinct].block.device == number
+    np.testing.assert_allclose(sd["w"].value, other["w"].value, rtol=1e-4)
+
+
+@pytest.mark.double_only
+def test_a_step_waits_once_and_transfers_nothing(device):
     cupy, (_, step) = importlib.import_module("cupy"), regression()
-    device.counts.clear()
-    step(FEEDS)
-    assert device.counts["modules"] == 1
     on_device = {name: cupy.asarray(np.asarray(array)) for name, array in FEEDS.items()}
+    step(on_device)
     device.counts.clear()
     step(on_device)
-    # Up goes the random key. Down come the status of the checks, the counter and the loss.
-    assert (device.counts["modules"], device.counts["uploads"], device.counts["downloads"]) == (0, 1, 3)
+    counts = [device.counts[key] for key in ("waits", "compilations", "uploads", "downloads")]
+    assert counts == [1, 0, 1, 0]  # up goes the random key
 
 
-@pytest.mark.double_only
-def test_tf32_is_off_unless_asked_for(device):
-    (sd, _), settings, before = regression(), device.real._core._routines_linalg, device.compute_type
-    for expected in (settings.COMPUTE_TYPE_DEFAULT, settings.COMPUTE_TYPE_TF32):
-        device.compute_types_used.clear()
-        sd["y"].eval(FEEDS)
-        assert device.compute_types_used == {expected} and device.compute_type == before
-        sd.tf32 = True
+def test_running_tasks_early_takes_little_memory():
+    """The products could all be computed at once, but together they would take 1.6 GB."""
+    sd = ad.Graph(0, "cupy")
+    x = sd.placeholder("x", (2_048, 2))
+    results = [sd.cumsum((x + n) @ x.T, 0)[-1] for n in range(100)]
+    arena = re.search(r"an arena of ([\d,]+) bytes", sd.compile(results).explain())
+    assert int(arena[1].replace(",", "")) < 2**28
 
 
 @pytest.mark.double_only
@@ -154,31 +202,8 @@ def test_the_double_is_strict(device):
     ):
         with pytest.raises(TypeError):
             misuse()
-
-
-@pytest.mark.double_only
-@pytest.mark.parametrize(
-    ("removed", "kept"),
-    [
-        ("half /= 2) {\n__syncthreads();", "half /= 2) {"),
-        ("__syncthreads(); }", "}"),
-        ("lane == 0 && is_inside", "lane == 0"),
-        ("at < n", "at < 256 + n"),
-    ],
-    ids=["barrier in the tree", "barrier between trees", "guard of a reduction", "guard of a map"],
-)
-def test_removing_a_barrier_or_a_guard_is_found(device, monkeypatch, removed, kept):
-    def check():
-        for backward in (False, True):
-            monkeypatch.setattr(device, "backward", backward)
-            sd = ad.Graph(0)
-            x = sd.var("x", np.arange(120, dtype="float32").reshape(3, 40))
-            check_executors_agree(sd, [x.sum(1), x.max(1), (x > 50).any(1), x.T + 1], None, other="cupy")
-
-    check()
-    monkeypatch.setattr(device, "edit_source", lambda code: code.replace(removed, kept))
-    with pytest.raises((ad.Error, AssertionError), match=r"but NumPy gives|beyond an allocation"):
-        check()
+    with pytest.raises(ValueError, match=r"a must have \(..., M, M\) shape"):  # NumPy would broadcast
+        cupy.linalg.solve(array[:3], array.reshape(2, 3, 3))
 
 
 @pytest.mark.double_only

@@ -9,7 +9,8 @@ import pytest
 from anydiff._op_checking import check_executors_agree
 from benchmarks.problems import MODELS, SMALL_SIZES, Problem, first_gradients
 from benchmarks.with_anydiff import AnydiffTrainer
-from tests.ops.test_registry import TABLES, graph, outputs_to_compare
+from tests.ops.test_registry import TABLES, graph
+from tests.sampling import outputs_to_compare
 
 
 @pytest.mark.filterwarnings("ignore:CuPy has no function for (lu|the derivatives of det)")
@@ -34,13 +35,13 @@ def test_a_models_step_agrees_with_numpy(model):
 
 @pytest.mark.double_only
 @pytest.mark.parametrize("model", MODELS)
-def test_the_manual_has_each_models_launches_and_transfers(model, device):
+def test_the_manual_has_each_models_launches(model, device):
     trainer = AnydiffTrainer(Problem(model), "cupy")
     with device.only_counting():
         trainer.step()
         device.counts.clear()
         trainer.step()
-    counted = [device.counts[key] for key in ("launches", "products", "uploads", "downloads")]
+    counted = [device.counts[key] for key in ("launches", "products")]
     page = (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")
-    row = re.search(rf"^\| {model} \|(.*)\|$", page, re.MULTILINE)
-    assert row and [int(cell.replace(",", "")) for cell in row[1].split("|")] == counted, counted
+    row = re.search(rf"^\| {model} \| (\d+) \| (\d+) \|", page, re.MULTILINE)
+    assert row and list(map(int, row.groups())) == counted, counted

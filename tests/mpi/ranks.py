@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from mpi4py import MPI
@@ -38,6 +39,40 @@ def uneven(folder):
         history = sd.fit(data, ad.Nesterovs(0.01, clip_norm=3), epochs=3, batch_size=size, distributed=True)
         results |= {f"{reduction} loss": history.loss, f"{reduction} w": sd["w"].value}
     np.savez(folder / f"{RANK}.npz", **results)
+
+
+def _nccl_over_mpi(device, real):
+    """Like the real one, it refuses two ranks on one device."""
+
+    def communicator(*arguments):
+        size, name, rank = arguments
+        assert (size, name, rank) == (MPI.COMM_WORLD.size, b"name", RANK)
+        assert len(set(MPI.COMM_WORLD.allgather(device.current))) == size
+        return SimpleNamespace(allReduce=all_reduce)
+
+    def all_reduce(source, result, count, type_, op, stream):
+        assert (type_, op, stream) == (real.NCCL_FLOAT64, real.NCCL_SUM, device.stream.ptr)
+        blocks = [(device.block_at(address, 8 * count), address) for address in (source, result)]
+        source, result = (np.ndarray(count, "float64", block.bytes, at - block.start) for block, at in blocks)
+        MPI.COMM_WORLD.Allreduce(source.copy(), result)
+        device.counts["NCCL sums"] += 1
+
+    return SimpleNamespace(**vars(real), available=True, get_unique_id=lambda: b"name", NcclCommunicator=communicator)
+
+
+def on_gpus(folder):
+    """The stand-in has two."""
+    import pytest
+
+    from tests.cuda.double import install
+
+    device = install(folder, pytest.MonkeyPatch())
+    sys.modules["cupy.cuda.nccl"] = _nccl_over_mpi(device, SimpleNamespace(NCCL_SUM=0, NCCL_FLOAT32=7, NCCL_FLOAT64=8))
+    sd = regression()
+    sd.executor = "cupy"
+    sd.output({}, sd["w"] * 2)  # so the weights begin on device 0
+    history = sd.fit(DATA, ad.Nesterovs(0.01, clip_norm=3), epochs=3, batch_size=11, distributed=True)
+    record(sd, folder, loss=history.loss, device=device.current, sums=device.counts["NCCL sums"])
 
 
 def listening(folder):

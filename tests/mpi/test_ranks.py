@@ -32,6 +32,16 @@ def test_several_ranks_match_one(ranks, tmp_path):
         assert all(np.array_equal(other[name], together[0][name]) for other in together)
 
 
+@pytest.mark.parametrize(("ranks", "devices", "sums"), [(2, [0, 1], 9), (3, [0, 1, 0], 0)])
+def test_ranks_on_gpus_have_their_own_and_sum_through_nccl_if_they_can(ranks, devices, sums, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    (alone,), together = results("uneven", 1, tmp_path / "one")[1], results("on_gpus", ranks, tmp_path / "more")[1]
+    assert [(rank["device"], rank["sums"]) for rank in together] == [(device, sums) for device in devices]
+    for rank in together:
+        np.testing.assert_allclose(rank["loss"], alone["mean loss"], rtol=1e-11)
+        np.testing.assert_allclose(rank["w"], alone["mean w"], rtol=1e-11)
+
+
 def test_only_rank_0_writes_and_prints_and_all_follow_it(tmp_path):
     done, (first, second) = results("listening", 2, tmp_path)
     assert done.stdout.splitlines() == ["epoch 1", "epoch 2"] and len(done.stderr.splitlines()) == 2

@@ -1,21 +1,24 @@
-"""The CuPy executor: plans written as CUDA, with their products on cuBLAS and their stored values on the device."""
+"""The CuPy executor: plans written as CUDA, with their stored values on the device."""
 
 from __future__ import annotations
 
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from anydiff._profiling import KernelTime
 from anydiff.executors.cupy import device
 from anydiff.executors.cupy.mirror import Mirror
+from anydiff.executors.cupy.planning import counter_places
 from anydiff.executors.cupy.running import Compiled
+from anydiff.executors.cupy.tasks import Target
+from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.program import Bindings
 from anydiff.executors.stages import Backend, in_stages
-from anydiff.ir import dtypes
+from anydiff.ir.errors import DeviceError
+
+Result = TypeVar("Result")
 
 
 class Gpu:
@@ -24,59 +27,73 @@ class Gpu:
     def __init__(self) -> None:
         device.require_device()
         self.mirror = Mirror()
-        self.backend = Backend(Compiled, device.cupy())
 
     def compile_job(self, job: Job, tf32: bool) -> Executable:
-        return OnDevice(job, self, tf32)
+        return OnDevice(job, self.mirror, tf32)
+
+
+@functools.cache
+def backend_of(number: int, tf32: bool) -> Backend:
+    """One for each device, since programs keep their compiled bodies by it."""
+    properties = device.cupy().cuda.runtime.getDeviceProperties(number)
+    target = Target(10 * properties["major"] + properties["minor"], properties["multiProcessorCount"], tf32)
+    return Backend(functools.partial(Compiled, target=target), device.cupy())
 
 
 class OnDevice:
-    """A job whose stored arrays are the host's. Its feeds may be on either side, and its results are on the device."""
+    """A job whose stored arrays are the host's. Its feeds may be on either side.
 
-    def __init__(self, job: Job, gpu: Gpu, tf32: bool) -> None:
-        self._mirror, self._backend, self._tf32, self._stored = gpu.mirror, gpu.backend, tf32, job.stored
-        self._updated = [job.stored[place] for place in job.updated]
-        # The host reads a step's counter to make its next random key.
-        self._counters = [array for array in self._updated if not array.shape and array.dtype == dtypes.int64]
-        with device.in_use(tf32):
-            self._inner = in_stages(Job(job.program, list(map(gpu.mirror.twin, job.stored)), job.updated), gpu.backend)
+    It runs on the current device and stream, and waits for its end, so that runs on other streams cannot race it.
+    """
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        with device.in_use(self._tf32):
-            self._mirror.update_device(self._stored)
-            self._mirror.mark(self._updated, "device")
+    def __init__(self, job: Job, mirror: Mirror, tf32: bool) -> None:
+        self._job, self._mirror, self._tf32, self._cp = job, mirror, tf32, device.cupy()
+        self._stored, self._updated = set(map(id, job.stored)), {id(job.stored[place]) for place in job.updated}
+        self._counters = [job.stored[place] for place in counter_places(job)]
+        self._built: tuple[int, Executable] | None = None
+
+    def _inner(self) -> Executable:
+        number = self._cp.cuda.runtime.getDevice()
+        moves = self._mirror.move_to(number)
+        if self._built is None or self._built[0] != moves:
+            job = Job(self._job.program, list(map(self._mirror.twin, self._job.stored)), self._job.updated)
+            self._built = moves, in_stages(job, backend_of(number, self._tf32))
+        return self._built[1]
+
+    def _running(self, action: Callable[..., Result], *arguments: Any) -> Result:
+        with device.lock:
             try:
-                yield
+                inner = self._inner()
+                self._mirror.hand_over(self._stored, self._updated)
+                return action(inner, *arguments)
+            except self._cp.cuda.memory.OutOfMemoryError as error:
+                raise DeviceError(f"the GPU's memory is too small for this run: {error}") from None
             finally:
+                self._cp.cuda.get_current_stream().synchronize()
                 self._mirror.update_host(self._counters)
 
+    def _run(self, inner: Executable, feeds: Sequence[Any], sizes: Bindings, to_host: bool) -> list[Any]:
+        if to_host and isinstance(inner, Compiled):
+            results, counts = inner.run_to_host(feeds, sizes)
+            self._mirror.receive(self._counters, counts)
+            return results
+        with device.array_settings(self._tf32):
+            results = inner.run(feeds, sizes)
+        return [result.get() for result in results] if to_host else results  # type: ignore[attr-defined]
+
     def run(self, feeds: Sequence[Any], sizes: Bindings) -> list[Any]:
-        with _whole(bool(self._updated)), self._running():
-            return self._inner.run(list(map(self._backend.plain, feeds)), sizes)
+        return self._running(self._run, feeds, sizes, False)
+
+    def run_to_host(self, feeds: Sequence[Any], sizes: Bindings) -> list[NDArray]:
+        return self._running(self._run, feeds, sizes, True)
 
     def profile(self, feeds: Sequence[Any], sizes: Bindings) -> list[KernelTime]:
-        with self._running():
-            return self._inner.profile(list(map(self._backend.plain, feeds)), sizes)
+        def profile(inner: Executable) -> list[KernelTime]:
+            with device.array_settings(self._tf32):
+                return inner.profile(feeds, sizes)
+
+        return self._running(profile)
 
     def explain(self, sizes: Bindings) -> str:
-        return self._inner.explain(sizes)
-
-
-@contextmanager
-def _whole(stores: bool) -> Iterator[None]:
-    """Hold a first Ctrl-C until the step's launches are all queued. A second ends a loop that never would."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not stores or not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def hold(*details: Any) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        if signal.signal(signal.SIGINT, signal.default_int_handler) is not hold:
-            raise KeyboardInterrupt
+        with device.lock:
+            return self._inner().explain(sizes)

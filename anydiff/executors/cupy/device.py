@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,21 +11,22 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir.errors import DeviceError
+from anydiff.ir.forking import in_forked_child
 
 _NO_DRIVER = (34, 35)  # cudaErrorStubLibrary and cudaErrorInsufficientDriver
 _NO_DEVICE = 100
 _EXTRAS = "install anydiff with the extra `cuda12` or `cuda13`, whichever version of CUDA `nvidia-smi` shows"
 
-# Runs take turns: each plan has one arena, and CuPy's setting for TF32 is the whole process's.
-_lock = threading.RLock()
+# Runs take turns: each job has one arena, each device one workspace for cuBLAS, and CuPy one setting for TF32.
+lock = threading.RLock()
 
 
 def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global lock
+    lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+in_forked_child(_renew_lock)
 
 
 def cupy() -> Any:
@@ -54,16 +54,13 @@ def require_device() -> None:
 
 
 @contextmanager
-def in_use(tf32: bool) -> Iterator[None]:
-    """CuPy ignores a failed factorisation unless it is told otherwise, and takes TF32 from the environment."""
-    cp = cupy()
-    settings = cp._core._routines_linalg
-    with _lock, importlib.import_module("cupyx").errstate(linalg="raise"):
+def array_settings(tf32: bool) -> Iterator[None]:
+    """For CuPy's own functions, which would ignore a failed factorisation, and take TF32 from the environment."""
+    settings = cupy()._core._routines_linalg
+    with importlib.import_module("cupyx").errstate(linalg="raise"):
         before = settings.get_compute_type(np.float32)
         settings.set_compute_type(np.float32, settings.COMPUTE_TYPE_TF32 if tf32 else settings.COMPUTE_TYPE_DEFAULT)
         try:
             yield
-        except cp.cuda.memory.OutOfMemoryError as error:
-            raise DeviceError(f"the GPU's memory is too small for this run: {error}") from None
         finally:
             settings.set_compute_type(np.float32, before)

@@ -3,52 +3,62 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anydiff.executors.cupy.device import cupy
 from anydiff.executors.interpreter import NDArray
 
 
-@dataclass
-class _Pair:
-    host: NDArray
-    device: Any  # it keeps its address, like the host's
-    ahead: str | None  # "host", "device" or neither
-
-
 class Mirror:
+    """Arrays are known by the `id` of the host's."""
+
     def __init__(self) -> None:
-        self._pairs: dict[int, _Pair] = {}
-        self._lock = threading.Lock()
+        self._pairs: dict[int, tuple[NDArray, Any]] = {}
+        self._newer_on_host: set[int] = set()
+        self._newer_on_device: set[int] = set()
+        self._device, self._moves = -1, 0
+        self._lock = threading.RLock()
+
+    def move_to(self, device: int) -> int:
+        """Returns how often the device has changed. Twins keep their addresses until it next does."""
+        if device != self._device:
+            with self._lock:
+                self.update_host()
+                self._pairs, self._device, self._moves = {}, device, self._moves + 1
+        return self._moves
 
     def twin(self, host: NDArray) -> Any:
         """The array on the device, whose contents may be behind."""
         with self._lock:
             if id(host) not in self._pairs:
-                self._pairs[id(host)] = _Pair(host, cupy().empty(host.shape, host.dtype), "host")
-            return self._pairs[id(host)].device
+                self._newer_on_host.add(id(host))
+                self._pairs[id(host)] = host, cupy().empty(host.shape, host.dtype)
+            return self._pairs[id(host)][1]
 
-    def _known(self, arrays: Iterable[NDArray] | None) -> list[_Pair]:
-        keys = self._pairs if arrays is None else map(id, arrays)
-        return [self._pairs[key] for key in keys if key in self._pairs]
-
-    def mark(self, arrays: Iterable[NDArray], ahead: str) -> None:
+    def changed_on_host(self, arrays: Iterable[NDArray]) -> None:
         with self._lock:
-            for pair in self._known(arrays):
-                pair.ahead = ahead
+            keys = self._pairs.keys() & map(id, arrays)
+            self._newer_on_host |= keys
+            self._newer_on_device -= keys
 
-    def update_device(self, arrays: Iterable[NDArray]) -> None:
+    def hand_over(self, read: set[int], written: set[int]) -> None:
+        """Before a run on the device, which reads all that it writes."""
         with self._lock:
-            for pair in self._known(arrays):
-                if pair.ahead == "host":
-                    pair.device.set(pair.host)
-                    pair.ahead = None
+            for key in self._newer_on_host & read:
+                host, twin = self._pairs[key]
+                twin.set(host)
+                self._newer_on_host.remove(key)
+            self._newer_on_device |= written
+
+    def receive(self, arrays: Sequence[NDArray], values: Sequence[NDArray]) -> None:
+        with self._lock:
+            for host, value in zip(arrays, values, strict=True):
+                host[...] = value.reshape(host.shape)
+                self._newer_on_device.discard(id(host))
 
     def update_host(self, arrays: Iterable[NDArray] | None = None) -> None:
         with self._lock:
-            for pair in self._known(arrays):
-                if pair.ahead == "device":
-                    pair.host[...] = pair.device.get()
-                    pair.ahead = None
+            for key in self._newer_on_device.intersection(self._pairs if arrays is None else map(id, arrays)):
+                host, twin = self._pairs[key]
+                self.receive([host], [twin.get()])

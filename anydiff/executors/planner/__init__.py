@@ -22,12 +22,15 @@ from anydiff.executors.planner.summands import factored
 from anydiff.executors.program import Bindings
 
 
-def make_plan(job: Job, sizes: Bindings, vector_bytes: int, rewrite: Callable[[Plan], None]) -> Plan:
+def make_plan(
+    job: Job, sizes: Bindings, vector_bytes: int, rewrite: Callable[[Plan], None], *, narrow_products: bool = False
+) -> Plan:
     """`vector_bytes` is the width of the target's vectors, which decides which way round products are done.
 
-    `rewrite` is the back end's own last pass, which may add buffers.
+    `rewrite` is the back end's own last pass, which may add buffers. With `narrow_products`, a product reads float16
+    and bfloat16 as they are stored, and its result is float32.
     """
-    inputs, block = lower(job.program, sizes)
+    inputs, block = lower(job.program, sizes, narrow_products)
     plan = lay_out(inputs, block, job, vector_bytes)
     plan.launches = factored(plan.launches)
     rewrite(plan)

@@ -175,14 +175,15 @@ class Algebra:
 
     def product(self, a: View, b: View, summed: int) -> View:
         """The sum of `a * b` over their last `summed` dims. The result lies in memory in the order of its dims."""
-        rank = len(a.shape) - summed
+        rank, dtype = len(a.shape) - summed, dtypes.widened(a.dtype)
         dims = [dim for dim in range(rank) if a.walks[dim] or b.walks[dim]]
         inner = [dim for dim in long_dims(a.shape) if dim >= rank]
         sides = {(a.walks[dim] is None, b.walks[dim] is None) for dim in dims}
         if not (dtypes.is_float(a.dtype) and a.size and inner and sides >= {(True, False), (False, True)}):
-            return self.fold("add", self.combine("mul", [a, b]), range(rank, len(a.shape)))
+            terms = self.combine("mul", [self.convert(a, dtype), self.convert(b, dtype)])
+            return self.fold("add", terms, range(rank, len(a.shape)))
         operands = a.select(dims + inner), b.select(dims + inner)
-        core = self._merged(t.Product, tuple(a.shape[dim] for dim in dims), a.dtype, operands)
+        core = self._merged(t.Product, tuple(a.shape[dim] for dim in dims), dtype, operands)
         return core.whole.spread(dims, a.shape[:rank])
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:

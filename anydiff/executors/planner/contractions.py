@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from anydiff.executors.planner.algebra import Algebra
 from anydiff.executors.planner.tensors import Extents, View, Walk
+from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
@@ -165,7 +166,7 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
         filters = geometry.filters(space, weight, [0, 0] + [p.first_tap for p in phases], [p.tap_step for p in phases])
         piece = _channels_second(algebra, algebra.product(windows, filters, len(shape) - 1), (*shape[:2], *counts))
         pieces.append((piece, _interleaved(phases, stride, 2)))
-    return algebra.assemble(shape, y.dtype, pieces)
+    return algebra.assemble(shape, dtypes.widened(y.dtype), pieces)
 
 
 def overlap_add(

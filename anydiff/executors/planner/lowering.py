@@ -26,8 +26,8 @@ _MOVES = (forms.Reshape, forms.View, forms.Place, forms.Gather, forms.Convert, f
 _IN_RANGE = "(uint64_t)({0} < 0 ? {0} + {1} : {0}) < (uint64_t){1} ? ({0} < 0 ? {0} + {1} : {0}) : 0"
 
 
-def lower(program: Program, sizes: Bindings) -> tuple[list[t.Input], Block]:
-    lowering = _Lowering(sizes)
+def lower(program: Program, sizes: Bindings, narrow_products: bool) -> tuple[list[t.Input], Block]:
+    lowering = _Lowering(sizes, narrow_products)
     types: Any = [value.type.substitute(sizes) for value in program.inputs]
     inputs = [lowering.algebra.input(type_.shape, type_.dtype) for type_ in types]
     views = [shaped(tensor, type_.shape) for tensor, type_ in zip(inputs, types, strict=True)]
@@ -43,8 +43,9 @@ class _Call(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, sizes: Bindings) -> None:
+    def __init__(self, sizes: Bindings, narrow_products: bool) -> None:
         self.algebra = Algebra()
+        self._reading_narrow = (*_MOVES, forms.MatMul, forms.Convolution) if narrow_products else _MOVES
         self._sizes, self._lower_form = sizes, self._lower  # finding such a method takes longer than most calls
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
         self._replays = Replays(self.algebra)  # likewise
@@ -79,7 +80,8 @@ class _Lowering:
         if 0 in shape and not isinstance(form, forms.Gather | forms.Scatter):  # those still check their indices
             return [algebra.filled(shape, 0, dtype)]
         moves = isinstance(form, _MOVES)
-        operands = operands if moves else [algebra.convert(view, dtypes.widened(view.dtype)) for view in operands]
+        if not isinstance(form, self._reading_narrow):
+            operands = [algebra.convert(view, dtypes.widened(view.dtype)) for view in operands]
         call = _Call(step, operands, shape, dtype if moves else dtypes.widened(dtype), step.attributes(self._sizes))
         return [algebra.convert(self._lower_form(form, call), dtype)]
 

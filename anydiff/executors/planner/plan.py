@@ -18,10 +18,11 @@ from anydiff.ir.forms import Combiner
 class Buffer:
     """`index` numbers inputs and outputs. A "window" moves over `parent`, and a "counter" holds its own addresses.
 
-    Each thread has a "private" buffer to itself.
+    Each thread has a "private" buffer to itself. On a GPU, a "status" is what a plan keeps of its own progress, and
+    a "host" buffer is in the host's memory.
     """
 
-    kind: Literal["arena", "input", "output", "constant", "window", "counter", "private"]
+    kind: Literal["arena", "input", "output", "constant", "window", "counter", "private", "status", "host"]
     dtype: DType
     size: int
     index: int = 0
@@ -76,6 +77,7 @@ class Launch:
     writes: list[Strided]
     # Then no sum of it is shared between threads, so it rounds as its strips would.
     is_in_one_part: bool = field(default=False, kw_only=True)
+    label: tuple[str, str] | None = field(default=None, kw_only=True)  # the kind and extent of a back end's own launch
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:

@@ -30,7 +30,7 @@ def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: st
         texts = (
             f"t{numbers[b]}" if b in numbers else f"{labels[b.kind]}{b.index}"
             for b in buffers
-            if b.kind not in ("constant", "counter", "private")
+            if b in numbers or b.kind in labels
         )
         return " ".join(dict.fromkeys(texts))
 
@@ -50,6 +50,8 @@ def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:
 
 
 def describe(launch: p.Launch) -> tuple[str, str]:
+    if launch.label is not None:
+        return launch.label
     if isinstance(launch, p.Sweep):
         count = sum(isinstance(value, p.Compute) and value.expression != "{0}" for value in launch.values)
         kind = "scatter" if launch.scatters else "reduce" if any(launch.reduced) else "map" if count else "copy"

@@ -10,6 +10,7 @@ from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.algebra import COMBINE
 from anydiff.executors.planner.plan import Buffer, Compute, Contraction, Launch, Load, Strided, Sweep, dense
 from anydiff.executors.planner.strides import footprint
+from anydiff.ir import dtypes
 
 _LEAST_REUSE = 8  # how often a product multiplies each element of an operand, for adding first to be cheaper
 
@@ -38,7 +39,11 @@ def _common_factor(makers: dict[Buffer, Contraction], side: int, result: Buffer)
     product = makers[result]
     own, shared = product.reads[side], product.reads[1 - side]
     is_whole = own.buffer.kind == "arena" and own.buffer.parent is None and footprint(own) >= own.buffer.size
-    if not is_whole or product.extent((product.columns, product.rows)[side]) < _LEAST_REUSE:
+    if (
+        not is_whole
+        or dtypes.is_narrow(own.dtype)
+        or product.extent((product.columns, product.rows)[side]) < _LEAST_REUSE
+    ):
         return None
     return shared, own[1:], own.buffer.size, product.writes[0][1:]
 
