@@ -27,6 +27,7 @@ from anydiff.ir.errors import (
     UnsupportedOpError,
 )
 from anydiff.ir.registry import registered_ops
+from anydiff.training import launcher as _launcher
 from anydiff.training.history import History
 from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
 from anydiff.training.metrics import Classification, Regression
@@ -104,3 +105,6 @@ __all__ = [
     "registered_ops",
     "schedules",
 ]
+
+if _launcher.is_one_of_several():  # a rank may fail long before its first `fit`
+    _launcher.abort_on_uncaught_errors()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def copy_into(new: Graph, old: Graph) -> None:
-    new.tf32 = old.tf32
+    new.tf32, new._forks = old.tf32, old._forks
     new._derivatives = dict(old._derivatives)
     new._runs, new._root.streams = old._runs, old._root.streams
     twins = _Twins(new, old)

@@ -81,7 +81,11 @@ def _kept_on_gpu(value: Any, dtype: DType) -> Any:
         return None
     array = value if isinstance(value, cupy().ndarray) else cupy().from_dlpack(ready_for_dlpack(value))
     is_safe = array.dtype == dtype or (dtypes.is_float(array.dtype) and dtypes.is_float(dtype))
-    return cupy().asarray(array, dtype) if is_safe else None  # which also brings it to the current device
+    if not is_safe:
+        return None
+    result = cupy().asarray(array, dtype)  # which also brings it to the current device
+    may_have_overflowed = array.dtype != dtype != dtypes.float64 and cupy().isinf(result).any()
+    return None if may_have_overflowed else result
 
 
 def _converted(placeholder: Variable, value: Any) -> NDArray:

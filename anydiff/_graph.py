@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, KeysView, Mapping, Sequence, ValuesView
@@ -14,12 +16,14 @@ import numpy as np
 
 from anydiff import _storage, _substitution
 from anydiff._copying import copy_into
+from anydiff._fans import Unscaled
 from anydiff._feeds import placeholder_type
 from anydiff._locks import Result, ValueLock
 from anydiff._running import CompiledFunction, Results, Runner, key_base
 from anydiff.autodiff import driver, transforms
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import check_executor
+from anydiff.init import _Scaled as Scaled
 from anydiff.ir import (
     ArgumentError,
     Builder,
@@ -29,6 +33,7 @@ from anydiff.ir import (
     Operand,
     Variable,
     dtypes,
+    forking,
     printer,
     registry,
     shapes,
@@ -42,6 +47,7 @@ from anydiff.ir.variable import Kind
 from anydiff.serialization.files import PathLike
 from anydiff.training import evaluating, fitting
 from anydiff.training.history import History
+from anydiff.training.listeners import is_best_figure
 from anydiff.training.step import TrainStep
 from anydiff.training.updater import Updater
 
@@ -62,14 +68,18 @@ class Graph(Builder):
     """A static graph of named variables.
 
     `executor` is "numpy", "native" (generated C), "cupy" (a GPU) or "auto" (the CPU). `seed` fixes initial
-    values and random draws; by default it is fresh, and `sd.seed` tells it. Setting `sd.tf32` lets a GPU
-    round the operands of float32 products to 10 bits.
+    values and random draws; by default it is fresh, and `sd.seed` tells it. `dtype` is that of placeholders
+    and stored values that are given no other. Setting `sd.tf32` lets a GPU round the
+    operands of float32 products to 10 bits.
     """
 
     tf32 = False
 
-    def __init__(self, seed: int | None = None, executor: str = "auto") -> None:
+    def __init__(self, seed: int | None = None, executor: str = "auto", *, dtype: DTypeLike = "float32") -> None:
         super().__init__()
+        self._dtype = dtypes.as_dtype(dtype)
+        if not dtypes.is_float(self._dtype):
+            raise DTypeError(f"a graph's dtype must be a float, not {self._dtype}")
         if seed is not None and (not shapes.is_int(seed) or seed < 0):
             raise ArgumentError(f"seed must be an integer of at least 0, not {seed!r}")
         self._seed = secrets.randbits(63) if seed is None else int(seed)
@@ -79,6 +89,8 @@ class Graph(Builder):
         self._writes = 0  # counts the changes of stored values that no step made
         self._runs = 0  # of those that drew random numbers
         self._runs_lock = fork_safe_lock(self, "_runs_lock", Protects.BOOKKEEPING)
+        self._forks = len(forking.lineage)  # those before it was made
+        self._unscaled = Unscaled()
         self._reusing = False
         self._losses: list[Variable] = []
         self._outputs: list[Variable] = []
@@ -90,6 +102,10 @@ class Graph(Builder):
     @property
     def seed(self) -> int:
         return self._seed
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self._dtype
 
     @property
     def executor(self) -> str:
@@ -115,10 +131,12 @@ class Graph(Builder):
 
     # Variables
 
-    def placeholder(self, name: str, shape: Any, dtype: DTypeLike = "float32") -> Variable:
+    def placeholder(self, name: str, shape: Any, dtype: DTypeLike | None = None) -> Variable:
         """A value fed at run time. A dim is an int, a name such as "batch", or `None` or -1 if unknown."""
         with self._declaring("placeholder", name):
-            return self._add_leaf(name, "placeholder", placeholder_type(shape, dtype), None)
+            return self._add_leaf(
+                name, "placeholder", placeholder_type(shape, self._dtype if dtype is None else dtype), None
+            )
 
     def var(
         self,
@@ -156,17 +174,19 @@ class Graph(Builder):
             existing = self._names.get(full_name)
             if self._reusing and kind != "constant" and existing is not None:
                 return _storage.reused(existing, kind, value, shape, dtype)
+            generator = functools.partial(np.random.default_rng, key_base(self._seed, f"init/{full_name}"))
             array = _storage.initial_value(
-                value,
-                shape,
-                dtype,
-                init,
-                trainable=kind == "variable",
-                make_generator=lambda: np.random.default_rng(key_base(self._seed, f"init/{full_name}")),
+                value, shape, dtype, init, trainable=kind == "variable", default=self._dtype, make_generator=generator
             )
             if kind == "variable" and not dtypes.is_float(array.dtype):
                 raise DTypeError(f"a trainable variable must be float, not {array.dtype}; use sd.state or dtype=")
-            return self._add_leaf(name, kind, TensorType(array.dtype, array.shape), array)
+            variable = self._add_leaf(name, kind, TensorType(array.dtype, array.shape), array)
+            if isinstance(init, Scaled) and init.in_axis is None and array.ndim > 1:
+                self._unscaled.add(variable, lambda fans: init._drawn(array.shape, generator(), fans))
+            return variable
+
+    def _applied(self, node: Node) -> None:
+        self._unscaled.see(node)
 
     @contextmanager
     def _declaring(self, kind: Kind, name: str) -> Iterator[None]:
@@ -269,10 +289,13 @@ class Graph(Builder):
     def set_values(self, mapping: Mapping[Any, Any], strict: bool = True) -> _storage.Mismatches:
         """Set many stored values, all or nothing.
 
-        With `strict`, every trainable variable must be given and every name must be known.
+        With `strict`, every name must be known, and all trainable variables and states must be given, but a step's own.
         Without it, those that match are set, and the `missing` and `unknown` names are returned.
         """
-        arrays, mismatches = _storage.checked_values(self, mapping, self.variables("variable"), strict)
+        of_steps = {state for step in self._steps.values() for state in step._own_states}
+        stored = (v for v in self._names if v.kind in ("variable", "state") and not v._is_fixed)
+        required = [variable for variable in stored if variable not in of_steps and not is_best_figure(variable)]
+        arrays, mismatches = _storage.checked_values(self, mapping, required, strict)
         self._store(arrays)
         return mismatches
 
@@ -290,6 +313,7 @@ class Graph(Builder):
         if variable._is_fixed and kind != "constant":
             raise ArgumentError(f'the value of "{variable.name}" was built into the graph on import')
         variable._kind = kind
+        self._runners.clear()  # a frozen batch norm works otherwise
         self._edits += 1
         return variable
 
@@ -309,13 +333,24 @@ class Graph(Builder):
 
     def copy(self) -> Graph:
         """A graph with the same variables, values, losses, steps and random state, sharing nothing."""
-        new = Graph(self._seed, self._executor)
+        new = Graph(self._seed, self._executor, dtype=self._dtype)
         with self._build_lock:
             self._on_host(copy_into, new, self)
         return new
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graph:
         return self.copy()
+
+    def __copy__(self) -> Graph:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from anydiff.serialization import saving  # slow to import
+
+        file = io.BytesIO()
+        with self._build_lock:
+            self._on_host(saving.write, self, file)
+        return saving.read, (io.BytesIO(file.getvalue()), self._executor), {"tf32": self.tf32}
 
     def _deep_copy_of(self, variable: Variable, memo: dict[int, Any]) -> Variable:
         twin = deepcopy(self, memo)
@@ -358,13 +393,20 @@ class Graph(Builder):
     def _next_key(self) -> int:
         with self._runs_lock:  # not the build lock: whoever holds that may be waiting for this run to end
             self._runs += 1
-            return key_base(self._seed, "runs") + self._runs
+            # Each process that has been forked with the graph draws its own numbers.
+            return key_base(self._seed, "/".join(["runs", *map(str, forking.lineage[self._forks :])])) + self._runs
 
     # Derivatives
 
     @overload
     def grad(
-        self, y: VariableOrName, x: VariableOrName, dy: Operand | None = None, *, name: str | None = None
+        self,
+        y: VariableOrName,
+        x: VariableOrName,
+        dy: Operand | None = None,
+        *,
+        allow_unused: bool = False,
+        name: str | None = None,
     ) -> Variable: ...
     @overload
     def grad(
@@ -373,30 +415,41 @@ class Graph(Builder):
         x: list[Any] | tuple[Any, ...],
         dy: Operand | None = None,
         *,
+        allow_unused: bool = False,
         name: str | None = None,
     ) -> list[Variable]: ...
-    def grad(self, y: Any, x: Any, dy: Any = None, *, name: str | None = None) -> Any:
+    def grad(self, y: Any, x: Any, dy: Any = None, *, allow_unused: bool = False, name: str | None = None) -> Any:
         """New variables: the gradient of `sum(y * dy)` with respect to `x`, a float variable or a list.
 
-        `dy` is ones by default. The gradient is zeros where `y` does not depend on `x`.
+        `dy` is ones by default. The gradient is zeros where `y` does not depend on `x`. But an op's output that `y`
+        was not computed from, such as a new slice of an input, is an error unless `allow_unused`.
         """
-        return self._call_function(transforms.grad, (y, x, dy), {}, name)
+        return self._derivative(transforms.grad, (y, x, dy), allow_unused, name)
 
-    def jvp(self, y: Any, x: Any, dx: Any, *, name: str | None = None) -> Any:
+    def jvp(self, y: Any, x: Any, dx: Any, *, allow_unused: bool = False, name: str | None = None) -> Any:
         """How `y` changes as `x` moves along `dx`: the Jacobian times `dx`. Each may be a list."""
-        return self._call_function(transforms.jvp, (y, x, dx), {}, name)
+        return self._derivative(transforms.jvp, (y, x, dx), allow_unused, name)
 
-    def hvp(self, y: VariableOrName, x: Any, dx: Any, *, name: str | None = None) -> Any:
+    def hvp(self, y: VariableOrName, x: Any, dx: Any, *, allow_unused: bool = False, name: str | None = None) -> Any:
         """The Hessian of `sum(y)` with respect to `x`, times `dx`. `x` and `dx` may be lists."""
-        return self._call_function(transforms.hvp, (y, x, dx), {}, name)
+        return self._derivative(transforms.hvp, (y, x, dx), allow_unused, name)
 
-    def jacobian(self, y: VariableOrName, x: Any, *, name: str | None = None) -> Any:
+    def jacobian(self, y: VariableOrName, x: Any, *, allow_unused: bool = False, name: str | None = None) -> Any:
         """The derivative of each element of `y` by each of `x`, of shape `y.shape + x.shape`."""
-        return self._call_function(transforms.jacobian, (y, x), {}, name)
+        return self._derivative(transforms.jacobian, (y, x), allow_unused, name)
 
-    def hessian(self, y: VariableOrName, x: Any, *, name: str | None = None) -> Any:
+    def hessian(self, y: VariableOrName, x: Any, *, allow_unused: bool = False, name: str | None = None) -> Any:
         """The second derivatives, of shape `y.shape + x.shape + x.shape`. A list `x` gives a list of rows of blocks."""
-        return self._call_function(transforms.hessian, (y, x), {}, name)
+        return self._derivative(transforms.hessian, (y, x), allow_unused, name)
+
+    def _derivative(self, build: Callable[..., Any], arguments: tuple[Any, ...], allow_unused: bool, name: Any) -> Any:
+        @functools.wraps(build)
+        def checked(sd: Builder, y: Any, x: Any, *more: Any) -> Any:
+            if not shapes.as_flag(allow_unused, "allow_unused"):
+                transforms.require_used(sd, y, x, ", or pass allow_unused=True for zeros")
+            return build(sd, y, x, *more)
+
+        return self._call_function(checked, arguments, {}, name)
 
     def _backpropagate(
         self, seeds: Sequence[tuple[Variable, Variable]], wrt: Sequence[Variable]
@@ -449,6 +502,7 @@ class Graph(Builder):
         groups = (tuple(variable._serial for variable in group) for group in (shown, asked, self._losses))
 
         def make() -> tuple[Runner, list[Variable]]:
+            transforms.require_used(self, self._losses, asked)
             gradients, unreached = transforms.loss_gradients(self, self._losses, asked)
             # The loss is computed too, so that a bad feed is an error even if no gradient trips over it.
             return Runner(self, [*shown, *gradients, *self._losses], training=training, eager=False), unreached
@@ -510,7 +564,7 @@ class Graph(Builder):
         or iterables of feeds, or functions that return one. `metrics=(predictions, labels)` scores those on
         the validation data. A later call, with no updater or an equal one, carries on where the last stopped.
         With `distributed`, true or an MPI communicator, the ranks share each batch; `reduction` then says
-        whether the loss is a "mean" or a "sum" over examples, which by default is found by trying.
+        whether a kernel op of yours, which the graph cannot see into, takes a "mean" or a "sum" over examples.
         """
         team = fitting.Team()
         if distributed is not False and distributed is not None:

@@ -77,9 +77,11 @@ class Runner:
         eager: bool,
         updates: Mapping[Variable, Variable] | None = None,
         next_key: Callable[[], int] | None = None,
+        rewrite: Callable[[Program], Program] | None = None,
     ) -> None:
         updates = updates or {}
         program, inputs = program_for([*outputs, *updates.values()], bool(training), list(updates))
+        program = rewrite(program) if rewrite else program
         stored = {variable: variable._array for variable in inputs if variable._array is not None}
         places = {variable: place for place, variable in enumerate(stored)}
         self._sd = sd
@@ -179,13 +181,23 @@ class CompiledFunction:
 
     def __init__(self, sd: Graph, outputs: Sequence[Variable], training: bool) -> None:
         self._outputs, self._training = outputs, training
-        self._runner = Runner(sd, outputs, training=training, eager=True)
+        self._sd, self._edits = sd, sd._edits
+        self._built = Runner(sd, outputs, training=training, eager=True)
+
+    @property
+    def _runner(self) -> Runner:
+        if self._training and self._edits != self._sd._edits:  # a batch norm may have been frozen
+            self._built, self._edits = Runner(self._sd, self._outputs, training=True, eager=True), self._sd._edits
+        return self._built
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:
         return Results(zip(map(_NAME, self._outputs), self._runner(feeds, on_device)))  # noqa: B905 (a keyword is slow)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
-        return deepcopy(self._runner._sd, memo).compile(deepcopy(self._outputs, memo), training=self._training)
+        return deepcopy(self._sd, memo).compile(deepcopy(self._outputs, memo), training=self._training)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledFunction, (self._sd, self._outputs, self._training)
 
     def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
         """The time that each kernel takes."""

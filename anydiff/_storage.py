@@ -12,7 +12,7 @@ from anydiff.executors.capacity import require_memory
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, Builder, DType, DTypeLike, ShapeError, Variable, dtypes, shapes
 from anydiff.ir.errors import DTypeError, Error, UnknownNameError
-from anydiff.ir.operands import default_dtype, exact_cast, host_array, is_python_data
+from anydiff.ir.operands import exact_cast, host_array, is_python_data
 from anydiff.ir.variable import Kind
 
 _ALIGNMENT = 64  # a cache line, and the widest vector
@@ -39,6 +39,7 @@ def initial_value(
     init: Any,
     *,
     trainable: bool,
+    default: DType,
     make_generator: Callable[[], np.random.Generator],
 ) -> NDArray:
     """A new array from the arguments of `sd.var`."""
@@ -51,14 +52,14 @@ def initial_value(
     if value is None:
         if sizes is None:
             raise ArgumentError("give a value, or shape=")
-        chosen = chosen or dtypes.float32
+        chosen = chosen or default
         require_memory(math.prod(sizes) * chosen.itemsize, "it")
         value = 0 if init is None else _drawn(init, sizes, make_generator())
     array = host_array(value)
     if sizes is not None and array.shape not in (sizes, ()):
         raise ShapeError(f"the value has shape {shapes.show(array.shape)}, but shape={shapes.show(sizes)}")
     if chosen is None:
-        chosen = dtypes.float32 if trainable and is_python_data(value) else default_dtype(value, array)
+        chosen = default if is_python_data(value) and (trainable or dtypes.is_float(array.dtype)) else array.dtype
     stored = aligned_empty(array.shape if sizes is None else sizes, chosen)
     stored[...] = exact_cast(array, chosen, value)
     return stored

@@ -1,8 +1,8 @@
 """Initialisers, for `sd.var(name, shape=..., init=...)`.
 
 An initialiser is any function from a shape and a NumPy generator to an array. Those that need a
-weight's fans take a matrix as (in, out), and anything of higher rank as (out, in, ...) like a
-convolution's weight, unless `in_axis` says otherwise.
+weight's fans take them from `in_axis`, or else from the first product or convolution that uses the weight.
+Until there is one, a matrix is (in, out), and anything of higher rank is (out, in, ...).
 """
 
 from __future__ import annotations
@@ -54,7 +54,10 @@ class _Scaled:
     _uniform: ClassVar[bool] = False
 
     def __call__(self, shape: _Shape, generator: np.random.Generator) -> _Array:
-        fan_in, fan_out = _fans(shape, self.in_axis)
+        return self._drawn(shape, generator, _fans(shape, self.in_axis))
+
+    def _drawn(self, shape: _Shape, generator: np.random.Generator, fans: tuple[int, int]) -> _Array:
+        fan_in, fan_out = fans
         fan = (fan_in + fan_out) / 2 if self._averages_fans else fan_in
         deviation = self.gain * math.sqrt(self._scale / max(fan, 1))
         if self._uniform:

@@ -73,3 +73,13 @@ def test_fit_keeps_the_digits_of_large_integers():
     sd = ad.Graph(executor="numpy")
     sd.set_loss_variables((sd.placeholder("x", ("batch", 2), "int64") % 2 * sd.var("w", 1.0)).sum())
     assert sd.fit({"x": [[LARGE, 1.0]]}, ad.Sgd(1)).loss == [2]
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float32", 1e39), ("float16", 70_000.0), ("bfloat16", -1e39)])
+def test_a_float_that_would_become_infinite_is_refused(sd, dtype, value):
+    x, w = sd.placeholder("x", (2,), dtype), sd.var("w", 0, dtype=dtype)
+    with pytest.raises(ad.FeedError, match=f"does not fit {dtype}"):
+        x.eval({"x": np.float64([1, value])})
+    with pytest.raises(ad.DTypeError, match=f"does not fit {dtype}"):
+        w.value = value
+    assert x.eval({"x": np.float64([1, np.inf])}).tolist() == [1, np.inf]

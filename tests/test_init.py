@@ -47,3 +47,40 @@ def test_values_depend_on_the_seed_and_the_name():
 def test_what_is_not_an_initialiser(init):
     with pytest.raises(ad.ArgumentError, match='variable "w": init'):
         drawn(init, (2, 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "use", "fan_in"),
+    [
+        ((1024, 16), lambda sd, w: sd.nn.linear(sd.ones((1, 16)), w), 16),
+        ((1024, 16), lambda sd, w: sd.ones((1, 1024)) @ w, 1024),
+        ((1024, 16), lambda sd, w: w @ sd.ones(16), 16),
+        (
+            (1024, 16),
+            lambda sd, w: [(w**2).sum(), sd.ones((1, 16)) @ (w * sd.constant("mask", np.ones(w.shape))).T],
+            16,
+        ),
+        ((1024, 16), lambda sd, w: sd.einsum("bi,oi->bo", sd.ones((2, 16)), w), 16),
+        ((1024, 16), lambda sd, w: w[[0, 1]] @ sd.ones(16), 1024),
+        ((1024, 16), lambda sd, w: sd.rnn.lstm(sd.ones((1, 1, 16)), w, sd.zeros((1024, 256))), 16),
+        ((12, 64, 32), lambda sd, w: sd.ones((1, 64)) @ w, 64),
+        ((12, 64, 32), lambda sd, w: sd.ones((1, 64)) @ w[3], 64),
+        ((12, 64, 32), lambda sd, w: sd.scan(lambda _, item: (None, sd.nn.linear(sd.ones(32), item)), None, w), 32),
+        ((128, 16, 3, 3), lambda sd, w: sd.cnn.conv2d(sd.ones((1, 16, 3, 3)), w), 144),
+        ((128, 16, 3, 3), lambda sd, w: sd.cnn.deconv2d(sd.ones((1, 128, 3, 3)), w), 1152),
+    ],
+)
+def test_the_fans_come_from_the_first_product(shape, use, fan_in):
+    sd = ad.Graph(0)
+    use(sd, w := sd.var("w", shape=shape, init=ad.init.He()))
+    assert w.value.std() == pytest.approx((2 / fan_in) ** 0.5, rel=0.03)
+
+
+def test_an_axis_or_a_value_that_is_given_and_a_second_product_change_nothing():
+    sd = ad.Graph(0)
+    given, set_, used = (sd.var(n, shape=(64, 4), init=ad.init.He(in_axis=0 if n == "a" else None)) for n in "abc")
+    set_.value, _ = np.ones((64, 4)), sd.ones(64) @ used
+    for weight in (given, set_, used):
+        before = weight.value
+        sd.nn.linear(sd.ones(4), weight)
+        np.testing.assert_array_equal(weight.value, before)

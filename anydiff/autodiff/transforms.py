@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from anydiff.ir import ArgumentError, Builder, DTypeError, Operand, Variable, dtypes
+from anydiff.ir.errors import GradientError
+from anydiff.ir.node import Node
 from anydiff.ir.source import warn
 from anydiff.ops.conversion import with_shape
 
@@ -19,6 +21,26 @@ def float_variable(sd: Builder, variable: Variable | str, what: str) -> Variable
 
 def _several(sd: Builder, x: Any, what: str) -> list[Variable]:
     return [float_variable(sd, item, what) for item in (x if isinstance(x, list | tuple) else [x])]
+
+
+def require_used(sd: Builder, y: Any, x: Any, other_advice: str = "") -> None:
+    """A derivative counts as computed from all that its function was, even if it has become constant."""
+    pending, asked = _several(sd, y, "y"), _several(sd, x, "x")
+    unseen, nodes = {variable for variable in asked if variable._node is not None}, set[Node]()
+    while pending and unseen:
+        variable = pending.pop()
+        unseen.discard(variable)
+        node: Any = variable._node
+        while isinstance(node, Node) and node not in nodes:
+            nodes.add(node)
+            pending += node.inputs
+            node = node._serves
+            pending += node.outputs if isinstance(node, Node) else ()
+    for variable in filter(unseen.__contains__, asked):
+        raise GradientError(
+            f"y was not computed from {variable._describe()}, so its derivative would be zeros. Differentiate by a "
+            f"variable that y was made from, and index the result{other_advice}"
+        )
 
 
 def _like(x: Any, results: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,10 @@ class Step:
     def finds_sizes(self) -> bool:
         return bool(self.node._new_symbols)
 
+    def passed_to(self, body: Program) -> Iterator[tuple[Value, Value]]:
+        """Each of its inputs, with what stands for it in the body."""
+        return zip(reversed(self.inputs), reversed(body.inputs), strict=False)
+
     def attributes(self, sizes: Bindings) -> Mapping[str, Any]:
         return substitute_sizes(self.node.attributes, sizes) if self.symbols else self.node.attributes
 
@@ -92,14 +96,22 @@ class Program:
 
 
 def flatten(
-    function: Function, training: bool, origin: Node | None = None, body_of: BodyOf = lambda node: node._body
+    function: Function,
+    training: bool,
+    origin: Node | None = None,
+    body_of: BodyOf = lambda node: node._body,
+    frozen: Container[int] = (),
 ) -> Program:
     """`function` as primitives. Nothing is pruned yet: loops must be merged first, or they would run twice.
 
-    `body_of` gives what takes each node's place, or None to keep it as a step.
+    `body_of` gives what takes each node's place, or None to keep it as a step. `frozen` has the places of a body's
+    parameters that stand for frozen states.
     """
     inputs = tuple(Value(parameter._type) for parameter in function.parameters)
     flattener = _Flattener(training, body_of)
+    for place, (parameter, value) in enumerate(zip(function.parameters, inputs, strict=True)):
+        if place in frozen or (parameter._holds_state and parameter.kind in ("constant", "variable")):
+            flattener.frozen.add(value)
     outputs = flattener.inline(function, inputs, origin)
     return Program(inputs, tuple(flattener.steps), outputs)
 
@@ -108,6 +120,7 @@ class _Flattener:
     def __init__(self, training: bool, body_of: BodyOf) -> None:
         self._body_of = body_of
         self.steps: list[Step] = []
+        self.frozen: set[Value] = set()
         self._training = training
         self._literals: dict[Hashable, Value] = {}
         self._done: dict[Hashable, tuple[Value, ...]] = {}
@@ -137,15 +150,28 @@ class _Flattener:
         results = self._done.get((what, inputs))
         if results is None:
             body = self._body_of(node) if node.outputs else node._body
+            training = self._training
+            self._training = training and not (body and self._keeps_frozen_states(node, inputs))
             results = self.inline(body, inputs, origin) if body else self._step(node, inputs, origin)
+            self._training = training
             self._done[what, inputs] = results
         return results
+
+    def _keeps_frozen_states(self, node: Node, inputs: Sequence[Value]) -> bool:
+        """Then it works as in inference, and so do its derivatives: a batch norm uses its stored statistics."""
+        op = node.op
+        while op._forward is not None:
+            op = op._forward
+        return op._traits.updates is not None and not self.frozen.isdisjoint(inputs)
 
     def _step(self, node: Node, inputs: tuple[Value, ...], origin: Node) -> tuple[Value, ...]:
         symbols = symbols_in(tuple(node.attributes.values())).union(*(v._type.symbols for v in node.inputs))
         step = Step(node, origin, inputs, tuple(Value(output._type) for output in node.outputs), symbols)
+        if isinstance(step.form, forms.Convert) and inputs[0] in self.frozen:
+            self.frozen.update(step.outputs)
         if isinstance(step.form, forms.Control):
-            step.bodies = tuple(flatten(region, self._training, origin, self._body_of) for region in node._regions)
+            frozen = {place for place, value in enumerate(inputs[step.form.kind == "branch" :]) if value in self.frozen}
+            step.bodies = tuple(flatten(body, self._training, origin, self._body_of, frozen) for body in node._regions)
             step.constants = len(node._arguments.get("constants", ()))
             step.carries = len(node._arguments.get("init", ()))
             if step.form.kind == "scan":  # from here on, the history is just more stacked values

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from anydiff.ir import dtypes, namespaces, operands, tracing
+from anydiff.ir import dtypes, namespaces, operands, tracing, weak
 from anydiff.ir.attributes import freeze
 from anydiff.ir.dims import Symbol
 from anydiff.ir.dtypes import DTypeLike, as_dtype
@@ -44,6 +44,7 @@ class Builder(namespaces.ArrayOps, ABC):
         self._derivatives: dict[Op, Op] = {}  # those chosen in place of the defaults
         self._bodies: dict[Hashable, tracing.Body] = {}
         self._scalars: dict[tuple[int, bytes], Variable] = {}
+        self._unrolled_trips = 0  # of imported loops
         self._build_lock = fork_safe_lock(self, "_build_lock", Protects.STRUCTURE)
 
     @property
@@ -67,7 +68,11 @@ class Builder(namespaces.ArrayOps, ABC):
                 attributes = {key: freeze(key, values[key]) for key in op.attributes}
                 if op._traits.prepare is not None:
                     attributes |= op._traits.prepare(*with_lists(arguments).values(), **attributes)
+                arguments = weak.widened_if_weak(self, arguments) if weak.decides(op, attributes) else arguments
                 node = self._add_node(op, arguments, attributes)
+                if values.get("dtype") is None or not ("dtype" in kwargs or "dtype" in list(values)[: len(args)]):
+                    weak.mark_outputs(node)
+                self._applied(node)
                 results = tuple(with_lists(node._results).values())
                 return self._named(results[0] if len(results) == 1 else results, name)
             except Error as error:
@@ -77,6 +82,9 @@ class Builder(namespaces.ArrayOps, ABC):
                     raise
                 reason = ArgumentError(f"bad arguments {_show_arguments(values, op.attributes)}: {error}")
                 raise self._located(reason, op.name, name, values) from error
+
+    def _applied(self, node: Node) -> None:
+        """Called for each node that `apply` adds."""
 
     def _call_function(
         self, build: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], name: str | None
@@ -215,9 +223,9 @@ class Builder(namespaces.ArrayOps, ABC):
                 raise ArgumentError(f'"{variable.name}" is not one of the graph\'s named variables')
             self._names.rename(variable, name)
 
-    def _literal(self, array: np.ndarray[Any, Any]) -> Variable:
+    def _literal(self, array: np.ndarray[Any, Any], *, is_shared: bool = True) -> Variable:
         """An unnamed constant. Unlike a named one it never changes, so the planner may fold it."""
-        key = (array.dtype.num, array.tobytes()) if not array.shape else None
+        key = (array.dtype.num, array.tobytes()) if is_shared and not array.shape else None
         if key in self._scalars:
             return self._scalars[key]
         literal = Variable(self, "", "constant", TensorType(array.dtype, array.shape), None)
@@ -281,7 +289,13 @@ class Builder(namespaces.ArrayOps, ABC):
 
     @overload
     def grad(
-        self, y: Variable | str, x: Variable | str, dy: Operand | None = None, *, name: str | None = None
+        self,
+        y: Variable | str,
+        x: Variable | str,
+        dy: Operand | None = None,
+        *,
+        allow_unused: bool = False,
+        name: str | None = None,
     ) -> Variable: ...
     @overload
     def grad(
@@ -290,10 +304,11 @@ class Builder(namespaces.ArrayOps, ABC):
         x: list[Any] | tuple[Any, ...],
         dy: Operand | None = None,
         *,
+        allow_unused: bool = False,
         name: str | None = None,
     ) -> list[Variable]: ...
     @abstractmethod
-    def grad(self, y: Any, x: Any, dy: Any = None, *, name: str | None = None) -> Any: ...
+    def grad(self, y: Any, x: Any, dy: Any = None, *, allow_unused: bool = False, name: str | None = None) -> Any: ...
 
     @abstractmethod
     def _backpropagate(

@@ -61,6 +61,8 @@ class Living:
 
 _owners: dict[tuple[Protects, str], Living] = {}
 _forking = threading.local()
+lineage: list[int] = []  # for each fork that led to this process, which of its parent's it was
+_forks = 0
 
 
 def fork_safe_lock(owner: object, attribute: str, protects: Protects) -> threading.RLock:
@@ -76,6 +78,8 @@ def _locks() -> list[tuple[_Place, Any]]:
 
 
 def _acquire_all() -> None:
+    global _forks
+    _forks = _forking.number = _forks + 1
     deadline, _forking.held = time.monotonic() + _MOST_SECONDS_WAITED, []
     for _, lock in _locks():
         # One that is stuck must not cost the others their turn.
@@ -89,6 +93,7 @@ def _release_all() -> None:
 
 
 def _mend_in_child() -> None:
+    lineage.append(_forking.number)
     _release_all()
     for place, lock in _locks():
         if lock.acquire(blocking=False):

@@ -20,6 +20,7 @@ class Frame:
     ) -> None:
         self.request = request
         self.visible: tuple[Frame, ...] = (self, *parent.visible) if parent else (self,)
+        self.keeps_precision: bool = parent is None or parent.keeps_precision  # whether it has weak variables
         self.streams = 0  # how many random streams have been handed out
         self.key: Variable | None = None
         self.size_sources: dict[Symbol, Variable] = {}  # sizes found in data, and an output of their finder

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anydiff.ir import dtypes
+from anydiff.ir import dtypes, weak
 from anydiff.ir.dims import Dim, Symbolic
 from anydiff.ir.dtypes import DType, as_dtype, common_dtype, is_float, kind_of
 from anydiff.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -81,6 +81,9 @@ def exact_cast(array: np.ndarray[Any, Any], dtype: DType, source: Any = None) ->
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
         if is_float(dtype) and is_float(array.dtype):
+            is_lost = dtype != dtypes.float64 and np.isinf(result).any() and np.isinf(result) & np.isfinite(array)
+            if np.any(is_lost):
+                raise DTypeError(f"the value {array[is_lost][0]} does not fit {dtype.name}")
             return result
         changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0)) | ~np.isfinite(result)
         if is_float(array.dtype) and kind_of(dtype) != "bool":
@@ -110,10 +113,6 @@ def is_python_data(value: Any) -> bool:
     return not isinstance(value, np.generic) and isinstance(value, bool | int | float | list | tuple | range)
 
 
-def default_dtype(value: Any, array: np.ndarray[Any, Any]) -> DType:
-    return dtypes.float32 if is_python_data(value) and is_float(array.dtype) else array.dtype
-
-
 def _holds_graph_values(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_graph_values, value))
@@ -138,9 +137,26 @@ class _Pending:
         else:
             self.value = array = host_array(value)
             goes_with_anything = self.is_weak and not array.size
-            self.dtype = dtypes.bool_ if goes_with_anything else default_dtype(value, array)
+            default = dtypes.float32 if self.is_weak and is_float(array.dtype) else array.dtype
+            self.dtype = dtypes.bool_ if goes_with_anything else default
 
-    def settle(self, sd: Builder, dtype: DType) -> Variable:
+    @property
+    def is_typed_float(self) -> bool:
+        return is_float(self.dtype) and not self.is_weak and not (self.is_variable and self.value._twins)
+
+    def settle(self, sd: Builder, dtype: DType, *, is_default: bool = False) -> Variable:
+        """`is_default` says that no typed operand chose the dtype. Then a float32 is weak."""
+        if (
+            is_default
+            and dtype == dtypes.float32
+            and sd._frame.keeps_precision
+            and not (self.is_variable and is_float(self.dtype))
+        ):
+            if not isinstance(self.value, np.ndarray):
+                return weak.marked(self.settle(sd, dtype))
+            with np.errstate(over="ignore"):
+                own = sd._literal(self.value.astype(dtype), is_shared=False)
+            return weak.marked(own, sd._literal(self.value.astype(dtypes.float64)))
         if isinstance(self.value, Variable):
             if self.dtype == dtype:
                 return self.value
@@ -160,10 +176,10 @@ def _shared_dtype(group: list[_Pending], allowed: tuple[DType, ...], *, elementw
     if floats:
         return common_dtype(floats)
     strong = [item.dtype for item in group if not item.is_weak]
-    weak = [item.dtype for item in group if item.is_weak]
-    dtype = common_dtype(strong or weak)
-    if strong and weak and not is_float(dtype):
-        loose = common_dtype(weak)
+    plain = [item.dtype for item in group if item.is_weak]
+    dtype = common_dtype(strong or plain)
+    if strong and plain and not is_float(dtype):
+        loose = common_dtype(plain)
         # As in NumPy, `mask + 1` is an integer, but a mask padded or filled with 1 is still a mask.
         dtype = loose if is_float(loose) or (dtype == dtypes.bool_ and elementwise) else dtype
     if dtype not in allowed and not is_float(dtype) and not any(item.is_variable for item in group):
@@ -178,14 +194,15 @@ def unify(sd: Builder, values: Iterable[Any], allowed: tuple[DType, ...] = dtype
     """Variables of one dtype, as the inputs that share a type variable become."""
     group = [_Pending(sd, value) for value in values]
     dtype = _shared_dtype(group, allowed, elementwise=False)
-    return [item.settle(sd, dtype) for item in group]
+    is_default = not any(item.is_typed_float for item in group)
+    return [item.settle(sd, dtype, is_default=is_default) for item in group]
 
 
 def as_variable(sd: Builder, value: Any, dtype: DType | None) -> Variable:
     item = _Pending(sd, value)
     if dtype is None and isinstance(value, list | tuple) and not item.is_variable and not item.value.size:
         dtype = dtypes.float32
-    return item.settle(sd, dtype or item.dtype)
+    return item.settle(sd, dtype or item.dtype, is_default=dtype is None and not item.is_typed_float)
 
 
 def gather_slots(op: Op, values: dict[str, Any]) -> Slots:
@@ -222,15 +239,20 @@ def coerce(sd: Builder, op: Op, slots: Slots, asked: Any = None) -> Slots:
         port = op.inputs[next(iter(group))[0]]
         allowed = op._allowed(port)
         dtype = _shared_dtype(list(group.values()), allowed, elementwise=op._traits.elementwise)
-        weak = all(item.is_weak for item in group.values())
-        if weak and asked is not None and is_float(as_dtype(asked)) and dtypes.float64 in allowed:
+        is_default = not any(item.is_typed_float for item in group.values())
+        if (
+            all(item.is_weak for item in group.values())
+            and asked is not None
+            and is_float(as_dtype(asked))
+            and dtypes.float64 in allowed
+        ):
             dtype = dtypes.widened(as_dtype(asked))
         elif len(allowed) == 1 and _converts_quietly(dtype, allowed[0], group.values()):
             dtype = allowed[0]
         elif op._traits.promote is not None:
             dtype = op._traits.promote(dtype)
         for at, item in group.items():
-            settled[at] = item.settle(sd, dtype) if dtype in allowed else item.settle(sd, item.dtype)
+            settled[at] = item.settle(sd, dtype if dtype in allowed else item.dtype, is_default=is_default)
     return map_slots(slots, lambda at, _: settled[at])
 
 

@@ -88,6 +88,7 @@ def _trace_body(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, 
     assert op._body is not None
     bound = bind_dtypes(op, arguments)
     frame = new_frame(sd, request=request)
+    frame.keeps_precision = not op._builtin  # our own formulas choose their dtypes
     parameters = map_slots(arguments, lambda at, v: parameter(sd, frame, at[0], v._type, holds_state=v._holds_state))
     # Our own formulas run in float32 when given a narrower float, and round once at the end.
     narrow = {base for base, dtype in bound.items() if is_narrow(dtype) and op._builtin and not op._derived}

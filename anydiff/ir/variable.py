@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from anydiff.ir.builder import Builder
     from anydiff.ir.frame import Frame
     from anydiff.ir.node import Node
+    from anydiff.ir.weak import Twins
 
 Kind: TypeAlias = Literal["placeholder", "variable", "state", "constant", "array"]
 
@@ -82,6 +84,7 @@ class Variable:
         "_node",
         "_serial",
         "_source",
+        "_twins",
         "_type",
         "graph",
     )
@@ -98,6 +101,7 @@ class Variable:
         self._node: Node | None = None
         self._source: Source | None = None
         self._array: np.ndarray[Any, Any] | None = None
+        self._twins: Twins | None = None  # if it is weak
         self._holds_state = kind == "state"  # also true of a body's parameter that stands for a state
 
     @property
@@ -208,6 +212,13 @@ class Variable:
     def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
         """Its twin in the graph's copy, so that an object which holds a graph and its variables can be copied."""
         return self.graph._deep_copy_of(self, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (
+            (getattr, (self.graph, "training"))
+            if self is self.graph.training
+            else (operator.getitem, (self.graph, self.name))
+        )
 
     sum, mean, prod = _reduction("sum"), _reduction("mean"), _reduction("prod")
     min, max, all, any = _reduction("min"), _reduction("max"), _reduction("all"), _reduction("any")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from anydiff.ir import (
     operands,
     shapes,
     trees,
+    weak,
 )
 from anydiff.ir.callbacks import require_callable
 from anydiff.ir.node import Function
@@ -92,6 +94,9 @@ def _with_settled_carry(sd: Builder, init: Any, build: Callable[[list[Variable],
     given = trees.leaves(init)
     chosen: list[Any] = [None] * len(given)
 
+    def started(value: Any, dtype: Any) -> Variable:
+        return operands.unify(sd, [value, 0.0])[0] if dtype is float else sd.as_variable(value, dtype)
+
     def fit(returned: Any, start: list[Variable]) -> list[Variable]:
         if trees.outline(returned) != trees.outline(init):
             raise ArgumentError(f"the carry starts as {trees.outline(init)}, but becomes {trees.outline(returned)}")
@@ -99,9 +104,9 @@ def _with_settled_carry(sd: Builder, init: Any, build: Callable[[list[Variable],
         for place, (value, first) in enumerate(zip(trees.leaves(returned), start, strict=True)):
             new = operands.unify(sd, [first, value])[1] if not isinstance(value, Variable) else sd._resolve(value)
             if new.dtype != first.dtype:
-                if not operands.is_python_data(given[place]) or chosen[place] is not None:
+                if not first._twins and (not operands.is_python_data(given[place]) or chosen[place] is not None):
                     raise DTypeError(f"carry {place} starts as {first.dtype}, but becomes {new.dtype}")
-                chosen[place] = new.dtype
+                chosen[place] = float if new._twins else new.dtype
                 raise _WiderCarry
             carry.append(with_shape(sd, new, first.shape, f"after a trip, carry {place}"))
         return carry
@@ -109,13 +114,43 @@ def _with_settled_carry(sd: Builder, init: Any, build: Callable[[list[Variable],
     while True:
         try:
             with sd._transaction():
-                return build([sd.as_variable(value, dtype) for value, dtype in zip(given, chosen, strict=True)], fit)
+                return build(list(map(started, given, chosen)), fit)
         except _WiderCarry:
             continue
 
 
 def _parameters(region: Region, name: str, types: Sequence[TensorType]) -> list[Variable]:
     return [region.parameter(f"{name} {place}", type_) for place, type_ in enumerate(types)]
+
+
+def _carry_parameters(region: Region, start: Sequence[Variable]) -> list[Variable]:
+    parameters = _parameters(region, "carry", [first._type for first in start])
+    for parameter, first in zip(parameters, start, strict=True):
+        if first._twins:
+            weak.marked(parameter, region.parameter(parameter.name, TensorType(dtypes.float64, first.shape)))
+    return parameters
+
+
+def _carry_exact_values(
+    sd: Builder, start: list[Variable], new: list[Variable], *parameters: list[Variable]
+) -> dict[int, int]:
+    """Add a float64 carry for each weak one that needs it. Returns its place, for those that stay weak."""
+    exact = {place: weak.widened(sd, value) for place, value in enumerate(new) if value._twins and start[place]._twins}
+    places = {place: len(new) + number for number, place in enumerate(exact)}
+    for place, value in enumerate(new):
+        if place in places:
+            new[place] = exact[place].astype(dtypes.float32)
+        elif any((twins := own[place]._twins) and twins.widened is not None for own in parameters):
+            exact[place] = value.astype(dtypes.float64)
+    start += [weak.widened(sd, start[place]) for place in exact]
+    new += exact.values()
+    for own in parameters:
+        own += [own[place]._twins.exact for place in exact]  # type: ignore[union-attr, misc]
+    return places
+
+
+def _with_twins(results: Sequence[Variable], places: dict[int, int]) -> list[Variable]:
+    return [weak.marked(value, results[places[n]]) if n in places else value for n, value in enumerate(results)]
 
 
 def _closed(region: Region, parameters: Sequence[Variable]) -> Function:
@@ -166,20 +201,24 @@ def build_scan(
 
     def build(start: list[Variable], fit: Any) -> tuple[Any, Any]:
         region = Region(sd)
-        carry = _parameters(region, "carry", [first._type for first in start])
+        carry = _carry_parameters(region, start)
         items = _parameters(region, "item", [TensorType(s.dtype, s.shape[1:]) for s in sequences])
         with region.open():
             returned = fn(trees.rebuild(init, carry), trees.rebuild(xs, items))
             if not isinstance(returned, tuple | list) or len(returned) != 2:
                 raise ArgumentError(f"fn must return (carry, y), not {trees.outline(returned)}")
-            captured = region.returns(fit(returned[0], carry) + [sd.as_variable(y) for y in trees.leaves(returned[1])])
+            new, ys = fit(returned[0], carry), [sd.as_variable(y) for y in trees.leaves(returned[1])]
+            exact_ys = dict(zip((place for place, y in enumerate(ys) if y._twins), itertools.count(len(ys))))
+            ys += [weak.widened(sd, ys[place]) for place in exact_ys]
+            exact = _carry_exact_values(sd, start, new, carry)
+            captured = region.returns(new + ys)
         keys = []
         if region.key is not None:
             items.append(region.key)
             keys.append(sd._core.random_bits(sd._fresh_key(), sd._core.iota((trips,)).astype("uint64")))
         body = _closed(region, captured + carry + items)
         last, ys, _ = sd.apply(SCAN, captured, start, sequences + keys, body=body, length=trips, reverse=bool(reverse))
-        return trees.rebuild(init, last), trees.rebuild(returned[1], ys)
+        return trees.rebuild(init, _with_twins(last, exact)), trees.rebuild(returned[1], _with_twins(ys, exact_ys))
 
     result: tuple[Any, Any] = _with_settled_carry(sd, init, build)
     return result
@@ -201,6 +240,7 @@ def build_if_cond(sd: Builder, pred: Operand, then_fn: Callable[[], Any], else_f
     if trees.outline(returned[0]) != trees.outline(returned[1]):
         raise ArgumentError(f"then_fn returns {trees.outline(returned[0])}, but else_fn {trees.outline(returned[1])}")
     results: tuple[list[Variable], list[Variable]] = ([], [])
+    are_weak = set[int]()
     for place, pair in enumerate(zip(*map(trees.leaves, returned), strict=True)):
         strong = [value.dtype for value in pair if isinstance(value, Variable) and dtypes.is_float(value.dtype)]
         with regions[0].open():
@@ -208,13 +248,17 @@ def build_if_cond(sd: Builder, pred: Operand, then_fn: Callable[[], Any], else_f
         with regions[1].open():
             second = sd.as_variable(pair[1])
         dtype = dtypes.common_dtype(strong or [first.dtype, second.dtype])
+        if first._twins and second._twins:
+            are_weak.add(place)
+            dtype = dtypes.float64
         for region, value, collected in zip(regions, pair, results, strict=True):
             with region.open():
                 collected.append(with_shape(sd, sd.as_variable(value, dtype), first.shape, f"else_fn's result {place}"))
     captured = _union(*(region.returns(values) for region, values in zip(regions, results, strict=True)))
     key = [sd._fresh_key()] if any(region.key is not None for region in regions) else []
     then_body, else_body = (_closed(region, captured + _key_parameters(region, key)) for region in regions)
-    return trees.rebuild(returned[0], sd.apply(IF_COND, flag, captured + key, then_body=then_body, else_body=else_body))
+    chosen = sd.apply(IF_COND, flag, captured + key, then_body=then_body, else_body=else_body)
+    return trees.rebuild(returned[0], [weak.rounded(v) if n in are_weak else v for n, v in enumerate(chosen)])
 
 
 def _key_parameters(region: Region, keys: Sequence[Variable]) -> list[Variable]:
@@ -234,12 +278,13 @@ def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable
 
     def build(start: list[Variable], fit: Any) -> Any:
         test, trip = Region(sd), Region(sd)
-        tested, carry = (_parameters(region, "carry", [first._type for first in start]) for region in (test, trip))
+        tested, carry = (_carry_parameters(region, start) for region in (test, trip))
         with test.open():
             flag = _predicate(sd, cond_fn(*trees.rebuild(items, tested)), "cond_fn's result")
         with trip.open():
             returned = body_fn(*trees.rebuild(items, carry))
             results = fit(tuple(returned) if isinstance(returned, tuple | list) else (returned,), carry)
+            exact = _carry_exact_values(sd, start, results, tested, carry)
         for drawing in (test, trip):  # each that draws has its key as a carry, which moves on every trip
             if drawing.key is not None:
                 start = [*start, sd._fresh_key()]
@@ -250,7 +295,7 @@ def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable
         captured = _union(test.returns([flag]), trip.returns(results))
         condition, body = _closed(test, captured + tested), _closed(trip, captured + carry)
         last, _ = sd.apply(WHILE_LOOP, captured, start, condition=condition, body=body)
-        return trees.rebuild(items, last)
+        return trees.rebuild(items, _with_twins(last, exact))
 
     return _with_settled_carry(sd, items, build)
 

@@ -25,6 +25,7 @@ from anydiff.ir import (
     kernel_op,
     op,
     shapes,
+    weak,
 )
 from anydiff.ops._families import Declare, composite
 from anydiff.ops.conversion import canonical_dtype
@@ -158,7 +159,12 @@ def arange(
         count = sd.math.ceil((high - low) / gap) if dtypes.is_float(exact) else -((low - high) // gap)
         index = sd._core.count_up(count.astype("int64"))
     values = sd.as_variable(index, exact) * sd.as_variable(stride, exact) + sd.as_variable(first, exact)
-    return sd.as_variable(values, dtype or result)
+    is_weak = (
+        dtype is None
+        and dtypes.is_float(result)
+        and all(p._twins or not dtypes.is_float(p.dtype) for p in parts if isinstance(p, Variable))
+    )
+    return weak.rounded(values) if is_weak else sd.as_variable(values, dtype or result)
 
 
 @composite("sd", ALL_DTYPES, result="int64")

@@ -18,6 +18,7 @@ from anydiff.ir import (
     op,
     operands,
     shapes,
+    weak,
 )
 from anydiff.ops._families import Declare
 from anydiff.ops.creation import positions_along
@@ -44,7 +45,8 @@ def linspace(
     If they are arrays, the numbers lie along a new `axis`. An integer `dtype` rounds down.
     """
     count = shapes.as_size(num, "num")
-    given = operands.unify(sd, [start, stop])[0].dtype
+    ends = operands.unify(sd, [start, stop])
+    given, is_weak = ends[0].dtype, dtype is None and all(end._twins or not dtypes.is_float(end.dtype) for end in ends)
     result = dtypes.as_dtype(dtype or (given if dtypes.is_float(given) else dtypes.float32))
     first, last = (sd.as_variable(end, dtypes.float64) for end in (start, stop))
     rank = max(first.ndim, last.ndim) + 1
@@ -53,7 +55,8 @@ def linspace(
     place = positions_along(sd, count, 0, rank)
     values = sd.where(place == steps, last, place * ((last - first) / steps) + first)
     values = values if dtypes.is_float(result) else sd.math.floor(values)
-    return sd.as_variable(sd.moveaxis(values, 0, axis) if axis else values, result)
+    values = sd.moveaxis(values, 0, axis) if axis else values
+    return weak.rounded(values) if is_weak else sd.as_variable(values, result)
 
 
 @_marking()

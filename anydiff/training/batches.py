@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -10,11 +11,11 @@ import numpy as np
 
 from anydiff._feeds import about, find_placeholder
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import ArgumentError, Builder, Dim, Variable, dtypes, shapes
+from anydiff.ir import ArgumentError, Builder, Variable, dtypes, shapes
 from anydiff.ir.errors import Error, FeedError
 from anydiff.ir.operands import exact_cast, host_array
-
-_BATCH_NAMES = ("batch", "batch_size")
+from anydiff.training.batch_dims import BATCH_NAMES, dim_names, example_axes
+from anydiff.training.fingerprints import Digest, Fingerprint, sample
 
 Key = Variable | str  # a placeholder, or the name of an array that is not fed
 
@@ -22,7 +23,9 @@ Key = Variable | str  # a placeholder, or the name of an array that is not fed
 class Batch(NamedTuple):
     arrays: dict[Key, NDArray]
     size: int
-    end: int  # the position after it
+    start: int  # positions in the epoch
+    end: int
+    fingerprint: int  # of the data up to `end`
 
 
 class Columns:
@@ -54,16 +57,17 @@ class Columns:
         if len(set(lengths.values())) > 1 and not may_differ:
             listed = ", ".join(f'"{name}" has {length}' for name, length in lengths.items())
             raise FeedError(f"the arrays in {what} differ in length: {listed}")
-        self.count = next(iter([lengths[key] for key in names if names[key] in _BATCH_NAMES] or lengths.values()), 1)
+        self.count = next(iter([lengths[key] for key in names if names[key] in BATCH_NAMES] or lengths.values()), 1)
 
     def _example_axes(self) -> dict[Key, int]:
         keys = [key for key, array in self.arrays.items() if array.ndim]
         # One that is given at its whole declared size, beside others that are cut up, is a setting such as a mask.
         keys = [key for key in keys if isinstance(key, str) or key.shape != self.arrays[key].shape] or keys
-        declared = [set(_dim_names(key)) - {None} for key in keys if isinstance(key, Variable)]
-        shared = set.intersection(*declared) if len(declared) > 1 else set()
-        wanted = set().union(*declared).intersection(_BATCH_NAMES) or (shared if len(shared) == 1 else set())
-        return {key: next((axis for axis, name in enumerate(_dim_names(key)) if name in wanted), 0) for key in keys}
+        fed = [key for key in keys if isinstance(key, Variable)]
+        return dict.fromkeys(keys, 0) | dict(zip(fed, example_axes([key.shape for key in fed]), strict=True))
+
+    def samples(self) -> dict[str, NDArray]:
+        return {_name(key): sample(array, self.axes.get(key)) for key, array in self.arrays.items()}
 
     def declared_size(self) -> int | None:
         sizes = (key.shape[axis] for key, axis in self.axes.items() if isinstance(key, Variable))
@@ -75,7 +79,7 @@ class Columns:
 
 
 def _dim_names(key: Key) -> list[str | None]:
-    return [] if isinstance(key, str) else [size.name if isinstance(size, Dim) else None for size in key.shape]
+    return [] if isinstance(key, str) else dim_names(key.shape)
 
 
 def _name(key: Key) -> str:
@@ -91,11 +95,14 @@ class DataSet:
         self._sd, self._data, self._what, self._unfed = sd, data, what, unfed
         self._columns: Columns | None = None
         self._has_been_read = False
+        self._digest: Digest | None = None
         if batch_size is not None and (not shapes.is_int(batch_size) or batch_size < 1):
             raise ArgumentError(f"batch_size must be an integer of at least 1, not {batch_size!r}")
         if holds_arrays(data):
             self._columns = Columns(sd, data, what, unfed)
-            self._size = self._checked_size(self._columns, batch_size)
+            self._size, self._fingerprint = self._checked_size(self._columns, batch_size), Fingerprint(0)
+            self._fingerprint.add(self._columns.samples(), self._columns.count)
+            self._digest = self._fingerprint.digest
         elif batch_size is not None:
             raise ArgumentError(f"batch_size is for a dict of arrays, but {what} is already in batches")
         elif isinstance(data, str | bytes | np.ndarray) or not (_is_iterable(data) or callable(data)):
@@ -131,33 +138,58 @@ class DataSet:
         except TypeError:  # a loader over a stream has `__len__`, but no length
             return None
 
-    def batches(self, position: int = 0, shuffle_seed: Any = None, share: tuple[int, int] = (0, 1)) -> Iterator[Batch]:
-        """One pass, from `position`. With `share`, (rank, ranks), each batch holds only that rank's examples.
+    def digest(self) -> Digest:
+        """That of the latest whole pass. If there has been none, the data is read for it, where it can be again."""
+        if self._digest is None and not isinstance(self._data, Iterator):
+            deque(self.batches(), 0)
+        return self._digest or {}
 
-        A rank that has none is given one, so that it can take the step like the others.
+    def batches(
+        self, position: int = 0, fingerprint: int = 0, shuffle_seed: Any = None, share: tuple[int, int] = (0, 1)
+    ) -> Iterator[Batch]:
+        """One pass: from `position` if the data up to there has that `fingerprint`, and otherwise from the start.
+
+        With `share`, (rank, ranks), each batch holds only that rank's examples. A rank that has none is given one, so
+        that it can take the step like the others.
         """
         if self._columns is None:
-            yield from self._from_iterable(position, share)
+            yield from self._from_iterable(position, fingerprint, share)
             return
+        position = position if fingerprint in (0, self._fingerprint.value) else 0
         count = self._columns.count
         is_shuffled = shuffle_seed is not None and self._size < count
         order = np.random.default_rng(shuffle_seed).permutation(count) if is_shuffled else None
         for start in range(position, count, self._size):
             size = min(self._size, count - start)
             rows = _rows(start, size, share)
-            yield Batch(self._columns.take(rows if order is None else order[rows]), size, start + size)
+            arrays = self._columns.take(rows if order is None else order[rows])
+            yield Batch(arrays, size, start, start + size, self._fingerprint.value)
 
-    def _from_iterable(self, position: int, share: tuple[int, int]) -> Iterator[Batch]:
-        end, had_been_read = 0, self._has_been_read
+    def _from_iterable(self, position: int, fingerprint: int, share: tuple[int, int]) -> Iterator[Batch]:
+        end, had_been_read, seen = 0, self._has_been_read, Fingerprint(self.batches_left(0) or 0)
         source = self._data if _is_iterable(self._data) else self._data()
         for end, feeds in zip(itertools.count(1), source):
             self._has_been_read = True
+            columns = Columns(self._sd, feeds, self._what, self._unfed, is_cut=share[1] > 1)
+            if not columns.count:
+                raise FeedError(f"batch {end} of {self._what} is empty")
+            seen.add(columns.samples(), columns.count)
+            position = 0 if end == 1 and fingerprint and not seen.begins_like(fingerprint) else position
+            if end == position and fingerprint not in (0, seen.value):
+                break
             if end > position:
-                columns = Columns(self._sd, feeds, self._what, self._unfed, is_cut=share[1] > 1)
-                if not columns.count:
-                    raise FeedError(f"batch {end} of {self._what} is empty")
                 arrays = columns.take(_rows(0, columns.count, share)) if share[1] > 1 else columns.arrays
-                yield Batch(arrays, columns.count, end)
+                yield Batch(arrays, columns.count, end - 1, end, seen.value)
+        else:
+            if end >= position:
+                self._digest, position = seen.digest, 0
+        if end and position:  # it is other data after all
+            if isinstance(self._data, Iterator):
+                raise FeedError(
+                    f"{self._what} began like that of the unfinished epoch, so {end} batches were skipped, but it is "
+                    "not the same; pass a list, or a function that makes a new iterator"
+                )
+            yield from self._from_iterable(0, 0, share)
         if not end:
             used_up = " this time: it was used up after one epoch" if had_been_read else ", or has been used up"
             raise FeedError(f"{self._what} is empty{used_up}")

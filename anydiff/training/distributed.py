@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import functools
 import itertools
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,20 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from anydiff._running import Runner
-from anydiff.ir import FLOATS, ArgumentError, Builder, Op, Variable, dtypes, shapes
+from anydiff.ir import ArgumentError, Op, Variable, dtypes, shapes
 from anydiff.ir.declare import make_op
 from anydiff.ir.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.ir.inference import infer_from_shapes
-from anydiff.ir.types import TensorType
-from anydiff.training.batches import Batch, DataSet, share_size
+from anydiff.training.batch_dims import BatchDims
+from anydiff.training.batches import Batch, Columns, DataSet, share_size
+from anydiff.training.completing import Sharing, complete
 from anydiff.training.fitting import Team
+from anydiff.training.launcher import abort_job, abort_on_uncaught_errors
 from anydiff.training.listeners import Run, is_best_figure
-from anydiff.training.reductions import which_are_sums
+from anydiff.training.runners import Runners
 from anydiff.training.step import TrainStep
-from anydiff.training.updating import Pass, Update, build_update
 
-_RANK_KEY_GAP = 2**48  # between two ranks' random keys; no run takes that many steps
 _MOST_BYTES_IN_A_MESSAGE = 2**30
 
 
@@ -46,13 +43,13 @@ def _all_reduce_op(team: Ranks) -> Op:
     def all_reduce(xp: Any, x: Any) -> Any:
         return team.summed(xp, x)
 
-    op = make_op(all_reduce, {"x": "T"}, {"y": "T"}, {"T": FLOATS}, "x")
+    op = make_op(all_reduce, {"x": "T"}, {"y": "T"}, {"T": (dtypes.float32, dtypes.float64, dtypes.int64)}, "x")
     op._kernel, op._infer = all_reduce, infer_from_shapes(op, lambda x: [x])
     return op
 
 
 class Ranks(Team):
-    """`reduction` says how the loss combines a batch's examples: "mean", "sum", or None to find out."""
+    """`reduction` says how a kernel op that takes a batch combines its examples: "mean" or "sum"."""
 
     def __init__(self, communicator: Any, reduction: str | None) -> None:
         self._mpi = _import_mpi()
@@ -62,11 +59,12 @@ class Ranks(Team):
             raise ArgumentError(f"distributed must be True, False or an MPI communicator, not {communicator!r:.60}")
         self.share = self._comm.rank, self._comm.size
         self._reduction = reduction
-        self._built: tuple[int, Runner, Update, Variable] | None = None
-        self._are_sums: list[bool] = []
+        self._runners: Runners | None = None
+        self._has_examples = True
         self._shared_error: NotFiniteError | None = None
         self._nccl_sum: Callable[[Any], Any] | None = None
-        _abort_on_uncaught_errors(self._mpi.COMM_WORLD)
+        if self._mpi.COMM_WORLD.size > 1:
+            abort_on_uncaught_errors()
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -76,9 +74,10 @@ class Ranks(Team):
             if self._comm.size == 1 or error is self._shared_error:
                 raise
             print(f"Rank {self._comm.rank} failed, which ends all ranks:\n{traceback.format_exc()}", file=sys.stderr)
-            _abort(self._comm)
+            abort_job()
 
     def summed(self, xp: Any, array: Any) -> Any:
+        array = array if self._has_examples else xp.zeros_like(array)
         if xp is not np:
             return self._nccl_sum(array) if self._nccl_sum else xp.asarray(self.summed(np, array.get()))
         result, piece = np.empty(array.shape, array.dtype), _MOST_BYTES_IN_A_MESSAGE // array.itemsize
@@ -91,20 +90,21 @@ class Ranks(Team):
         if any(other != values[0] for other in values):
             raise FeedError(complaint.format(values))
 
-    def begin(self, step: TrainStep, data: DataSet) -> None:
+    def begin(self, step: TrainStep, data: DataSet, settings: dict[str, Any]) -> None:
         sd, world = step._sd, self._mpi.COMM_WORLD
         if self._comm.size == world.size and not _roll_call(self._mpi).allreduce(True, self._mpi.LAND):
             raise DeviceError("another rank has exited, so it cannot take part in fit")
         layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None and not is_best_figure(v)]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
+        self._require_same(settings, "each rank must call fit alike, but they have {}")
         if self._comm.allreduce(sd.executor == "cupy", self._mpi.LAND):
             from anydiff.executors.cupy import ranks
 
             ranks.share_out_devices(self._mpi, self._comm)
             self._nccl_sum = ranks.nccl_sum(self._mpi, self._comm)
-        sd._seed, sd._runs, place = self._comm.bcast((sd._seed, sd._runs, dataclasses.asdict(step._place)))
-        vars(step._place).update(place)
+        sd._seed, sd._runs, place = self._comm.bcast((sd._seed, sd._runs, vars(step._place) | {"notes": None}))
+        vars(step._place).update(place, notes=step._place.notes)  # those are the listeners' own
         sd._edits += 1  # the steps' keys follow from the seed
         self._share_values(step._sd)
 
@@ -124,9 +124,12 @@ class Ranks(Team):
 
     def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in itertools.chain(batches, [None]):
-            complaint = "each rank must be given the same batches, but the next ones have the sizes {}"
-            self._require_same(batch and batch.size, complaint)
+            complaint = "each rank must be given the same batches, but the next ones have the places and sizes {}"
+            self._require_same(batch and (batch.start, batch.size), complaint)
             yield from () if batch is None else [batch]
+
+    def of_first(self, value: Any) -> Any:
+        return self._comm.bcast(value)
 
     def on_first(self, run: Run, action: Callable[[], None]) -> None:
         before = run.sd._writes, run.sd._revision()
@@ -138,50 +141,20 @@ class Ranks(Team):
         if has_written or has_edited:
             self._share_values(run.sd)
         if has_edited:
-            self._built = None  # all must build again together
+            self._runners = None  # all must build again together
 
-    def take_step(self, step: TrainStep, batch: Batch) -> float:
-        if self._built is None or self._built[0] != step._sd._revision():
-            self._built = self._build(step, batch)
-        _, runner, update, share = self._built
-        feeds = {**batch.arrays, share: np.array(share_size(batch.size, *self.share) / batch.size)}
+    def take_step(self, step: TrainStep, batch: Batch) -> None:
+        if self._runners is None or self._runners.revision != step._sd._revision():
+            axes = Columns(step._sd, batch.arrays, "the data", ()).axes
+            dims = BatchDims(key.shape[axis] for key, axis in axes.items() if isinstance(key, Variable))
+            sharing = Sharing(step._sd, dims, _all_reduce_op(self), *self.share, self._reduction)
+            self._runners = Runners(step, functools.partial(complete, sharing) if self._comm.size > 1 else None)
+        self._has_examples = share_size(batch.size, *self.share) > 0
         try:
-            return float(step._run(runner, update, feeds)[0])
+            self._runners(batch.arrays)
         except NotFiniteError as error:
-            self._shared_error = error  # all ranks see the same sum, so all raise this at the same step
+            self._shared_error = error  # all ranks see the same sums, so all raise this at the same step
             raise
-
-    def _build(self, step: TrainStep, batch: Batch) -> tuple[int, Runner, Update, Variable]:
-        sd = step._sd
-        share = Variable(sd, "<share of the batch>", "placeholder", TensorType(dtypes.float64, ()), sd._root)
-        reduction = self._reduction if self._comm.size > 1 else "mean"
-        are_sums = self._are_sums = self._are_sums or self._comm.bcast(
-            which_are_sums(step, batch, reduction) if self._comm.rank == 0 else None
-        )
-
-        def combine(own: Pass) -> Pass:
-            moving = {state: new for state, new in own.states.items() if dtypes.is_float(state.dtype)}
-            changes = [(new - state) * share.astype(state.dtype) for state, new in moving.items()]
-            sums = iter(self._summed_together(sd, [*own.losses, *own.gradients.values(), *changes], share > 0))
-            losses = [next(sums) for _ in own.losses]
-            gradients = {weight: next(sums) for weight in own.gradients}
-            return Pass(losses, gradients, own.states | {state: state + next(sums) for state in moving})
-
-        with sd._unlisted():
-            wide = [sd.as_variable(loss, dtypes.widened(loss.dtype)).sum() for loss in step._losses]
-            scaled = [
-                loss if is_sum else loss * share.astype(loss.dtype) for loss, is_sum in zip(wide, are_sums, strict=True)
-            ]
-        update = build_update(step, losses=scaled, combine=combine)
-        return sd._revision(), step._runner_of(update, [update.loss], self._comm.rank * _RANK_KEY_GAP), update, share
-
-    def _summed_together(self, sd: Builder, values: list[Variable], counts: Variable) -> list[Variable]:
-        """The sum of each value over the ranks where `counts` holds, through one flat buffer."""
-        dtype = dtypes.common_dtype([dtypes.float32, *(value.dtype for value in values)])
-        flat = sd.concat([sd.where(counts, sd.as_variable(value, dtype), 0).flatten() for value in values])
-        ends = list(itertools.accumulate(int(value.size) for value in values))
-        pieces = sd.split(sd.apply(_all_reduce_op(self), flat), ends[:-1])
-        return [sd.as_variable(piece.reshape(v.shape), v.dtype) for piece, v in zip(pieces, values, strict=True)]
 
 
 @functools.cache
@@ -190,24 +163,3 @@ def _roll_call(mpi: Any) -> Any:
     comm = mpi.COMM_WORLD.Dup()
     atexit.register(lambda: mpi.Is_finalized() or comm.allreduce(False, mpi.LAND))
     return comm
-
-
-def _abort(communicator: Any) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(0.1)  # the launcher drops output that it has not read yet
-    communicator.Abort(1)
-
-
-def _abort_on_uncaught_errors(world: Any) -> None:
-    """Otherwise a rank that fails between two calls of `fit` would wait at exit for the others, and they for it."""
-    shown = sys.excepthook
-    if world.size == 1 or getattr(shown, "aborts", False):
-        return
-
-    def hook(*error: Any) -> None:
-        shown(*error)
-        _abort(world)
-
-    hook.aborts = True  # type: ignore[attr-defined]
-    sys.excepthook = hook

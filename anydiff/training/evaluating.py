@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from anydiff.ir import ArgumentError, Variable
+import numpy as np
+
+from anydiff._substitution import substitute
+from anydiff.ir import ArgumentError, Variable, dtypes
+from anydiff.ir.types import TensorType
 from anydiff.training import metrics
 from anydiff.training.batches import DataSet, holds_arrays
-from anydiff.training.step import total
+from anydiff.training.terms import Analysis, added, is_empty
+from anydiff.training.thresholds import natural_threshold
 
 if TYPE_CHECKING:
     from anydiff._graph import Graph
@@ -15,31 +20,62 @@ if TYPE_CHECKING:
 Scores = metrics.Classification | metrics.Regression
 
 
+class _WholeLoss:
+    """The loss of a data set as one batch. `parts` are added up over the batches, and fed to `totals` for `value`."""
+
+    def __init__(self, sd: Graph, losses: list[Variable]) -> None:
+        with sd._unlisted():
+            terms = Analysis(sd, losses, ()).terms(losses)
+            tops = [
+                sd.where(is_empty(m), 0, m.term) * m.divisor if m.counts else m.term * m.divisor for m in terms.means
+            ]
+            parts = [*terms.sums, *tops, *(0 if term is None else term for term in (terms.summed, terms.fixed))]
+            self.parts = sd.stack([sd.as_variable(part, dtypes.float64) for part in parts])
+            self.totals = Variable(sd, "<totals>", "placeholder", TensorType(dtypes.float64, (len(parts),)), sd._root)
+            totals = list(self.totals)
+            whole, numerators = dict(zip(terms.sums, totals, strict=False)), totals[len(terms.sums) :]
+            divisors = substitute(sd, [mean.divisor for mean in terms.means], whole)
+            function = None if terms.function is None else substitute(sd, [terms.function], whole)[0]
+            # A mean of nothing is left out if another has something.
+            means = [
+                sd.where(d == 0, 0, n / d) if len(divisors) > 1 else n / d
+                for n, d in zip(numerators, divisors, strict=False)
+            ]
+            self.value: Any = added([*means, function, *totals[-2:]])
+        self.parts._name = "<parts of the loss>"  # results are keyed by name
+
+
 class Evaluation:
-    """The mean loss over a data set and, if `predictions` is given, their scores against `labels`."""
+    """The loss of a data set and, if `predictions` is given, their scores against `labels`."""
 
     def __init__(self, sd: Graph, losses: list[Variable], predictions: Any, labels: Any, **options: Any) -> None:
-        self._sd, self._losses, self._options = sd, losses, options
+        key = "whole loss", *(loss._serial for loss in losses)
+        self._loss: _WholeLoss | None = sd._cached(key, lambda: _WholeLoss(sd, losses)) if losses else None
+        self._sd, self._options = sd, options
         self._predictions = None if predictions is None else sd._own(predictions)
         self.unfed = [labels] if isinstance(labels, str) and labels not in sd else []
         self._labels = None if labels is None or self.unfed else sd._own(labels)
 
     def run(self, data: DataSet) -> tuple[float | None, Scores | None]:
-        shown = [variable for variable in (self._predictions, self._labels) if variable is not None]
-        scorer, weighted, count = metrics.AnyKind(**self._options), 0.0, 0
-        for arrays, size, _ in data.batches():
-            results = self._sd.output(
-                {k: a for k, a in arrays.items() if isinstance(k, Variable)}, self._losses + shown
-            )
-            weighted += size * sum(total(results[loss]) for loss in self._losses)
-            count += size
-            if self._predictions is not None:
-                if self.unfed and self.unfed[0] not in arrays:
+        sd, whole, predictions = self._sd, self._loss, self._predictions
+        asked = [variable for variable in (whole and whole.parts, predictions, self._labels) if variable is not None]
+        threshold = None if predictions is None else natural_threshold(predictions)
+        scorer, totals, count = metrics.AnyKind(**self._options, natural_threshold=threshold), np.zeros(()), 0
+        for batch in data.batches():
+            feeds = {key: array for key, array in batch.arrays.items() if isinstance(key, Variable)}
+            results, count = sd.output(feeds, asked), count + batch.size
+            if whole is not None:
+                results[whole.parts][-1] *= batch.size  # what is no sum or mean is weighted by examples
+                totals = totals + results[whole.parts]
+            if predictions is not None:
+                if self.unfed and self.unfed[0] not in batch.arrays:
                     raise ArgumentError(f'labels is "{self.unfed[0]}", which is neither a variable nor in the data')
-                pair = results[self._predictions], arrays[self.unfed[0]] if self.unfed else results[self._labels]
-                scorer.add(*pair)
-        loss = weighted / count if self._losses else None
-        return loss, None if self._predictions is None else scorer.result(loss)
+                scorer.add(results[predictions], batch.arrays[self.unfed[0]] if self.unfed else results[self._labels])
+        loss = None
+        if whole is not None:
+            totals[-1] /= count
+            loss = float(whole.value.eval(feeds | {whole.totals: totals}))
+        return loss, None if predictions is None else scorer.result(loss)
 
 
 def evaluate(sd: Graph, data: Any, predictions: Any, labels: Any, batch_size: int | None, **options: Any) -> Scores:

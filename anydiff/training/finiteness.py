@@ -1,143 +1,60 @@
-"""Stopping a step whose loss or gradients are not finite, and finding the op that is to blame."""
+"""Finding out, before a step stores anything, that all of it will be finite.
+
+To look at every new weight and moment, a step must hold them aside and then copy them, which takes a quarter longer.
+So it usually looks at the gradients alone. While those are below `LARGE_GRADIENT`, each updater's moments stay
+finite, and its `_gain` bounds the change of a weight. A change below `_MAX_CHANGE` is lost in the rounding of the
+largest float32, so it cannot overflow any weight.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from anydiff._feeds import bind_sizes, read_feeds
-from anydiff._running import program_for, sizes_needed
-from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.program import Bindings, Program, Step, Value, flatten
-from anydiff.executors.pruning import prune
-from anydiff.ir import Builder, Variable, dtypes, forms
-from anydiff.ir.errors import NotFiniteError
-from anydiff.ir.node import Function, Node, upstream
-from anydiff.ops.gathering import zeros_if_all
+from anydiff.ir import Builder, Variable, dtypes
+from anydiff.training.updater import Moments, Updater
 
-if TYPE_CHECKING:
-    from anydiff._graph import Graph
-
-MESSAGE = "the loss or a gradient is not finite"
+MESSAGE = "the loss, a gradient or a new value is not finite"
+LARGE_GRADIENT = 1e12
+_MAX_CHANGE = 1e30
 
 
-def zero_if_finite(sd: Builder, values: Sequence[Variable]) -> Variable:
-    """An int64 zero, whose computation fails with `MESSAGE` unless all of `values` are finite."""
-    traces = (sd.as_variable((value - value).sum(), dtypes.float32) for value in values)  # each is 0 or NaN
-    return zeros_if_all(sd, functools.reduce(operator.add, traces) == 0, MESSAGE)
+class Scale(NamedTuple):
+    updater: Updater
+    weight: Variable
+    gradient: Variable
+    rate: Variable
 
 
-class _Cause(NamedTuple):
-    maker: Node | Variable | None  # an op, or a feed or stored value; None is whatever a body was given
-    is_nan: bool
-    infinity: _Cause | None = None  # that the NaN was made from
+def _total(sd: Builder, arrays: Iterable[Variable]) -> Variable:
+    sums = [sd.as_variable(array.sum(), dtypes.float32) for array in arrays]
+    return functools.reduce(operator.add, sums) if sums else sd.as_variable(0, dtypes.float32)
 
 
-def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
-    """Where it is NaN and where it is infinite, or None if it is finite."""
-    if not dtypes.is_float(array.dtype) or np.isfinite(array).all():
-        return None
-    return np.isnan(array), np.isinf(array)
+def are_finite(sd: Builder, values: Sequence[Variable], changes: Mapping[Variable, Variable]) -> Variable:
+    """`changes` maps stored values to their next ones. An infinity that is there already, as in a mask, may stay."""
+    traces = [value - value for value in values]  # each element is 0 or NaN
+    return _total(sd, traces + [sd.where(new == old, 0, new - new) for old, new in changes.items()]) == 0
 
 
-def _body_to_inline(node: Node) -> Function | None:
-    """The derivative of a loop or branch stays a step. Inlined, it would take the blame for every op inside."""
-    op = node.op
-    while op._forward is not None:
-        op = op._forward
-    return None if isinstance(op._traits.form, forms.Control) else node._body
+def are_moderate(sd: Builder, scales: Sequence[Scale]) -> Variable:
+    terms, limits = [], dict[Variable, float]()
+    for updater, weight, gradient, rate in scales:
+        decay = updater.weight_decay
+        is_added = decay and not updater.decoupled_weight_decay
+        terms += [gradient * gradient + sd.math.square(decay * weight) if is_added else gradient * gradient]
+        limit = _MAX_CHANGE / (3 * LARGE_GRADIENT * updater._gain) if updater.l1 < LARGE_GRADIENT else 0
+        limits[rate] = min(limits.get(rate, limit), limit, 1 / decay if decay and not is_added else limit)
+    holds = (abs(rate) < limit for rate, limit in limits.items())
+    return functools.reduce(operator.and_, holds, _total(sd, terms) < LARGE_GRADIENT**2)
 
 
-class _Tracer(Interpreter):
-    """Follows each NaN and infinity from its maker. Many are harmless, such as those that a `where` drops."""
-
-    def __init__(self, sizes: Bindings) -> None:
-        super().__init__(sizes)
-        self.causes: dict[Value, _Cause] = {}
-        self._from_bodies: list[list[_Cause]] = []
-        self._programs: dict[Function, Program] = {}
-
-    def _run(self, program: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
-        for value, array in zip(program.inputs, inputs, strict=True) if self._from_bodies else ():
-            self._note(value, array, _Cause(None, False))
-        results = super()._run(program, inputs)
-        if self._from_bodies:
-            self._from_bodies[-1] += [self.causes[value] for value in program.outputs if value in self.causes]
-        return results
-
-    def _note(self, value: Value, array: NDArray, cause: _Cause) -> None:
-        masks = _masks(array)
-        if masks is None:
-            self.causes.pop(value, None)
-        else:
-            self.causes[value] = cause._replace(is_nan=bool(masks[0].any()))
-
-    def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
-        self._from_bodies.append([])
-        body = step.node._body
-        if body is not None and body not in self._programs:
-            self._programs[body] = prune(flatten(body, True, body_of=_body_to_inline))
-        results = super()._run_step(step, inputs) if body is None else self._run(self._programs[body], inputs)
-        # An op with no line of the user's is the loop's own, such as the sum of the trips' gradients.
-        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and cause.maker._source]
-        for value, array in zip(step.outputs, results, strict=True):
-            self.causes.pop(value, None)
-            if (masks := _masks(array)) is not None:
-                self.causes[value] = self._cause(step, inputs, masks, inner)
-        return results
-
-    def _cause(self, step: Step, inputs: list[NDArray], masks: tuple[NDArray, NDArray], inner: list[_Cause]) -> _Cause:
-        is_nan = bool(masks[0].any())
-        bad = masks[0] if is_nan else masks[1]
-
-        def reaches(array: NDArray) -> bool:
-            return not step.node._elementwise or bool((bad & ~np.isfinite(array)).any())
-
-        pairs = zip(step.inputs, inputs, strict=True)
-        given = [self.causes[value] for value, array in pairs if value in self.causes and reaches(array)] + inner
-        alike = next((cause for cause in given if cause.is_nan == is_nan), None)
-        return alike or _Cause(step.origin, is_nan, next(iter(given), None) if is_nan else None)
-
-
-def diagnose(sd: Graph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:
-    """Run the step's forward and backward passes again, on NumPy, and name the first op that made the trouble."""
-    inlined, leaves = program_for(list(watched), training=True)
-    # Again, to keep the derivatives of loops apart from what is around them.
-    function = Function(tuple(leaves), tuple(upstream(list(watched))), tuple(watched))
-    program = prune(flatten(function, True, body_of=_body_to_inline))
-    fed = read_feeds(sd, feeds) | {sd._run_key: np.array(key % 2**64, np.uint64)}
-    arrays = [fed[leaf] if leaf._array is None else leaf.value for leaf in leaves]
-    shapes = {leaf: array.shape for leaf, array in fed.items()}
-    tracer = _Tracer(bind_sizes(sd, shapes, sizes_needed(inlined)))
-    for leaf, value, array in zip(leaves, program.inputs, arrays, strict=True):
-        tracer._note(value, array, _Cause(leaf, False))
-    tracer.run(program, arrays)
-    for what, value in zip(watched.values(), program.outputs, strict=True):
-        if value in tracer.causes:
-            return _error(tracer.causes[value], what, tracer.sizes)
-    return NotFiniteError(
-        f"{MESSAGE}, so nothing was stored. It is finite in NumPy's order of summing, or on this rank"
-    )
-
-
-def _error(cause: _Cause, what: str, sizes: Bindings) -> NotFiniteError:
-    kind, maker = "a NaN" if cause.is_nan else "an infinity", cause.maker
-    outcome = f"that reached {what}, so nothing was stored"
-    if isinstance(maker, Variable):
-        return NotFiniteError(f"it holds {kind} {outcome}")._locate(_label(maker), source=maker._source)
-    assert maker is not None
-    error = NotFiniteError(f"it made {kind} {outcome}")
-    maker._blame(error, sizes)
-    earlier = cause.infinity.maker if cause.infinity else None
-    if earlier is not None and earlier is not maker:
-        where = f", built at {earlier._source}" if earlier._source else ""
-        error._operands += (f"from an infinity of {_label(earlier)}{where}",)
-    return error
-
-
-def _label(maker: Node | Variable) -> str:
-    return f'{maker.kind} "{maker.name}"' if isinstance(maker, Variable) else f'{maker.op.name} "{maker._label}"'
+def can_be_bounded(updaters: Iterable[Updater], moments: Iterable[Moments]) -> bool:
+    """Whether `are_moderate` can ever hold, and the moments are what moderate gradients leave."""
+    means = (own[name] for own in moments for name in ("mean", "velocity") if name in own)
+    is_moderate = all(np.abs(mean.value).max(initial=0) < LARGE_GRADIENT for mean in means)
+    return is_moderate and all(np.isfinite(updater._gain) for updater in updaters)

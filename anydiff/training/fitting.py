@@ -9,12 +9,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from anydiff._running import key_base
-from anydiff.ir import ArgumentError, Variable, shapes
+from anydiff.ir import ArgumentError, Variable, interrupts, shapes
 from anydiff.ir.errors import GradientError
 from anydiff.training.batches import Batch, DataSet, holds_arrays
 from anydiff.training.evaluating import Evaluation
+from anydiff.training.fingerprints import Digest
 from anydiff.training.history import History
-from anydiff.training.listeners import Listener, Run
+from anydiff.training.listeners import Checkpoint, EarlyStopping, Listener, Run
 from anydiff.training.progress import Progress
 from anydiff.training.step import TrainStep, free_name, weights_of
 
@@ -33,14 +34,18 @@ class Team:
     def failing_together(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def begin(self, step: TrainStep, data: DataSet) -> None:
-        """Bring all to the same state."""
+    def begin(self, step: TrainStep, data: DataSet, settings: dict[str, Any]) -> None:
+        """Bring all to the same state. They must agree on the `settings`."""
 
     def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return batches
 
-    def take_step(self, step: TrainStep, batch: Batch) -> float:
-        return step(batch.arrays).loss
+    def take_step(self, step: TrainStep, batch: Batch) -> None:
+        step(batch.arrays)
+
+    def of_first(self, value: Any) -> Any:
+        """What it is on rank 0."""
+        return value
 
     def on_first(self, run: Run, action: Callable[[], None]) -> None:
         """Do it on rank 0, and hand its effects to the others."""
@@ -62,7 +67,7 @@ def fit(
     progress: bool | None,
     team: Team,
 ) -> History:
-    with team.failing_together():
+    with team.failing_together(), interrupts.remembered():
         epochs = shapes.as_ints(epochs, 1, "epochs", least=0)[0]
         shuffle, hooks = shapes.as_flag(shuffle, "shuffle"), _hooks(listeners)
         if metrics is not None and (validation is None or not isinstance(metrics, tuple | list) or len(metrics) != 2):
@@ -74,18 +79,18 @@ def fit(
         size = batch_size if holds_arrays(validation) else None
         held_out = None if validation is None else DataSet(sd, validation, size, "the validation data", epochs, unfed)
         step = _step_to_use(sd, updater, wrt)
-        team.begin(step, training)
+        team.begin(step, training, {"epochs": epochs, "shuffle": shuffle})
         scoring = None if held_out is None else (Evaluation(sd, step._losses, *scored), held_out)
         shown = Progress(progress if team.share[0] == 0 else False, step.epoch + epochs)
         try:
-            return _Loop(Run(sd, step), team, hooks, shown, scoring).run(training, epochs, shuffle)
+            return _Loop(sd, step, training, team, hooks, shown, scoring).run(epochs, shuffle)
         finally:
             shown.close()
 
 
 def _hooks(listeners: Any) -> Hooks:
     hooks: Hooks = {name: [] for name in _HOOKS}
-    for listener in listeners if isinstance(listeners, Iterable) else [listeners] if listeners else []:
+    for listener in _in_order(list(listeners if isinstance(listeners, Iterable) else [listeners] if listeners else [])):
         own = {name: getattr(listener, name) for name in _HOOKS if hasattr(listener, name)}
         if isinstance(listener, type) or not (own or callable(listener)):
             raise ArgumentError(f"each listener must be an ad.Listener or a function of the run, not {listener!r:.60}")
@@ -93,6 +98,12 @@ def _hooks(listeners: Any) -> Hooks:
             if getattr(hook, "__func__", None) is not getattr(Listener, name):
                 hooks[name].append(hook)
     return hooks
+
+
+def _in_order(listeners: list[Any]) -> list[Any]:
+    """A checkpoint waits for early stopping, since it must hold what that has counted."""
+    end = max((place + 1 for place, each in enumerate(listeners) if isinstance(each, EarlyStopping)), default=0)
+    return sorted(listeners[:end], key=lambda each: isinstance(each, Checkpoint)) + listeners[end:]
 
 
 def _step_to_use(sd: Graph, updater: Any, wrt: Any) -> TrainStep:
@@ -138,62 +149,94 @@ def _own_step(sd: Graph, used: list[TrainStep], updater: Any, wrt: Any) -> Train
 
 class _Loop:
     def __init__(
-        self, run: Run, team: Team, hooks: Hooks, shown: Progress, scoring: tuple[Evaluation, DataSet] | None
+        self,
+        sd: Graph,
+        step: TrainStep,
+        data: DataSet,
+        team: Team,
+        hooks: Hooks,
+        shown: Progress,
+        scoring: tuple[Evaluation, DataSet] | None,
     ) -> None:
-        self._run, self._team, self._hooks, self._shown, self._scoring = run, team, hooks, shown, scoring
+        self._run, self._data, self._team, self._shown = Run(sd, step, self._digest), data, team, shown
+        self._hooks, self._scoring, self._earlier_digest = hooks, scoring, Digest()
+        # Only rank 0's count, but all must stop for them.
+        self._heard, self._validates = team.of_first(([name for name in hooks if hooks[name]], scoring is not None))
+
+    def _digest(self) -> Digest:
+        """What figures depend on, but for arrays that have differed between epochs, as augmented ones do."""
+        digest = {f"loss {loss.name}": 0 for loss in self._run.step._losses} | self._data.digest()
+        digest |= {f"validation {name}": n for name, n in self._scoring[1].digest().items()} if self._scoring else {}
+        notes, earlier = self._run.step._place.notes, self._earlier_digest
+        varying = {*notes.get("varying", ()), *(name for name, n in digest.items() if earlier.get(name, n) != n)}
+        notes["varying"], self._earlier_digest = tuple(sorted(varying)), digest
+        return digest
 
     def _tell(self, name: str) -> None:
         def call_all() -> None:
+            interrupt = None
             for hook in self._hooks[name]:
-                hook(self._run)
+                try:
+                    hook(self._run)
+                except KeyboardInterrupt as error:  # the others must still hear of what has been done
+                    if interrupt:
+                        raise
+                    interrupt = error
+            if interrupt:
+                raise interrupt
 
-        if self._hooks[name]:
+        if name in self._heard:
             self._team.on_first(self._run, call_all)
 
-    def run(self, data: DataSet, epochs: int, shuffle: bool) -> History:
+    def run(self, epochs: int, shuffle: bool) -> History:
         run = self._run
         self._tell("on_start")
         for _ in range(epochs):
             if not run._stopped:
-                self._epoch(data, shuffle)
+                self._epoch(shuffle)
         self._tell("on_end")
         return run.history
 
-    def _epoch(self, data: DataSet, shuffle: bool) -> None:
-        run, step, place, began = self._run, self._run.step, self._run.step._place, time.perf_counter()
+    def _epoch(self, shuffle: bool) -> None:
+        run, step, place, data = self._run, self._run.step, self._run.step._place, self._data
         if place.examples != data.examples:  # other data, so there is nothing to carry on with
-            place.examples, place.position, place.loss_total, place.loss_weight = data.examples, 0, 0.0, 0.0
+            place.examples, place.position = data.examples, 0
         seed = [key_base(run.sd.seed, f"shuffle/{step.name}"), place.epoch] if shuffle else None
-        rate = step.scheduled_rate
+        rate, began = step.scheduled_rate, time.perf_counter()
         self._shown.begin_epoch(run, data.batches_left(place.position))
-        for batch in self._team.in_step(data.batches(place.position, seed, self._team.share)):
+        for batch in self._team.in_step(data.batches(place.position, place.fingerprint, seed, self._team.share)):
             self._take_step(batch)
             self._shown.advance(run)
             self._tell("on_step")
+            interrupts.raise_if_pending()
             if run._stopped and data.batches_left(place.position) != 0:
                 return
         run.figures = {"loss": place.loss_total / place.loss_weight if place.loss_weight else math.nan}
-        if self._scoring:
+        if self._validates:
             self._team.on_first(run, self._validate)
         run.figures |= {"learning_rate": rate, "seconds": time.perf_counter() - began}
-        place.epoch, place.position, place.loss_total, place.loss_weight = place.epoch + 1, 0, 0.0, 0.0
-        run._records.append(run.figures)
-        self._shown.end_epoch(run)
-        self._tell("on_epoch")
+        with interrupts.held():  # an epoch that is counted is logged and saved too
+            place.epoch, place.position, place.loss_total, place.loss_weight = place.epoch + 1, 0, 0.0, 0.0
+            run._records.append(run.figures)
+            self._shown.end_epoch(run)
+            self._tell("on_epoch")
 
     def _take_step(self, batch: Batch) -> None:
-        step, count = self._run.step, self._run.step.count
+        step, place, count = self._run.step, self._run.step._place, self._run.step.count
+        before = (place.loss_total, place.loss_weight) if batch.start else (0.0, 0.0)
         try:
-            self._count_in(batch, self._team.take_step(step, batch))
+            self._team.take_step(step, batch)
+            self._count_in(batch, *before)
         except KeyboardInterrupt:
-            if step.count != count and step._place.position != batch.end:  # it came just after the step was stored
-                self._count_in(batch, float(step._latest_loss.value))
+            if step.count != count:  # it came just after the step was stored
+                self._count_in(batch, *before)
             raise
 
-    def _count_in(self, batch: Batch, loss: float) -> None:
-        place, self._run.loss = self._run.step._place, loss
-        total, weight = place.loss_total + loss * batch.size, place.loss_weight + batch.size
-        place.loss_total, place.loss_weight, place.position = total, weight, batch.end
+    def _count_in(self, batch: Batch, total: float, weight: float) -> None:
+        place, (loss, share) = self._run.step._place, self._run.step._latest.value.tolist()
+        self._run.loss, share = loss, batch.size if math.isnan(share) else share
+        place.loss_total, place.loss_weight = total + loss * share, weight + share
+        place.position, place.fingerprint = batch.end, batch.fingerprint
 
     def _validate(self) -> None:
         assert self._scoring is not None

@@ -8,12 +8,14 @@ import io
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anydiff.ir import ArgumentError, Variable, shapes
 from anydiff.ir.errors import Error, FormatError, UnknownNameError
 from anydiff.serialization.files import PathLike, as_path, replacing, writable_path
+from anydiff.training.fingerprints import Digest
 from anydiff.training.history import History
 
 if TYPE_CHECKING:
@@ -27,8 +29,8 @@ _BEST_FIGURE = "<best figure>/"
 class Run:
     """One call of `fit`, as listeners see it."""
 
-    def __init__(self, sd: Graph, step: TrainStep) -> None:
-        self.sd, self.step = sd, step
+    def __init__(self, sd: Graph, step: TrainStep, digest: Callable[[], Digest]) -> None:
+        self.sd, self.step, self._digest = sd, step, digest
         self.loss = math.nan  # of the latest batch
         self.figures: dict[str, float] = {}  # of the latest epoch; a listener may add its own
         self._records: list[dict[str, float]] = []
@@ -47,6 +49,12 @@ class Run:
     def stop(self) -> None:
         """End the call before the next batch. A later call carries on from there."""
         self._stopped = True
+
+    def _is_on(self, earlier: Digest | None) -> bool:
+        """Whether figures can be compared with those of a run that had that digest. An unknown one is taken to fit."""
+        now = self._digest()
+        names = (now.keys() | (earlier or {}).keys()).difference(self.step._place.notes["varying"])
+        return earlier is None or all(now.get(name) == earlier.get(name) for name in names)
 
 
 class Listener:
@@ -71,7 +79,7 @@ class _Best:
         shapes.require_range(min_delta, "min_delta", 0)
         self._monitor, self._min_delta = monitor, min_delta
         self._sign = -1 if mode == "max" or (mode is None and str(monitor).endswith(_BETTER_WHEN_HIGHER)) else 1
-        self._least = math.inf
+        self.least = math.inf
 
     def is_beaten(self, run: Run) -> bool:
         key = self._monitor or ("validation_loss" if "validation_loss" in run.figures else "loss")
@@ -82,8 +90,8 @@ class _Best:
     def offer(self, figure: float) -> bool:
         """Whether it is the new best."""
         value = self._sign * figure
-        is_better = value < self._least - self._min_delta
-        self._least = value if is_better else self._least
+        is_better = value < self.least - self._min_delta
+        self.least = value if is_better else self.least
         return is_better
 
 
@@ -92,7 +100,7 @@ class Checkpoint(Listener):
 
     `{epoch}` and `{step}` in the path are replaced by their counts. With `monitor`, such as
     "validation_loss", it saves only after an epoch that is the best so far. The file keeps that
-    figure, which is the one to beat when a graph that has already been trained carries on.
+    figure, which is the one to beat when a graph that has already been trained carries on with the same data.
     """
 
     def __init__(
@@ -102,7 +110,10 @@ class Checkpoint(Listener):
             raise ArgumentError("give every_steps or monitor, not both: a figure is only known after an epoch")
         self._path = os.fspath(as_path(path))
         self._every = None if every_steps is None else shapes.as_ints(every_steps, 1, "every_steps")[0]
-        self._monitor, self._best = monitor, None if monitor is None else _Best(monitor, mode, 0)
+        self._monitor, self._best = monitor, _Best(monitor, mode, 0)
+        self._saved: tuple[float, Digest | None] | None = (
+            None  # the file's figure and data, until those can be compared
+        )
 
     def _target(self, run: Run) -> Path:
         target = Path(self._path.replace("{epoch}", str(run.epoch)).replace("{step}", str(run.step.count)))
@@ -111,19 +122,20 @@ class Checkpoint(Listener):
 
     def on_start(self, run: Run) -> None:
         writable_path(self._target(run))
-        if self._best is not None and any(step.count for step in run.sd.steps.values()):
-            self._best.offer(self._saved_figure())
+        self._best.least = math.inf
+        self._saved = self._read() if self._monitor and any(step.count for step in run.sd.steps.values()) else None
 
-    def _saved_figure(self) -> float:
-        """That of the latest file which the path stands for, or NaN."""
+    def _read(self) -> tuple[float, Digest | None] | None:
+        """From the latest file that the path stands for."""
         from anydiff.serialization.saving import load  # slow to import
 
-        files = _files_like(self._path)
         try:
-            state = self._figure_in(load(max(files, key=os.path.getmtime), "numpy")) if files else None
+            sd = load(max(_files_like(self._path), key=os.path.getmtime, default=self._path), "numpy")
         except Error:  # no checkpoint, so it sets no mark
-            state = None
-        return math.nan if state is None else float(state.value)
+            return None
+        state, places = self._figure_in(sd), (step._place for step in sd.steps.values())
+        latest = max(places, key=lambda place: place.turn, default=None)
+        return None if state is None or latest is None else (float(state.value), latest.notes.get("best's data"))
 
     def _figure_in(self, sd: Graph) -> Variable | None:
         return next((v for v in sd.variables("state") if v.name.endswith(f"{_BEST_FIGURE}{self._monitor}")), None)
@@ -133,9 +145,13 @@ class Checkpoint(Listener):
             run.sd.save(self._target(run))
 
     def on_epoch(self, run: Run) -> None:
-        if self._best is not None and not self._best.is_beaten(run):
-            return
         if self._monitor:
+            saved, self._saved, digest = self._saved, None, run._digest()
+            if saved and run._is_on(saved[1]):
+                self._best.offer(saved[0])
+            if not self._best.is_beaten(run):
+                return
+            run.step._place.notes["best's data"] = digest
             state = self._figure_in(run.sd)
             if state is None:
                 state = run.sd.state(_BEST_FIGURE + self._monitor, shape=(), dtype="float64")
@@ -173,28 +189,38 @@ class EarlyStopping(Listener):
     ) -> None:
         self._patience = shapes.as_ints(patience, 1, "patience", least=0)[0]
         self._settings, self._restores = (monitor, mode, min_delta), shapes.as_flag(restore_best, "restore_best")
+        self._best, self._key = _Best(*self._settings), f"EarlyStopping{(*self._settings, self._restores)}"
         self._start()
 
-    def _start(self) -> None:
-        self._best, self._waited = _Best(*self._settings), 0
-        self._values: dict[Any, Any] = {}
-        self.best_epoch: int | None = None
+    def _start(
+        self, least: float = math.inf, waited: int = 0, best_epoch: int | None = None, values: Any = None, **rest: Any
+    ) -> None:
+        self._best.least, self._waited, self.best_epoch = least, waited, best_epoch
+        self._values: dict[Any, Any] = dict(values or {})
 
     def on_start(self, run: Run) -> None:
-        self._start()
+        """A call that was cut short has left a note, which a checkpoint keeps."""
+        note = run.step._place.notes.get(self._key)
+        carries_on = note is not None and note["epoch"] == run.epoch and run._is_on(note["data"])
+        self._start(**note if carries_on else {})  # type: ignore[arg-type]
+        if self._waited and self._waited >= self._patience:
+            run.stop()
 
     def on_epoch(self, run: Run) -> None:
         if self._best.is_beaten(run):
             self._waited, self.best_epoch = 0, run.epoch
             stored = run.sd.variables("variable") + run.sd.variables("state") if self._restores else []
-            self._values = {variable: variable.value for variable in stored}
+            self._values = {variable.name: variable.value for variable in stored if not is_best_figure(variable)}
         else:
             self._waited += 1
             if self._waited >= self._patience:
                 run.stop()
+        note = {"least": float(self._best.least), "waited": self._waited, "best_epoch": self.best_epoch}
+        run.step._place.notes[self._key] = note | {"values": self._values, "epoch": run.epoch, "data": run._digest()}
 
     def on_end(self, run: Run) -> None:
         run.sd.set_values(self._values, strict=False)
+        run.step._place.notes.pop(self._key, None)
 
 
 class CsvLog(Listener):

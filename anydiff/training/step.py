@@ -12,19 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anydiff._profiling import Profile
-from anydiff._running import Results, Runner, key_base
+from anydiff._running import Results, key_base
 from anydiff._storage import aligned_empty, stored_array
 from anydiff.autodiff.transforms import float_variable
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, DType, DTypeError, Variable, dtypes, shapes
-from anydiff.ir.errors import IndexRangeError
 from anydiff.ir.types import TensorType
 from anydiff.ops.conversion import with_shape
 from anydiff.schedules import Schedule
 from anydiff.serialization.files import PathLike
-from anydiff.training import finiteness
+from anydiff.training.accumulating import Accumulation
+from anydiff.training.runners import Runners
+from anydiff.training.terms import Analysis
 from anydiff.training.updater import Moments, Updater
-from anydiff.training.updating import Update, build_update
+from anydiff.training.updating import build_update
 
 if TYPE_CHECKING:
     from anydiff._graph import Graph
@@ -45,8 +46,10 @@ class Place:
     position: int = 0  # in that epoch: examples, or an iterable's batches
     loss_total: float = 0.0
     loss_weight: float = 0.0
+    fingerprint: int = 0  # of the data up to `position`, or 0 if that is not known
     turn: int = 0  # the step that `fit` used last has the highest; 0 if it has never used this one
     chose_weights: bool = False  # whether `fit` was given `wrt`
+    notes: dict[str, Any] = field(default_factory=dict)  # what listeners need to carry on: plain values and arrays
 
 
 @dataclass(eq=False, repr=False)
@@ -64,13 +67,15 @@ class TrainStep:
     _count: Variable
     _rate: Variable
     _group_rates: dict[int, Variable]  # of the groups that have their own
+    _totals: Variable | None  # see `Accumulation`
     _place: Place
-    _built: tuple[Any, Runner, Update] | None = field(default=None, init=False)
-    _latest_loss: Variable = field(init=False)  # stored with the weights, so that Ctrl-C cannot part them
+    _built: Runners | None = field(default=None, init=False)
+    # The latest batch's loss and its weight. They are stored with the weights, so that Ctrl-C cannot part them.
+    _latest: Variable = field(init=False)
 
     def __post_init__(self) -> None:
-        self._latest_loss = Variable(self._sd, "<latest loss>", "state", TensorType(dtypes.float64, ()), self._sd._root)
-        self._latest_loss._array = aligned_empty((), dtypes.float64)
+        self._latest = Variable(self._sd, "<latest loss>", "state", TensorType(dtypes.float64, (2,)), self._sd._root)
+        self._latest._array = aligned_empty((2,), dtypes.float64)
 
     @classmethod
     def _create(
@@ -94,12 +99,19 @@ class TrainStep:
             raise ArgumentError("loss is empty")
         groups = _groups_of(sd, updater, weights_of(sd, losses, wrt))
 
+        accumulators = totals = 0
+        if updater.accumulate > 1:
+            with sd._unlisted():
+                analysis = Analysis(sd, losses, groups)
+                accumulation = Accumulation(sd, analysis, analysis.terms(losses), updater.accumulate)
+            accumulators, totals = accumulation.accumulators, accumulation.totals
+
         def state(suffix: str, value: Any, shape: Any, dtype: DType) -> Variable:
             with sd._setting("_reusing", False):
                 return sd.state(f"{name}/{suffix}", value, shape=shape, dtype=dtype)
 
         def moments(weight: Variable) -> Moments:
-            kept = updater._of_groups(groups[weight])._states(weight, updater.accumulate > 1)
+            kept = updater._of_groups(groups[weight])._states(weight, accumulators)
             return {key: state(f"{weight.name}/{key}", 0, shape, dtype) for key, (dtype, shape) in kept.items()}
 
         step = cls(
@@ -114,25 +126,18 @@ class TrainStep:
             state("count", 0, (), dtypes.int64),
             state("learning_rate", updater._base_rate, (), dtypes.float64),
             {n: state(f"learning_rate/{n}", rate, (), dtypes.float64) for n, rate in updater._group_rates().items()},
+            state("totals", 0, (totals,), dtypes.float64) if totals else None,
             Place(),
         )
-        step._runner()  # so that a missing or wrong derivative is reported here, and leaves nothing behind
+        step._runners().current()  # so that a missing or wrong derivative is reported here, and leaves nothing behind
         return step
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> StepResults:
-        """Take one step. If the loss, a gradient or a running moment is not finite, it stores nothing and raises."""
-        arrays = self._run(*self._runner(), feeds, on_device)
+        """Take one step. If the loss, a gradient or a new value is not finite, it stores nothing and raises."""
+        arrays = self._runners()(feeds, on_device)
         results = StepResults(zip([v._name for v in self._losses + self._outputs], arrays, strict=True))
         results.loss = sum(map(total, arrays[: len(self._losses)]))
         return results
-
-    def _run(self, runner: Runner, update: Update, feeds: Any, on_device: bool = False) -> list[NDArray]:
-        try:
-            return runner(feeds, on_device)
-        except IndexRangeError as error:
-            if error._reason != finiteness.MESSAGE:
-                raise
-        raise finiteness.diagnose(self._sd, update.watched, feeds, runner._next_key())
 
     @property
     def count(self) -> int:
@@ -166,11 +171,11 @@ class TrainStep:
 
     def explain(self, feeds: Any = None) -> str:
         """The kernels, buffers and memory for the shapes of `feeds`, or for those of the latest call."""
-        return self._runner()[0].explain(feeds)
+        return self._runners().current()[0].explain(feeds)
 
     def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
         """The time that each kernel takes. No stored value is changed."""
-        return self._runner()[0].profile(feeds, repeats)
+        return self._runners().current()[0].profile(feeds, repeats)
 
     def to_onnx(
         self, path: PathLike | None = None, opset: int | None = None, *, external_data: bool | None = None
@@ -178,29 +183,33 @@ class TrainStep:
         """The whole step as a `ModelProto`, also written to `path` if one is given.
 
         Each stored value `N` that it changes is an input, with its present value as initializer, and has an
-        output `N.next` to feed back. The step's own results come first.
+        output `N.next` to feed back. The step's own results come first. The last output, `<name>/skipped`, is true
+        if something was not finite, and then each `N.next` is the old value.
         """
         from anydiff.serialization.onnx_export import export_step  # slow to import
 
-        with self._sd._build_lock:
-            stored = build_update(self, checked=False).stored
-            return self._sd._on_host(export_step, self, stored, path, opset, external_data)
+        sd = self._sd
+        with sd._unlisted():
+            update = build_update(self, is_exact=True)
+            results = dict(
+                zip((v.name for v in self._losses + self._outputs), update.losses + self._outputs, strict=True)
+            )
+            stored = {old: sd.where(update.is_finite, new, old) for old, new in update.stored.items()}
+            return sd._on_host(export_step, self, results, stored, ~update.is_finite, path, opset, external_data)
 
     @property
     def _key_base(self) -> int:
         return key_base(self._sd.seed, f"step/{self.name}")
 
-    def _runner(self) -> tuple[Runner, Update]:
-        sd = self._sd
-        if self._built is None or self._built[0] != sd._revision():
-            update = build_update(self)
-            self._built = sd._revision(), self._runner_of(update, self._losses + self._outputs), update
-        return self._built[1:]
+    def _runners(self) -> Runners:
+        if self._built is None or self._built.revision != self._sd._revision():
+            self._built = Runners(self)
+        return self._built
 
-    def _runner_of(self, update: Update, results: list[Variable], key_offset: int = 0) -> Runner:
-        base, count = self._key_base + key_offset, stored_array(self._count)
-        stored = update.stored | {self._latest_loss: update.loss}
-        return Runner(self._sd, results, training=True, eager=True, updates=stored, next_key=lambda: base + int(count))
+    @property
+    def _own_states(self) -> list[Variable]:
+        kept = [self._count, self._rate, *self._group_rates.values(), self._totals]
+        return [state for own in self._moments.values() for state in own.values()] + [v for v in kept if v is not None]
 
     def _copy(self, sd: Graph, twin: Callable[[Variable], Variable]) -> TrainStep:
         def copied(value: Any) -> Any:
@@ -215,8 +224,15 @@ class TrainStep:
     def __deepcopy__(self, memo: dict[int, Any]) -> TrainStep:
         return deepcopy(self._sd, memo).steps[self.name]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _step_of, (self._sd, self.name)
+
     def __repr__(self) -> str:
         return f'<step "{self.name}" of {len(self._moments)} weights, {self.updater}>'
+
+
+def _step_of(sd: Graph, name: str) -> TrainStep:
+    return sd.steps[name]
 
 
 def total(loss: NDArray) -> float:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from anydiff._fields import make_plain
 from anydiff.ir import ArgumentError, Builder, Variable, dtypes, shapes
@@ -16,6 +17,14 @@ from anydiff.schedules import Schedule
 
 Moments = dict[str, Variable]
 
+_OTHERS_NAMES = {
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "beta1": "betas",
+    "beta2": "betas",
+    "b1": "betas",
+    "b2": "betas",
+}
 _OF_THE_WHOLE_STEP = ("clip_norm", "accumulate", "groups")
 
 
@@ -23,7 +32,7 @@ _OF_THE_WHOLE_STEP = ("clip_norm", "accumulate", "groups")
 class Updater(ABC):
     """The base of the updaters. `learning_rate` is a number or a schedule.
 
-    A step does the following, in order. It averages the gradients of `accumulate` calls. It limits each
+    A step does the following, in order. It takes the gradient of `accumulate` calls as one batch. It limits each
     element to `clip_value`, then scales all gradients together to a norm of at most `clip_norm`. It
     adds `weight_decay * weight + l1 * sign(weight)`. With `decoupled_weight_decay` it shrinks the
     weight by the share `learning_rate * weight_decay` instead of adding the first of those.
@@ -43,7 +52,13 @@ class Updater(ABC):
     accumulate: int = 1
     groups: Any = ()
 
-    _scalars: ClassVar[tuple[str, ...]] = ()  # like `_moments`, but one float64 number for each weight
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in settings.keys() - known:
+            ours = _OTHERS_NAMES.get(name)
+            advice = f"write {ours}=" if ours in known else f"it has: {', '.join(known)}"
+            raise ArgumentError(f"{cls.__name__} has no setting {name}=; {advice}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", _frozen_groups(self.groups))
@@ -66,14 +81,19 @@ class Updater(ABC):
     def _moments(self) -> tuple[str, ...]:
         """The names of the states that it keeps for each weight. They start as zeros."""
 
-    @abstractmethod
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
-        """What to subtract from the weight, and the new moments.
+    @property
+    def _scalars(self) -> tuple[str, ...]:
+        """Like `_moments`, but one float64 number each. "count" is given: the weight's updates, with this one."""
+        return ()
 
-        `rate` and `count`, the number of this update from 1, are float64 scalars.
-        """
+    @property
+    def _gain(self) -> float:
+        """The most that a change can be, over the rate and the largest gradient so far. See `finiteness.py`."""
+        return math.inf
+
+    @abstractmethod
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+        """What to subtract from the weight, and the new moments. `rate` is a float64 scalar."""
 
     @property
     def _base_rate(self) -> float:
@@ -96,28 +116,33 @@ class Updater(ABC):
             return dataclasses.replace(changed, learning_rate=self.learning_rate)  # the number is its base
         return changed
 
-    def _states(self, weight: Variable, accumulates: bool) -> dict[str, TensorType]:
-        """What a step keeps for the weight."""
-        arrays = (*self._moments, *["accumulated"] * accumulates)
+    def _states(self, weight: Variable, accumulators: int) -> dict[str, TensorType]:
+        """What a step keeps for the weight. Most changes are too small for a narrow float, so it has a wide master."""
+        arrays = (*self._moments, *accumulator_names(accumulators), *["master"] * dtypes.is_narrow(weight.dtype))
         kept = dict.fromkeys(arrays, TensorType(dtypes.widened(weight.dtype), weight.shape))
         return kept | dict.fromkeys(self._scalars, TensorType(dtypes.float64, ()))
 
     def _update(
-        self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable, count: Variable
+        self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable
     ) -> tuple[Variable, Moments]:
+        counted = {"count": moments["count"] + 1} if "count" in self._scalars else {}
         if self.l1:
             gradient = gradient + self.l1 * sd.math.sign(weight)
         if self.weight_decay and self.decoupled_weight_decay:
             weight = weight * (1 - rate * self.weight_decay).astype(weight.dtype)
         elif self.weight_decay:
             gradient = gradient + self.weight_decay * weight
-        change, moments = self._change(sd, gradient, moments, rate, count)
-        return weight - change, moments
+        change, moments = self._change(sd, gradient, moments | counted, rate)
+        return weight - change, moments | counted
 
     def __repr__(self) -> str:
         changed = [f.name for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default]
         settings = [repr(self.learning_rate), *(f"{name}={getattr(self, name)!r}" for name in changed)]
         return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def accumulator_names(count: int) -> list[str]:
+    return [f"accumulated_{number}" if number else "accumulated" for number in range(count)]
 
 
 def _base_of(rate: float | Schedule) -> float:

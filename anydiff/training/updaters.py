@@ -6,6 +6,7 @@ those of `torch.optim`, where it has the updater.
 
 from __future__ import annotations
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
@@ -29,6 +30,10 @@ __all__ = [
 
 def _is_decay(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < 1
+
+
+def _over(value: float, divisor: float) -> float:
+    return value / divisor if divisor > 0 else math.inf
 
 
 def _running_mean(old: Variable, value: Variable, decay: float) -> Variable:
@@ -58,14 +63,25 @@ class Sgd(Updater):
     def _moments(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
+    @property
+    def _scalars(self) -> tuple[str, ...]:
+        return ("count",) if self.momentum and self.dampening else ()
+
+    @property
+    def _gain(self) -> float:
+        return _over(2, 1 - self.momentum)
+
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+        new = {}
         if self.momentum:
-            share = sd.where(count > 1, sd.as_variable(1 - self.dampening, gradient.dtype), 1)
-            moments = {"velocity": self.momentum * moments["velocity"] + share * gradient}
-            gradient = gradient + self.momentum * moments["velocity"] if self.nesterov else moments["velocity"]
-        return rate.astype(gradient.dtype) * gradient, moments
+            damped = (
+                sd.where(moments["count"] > 1, (1 - self.dampening) * gradient, gradient)
+                if self.dampening
+                else gradient
+            )
+            new["velocity"] = self.momentum * moments["velocity"] + damped
+            gradient = gradient + self.momentum * new["velocity"] if self.nesterov else new["velocity"]
+        return rate.astype(gradient.dtype) * gradient, new
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,6 +109,14 @@ class _AdamFamily(Updater):
     def _moments(self) -> tuple[str, ...]:
         return "mean", "square"
 
+    @property
+    def _scalars(self) -> tuple[str, ...]:
+        return ("count",)
+
+    @property
+    def _gain(self) -> float:
+        return _over(2, (1 - self.betas[0]) * self.epsilon)
+
     def _averages(self, gradient: Variable, moments: Moments) -> Moments:
         return {
             "mean": _running_mean(moments["mean"], gradient, self.betas[0]),
@@ -112,10 +136,8 @@ class _AdamFamily(Updater):
 class Adam(_AdamFamily):
     """Adam (Kingma and Ba, 2015)."""
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
-        new = self._averages(gradient, moments)
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+        new, count = self._averages(gradient, moments), moments["count"]
         return self._quotient(new["mean"], self._root(sd, new["square"], count), rate, count), new
 
 
@@ -136,10 +158,8 @@ class AMSGrad(_AdamFamily):
     def _moments(self) -> tuple[str, ...]:
         return "mean", "square", "peak"
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
-        new = self._averages(gradient, moments)
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+        new, count = self._averages(gradient, moments), moments["count"]
         new["peak"] = sd.math.maximum(moments["peak"], new["square"])
         return self._quotient(new["mean"], self._root(sd, new["peak"], count), rate, count), new
 
@@ -154,12 +174,10 @@ class AdaMax(_AdamFamily):
     def _moments(self) -> tuple[str, ...]:
         return "mean", "peak"
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
         mean = _running_mean(moments["mean"], gradient, self.betas[0])
         peak = sd.math.maximum(self.betas[1] * moments["peak"], sd.math.abs(gradient) + self.epsilon)
-        return self._quotient(mean, peak, rate, count), {"mean": mean, "peak": peak}
+        return self._quotient(mean, peak, rate, moments["count"]), {"mean": mean, "peak": peak}
 
 
 @dataclass(frozen=True, repr=False)
@@ -169,15 +187,16 @@ class Nadam(_AdamFamily):
     learning_rate: float | Schedule = 2e-3
     momentum_decay: float = 4e-3
 
-    _scalars = ("correction",)  # one minus the product of the momenta so far, so that it starts as zero
+    @property
+    def _scalars(self) -> tuple[str, ...]:
+        return "count", "correction"  # one minus the product of the momenta so far, so that it starts as zero
 
     def __post_init__(self) -> None:
         super().__post_init__()
         shapes.require_range(self.momentum_decay, "momentum_decay", 0)
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+        count = moments["count"]
         now, ahead = (self.betas[0] * (1 - 0.5 * 0.96 ** (self.momentum_decay * n)) for n in (count, count + 1))
         product = (1 - moments["correction"]) * now
         new = self._averages(gradient, moments) | {"correction": 1 - product}
@@ -197,10 +216,8 @@ class AdaBelief(_AdamFamily):
     def _moments(self) -> tuple[str, ...]:
         return "mean", "variance"
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
-        mean = _running_mean(moments["mean"], gradient, self.betas[0])
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+        mean, count = _running_mean(moments["mean"], gradient, self.betas[0]), moments["count"]
         variance = _running_square(moments["variance"], gradient - mean, self.betas[1]) + self.epsilon
         return self._quotient(mean, self._root(sd, variance, count), rate, count), {"mean": mean, "variance": variance}
 
@@ -223,11 +240,17 @@ class AdaGrad(Updater):
     def _moments(self) -> tuple[str, ...]:
         return ("sum",)
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
+    @property
+    def _scalars(self) -> tuple[str, ...]:
+        return ("count",)
+
+    @property
+    def _gain(self) -> float:
+        return _over(1, self.epsilon)
+
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
         total = moments["sum"] + gradient * gradient
-        step_size = (rate / (1 + (count - 1) * self.lr_decay)).astype(gradient.dtype)
+        step_size = (rate / (1 + (moments["count"] - 1) * self.lr_decay)).astype(gradient.dtype)
         root = sd.math.sqrt(total + self.initial_accumulator_value) + self.epsilon
         return step_size * (gradient / root), {"sum": total}
 
@@ -249,9 +272,7 @@ class AdaDelta(Updater):
     def _moments(self) -> tuple[str, ...]:
         return "square", "change_square"
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
         square = _running_square(moments["square"], gradient, self.rho)
         change = sd.math.sqrt(moments["change_square"] + self.epsilon) / sd.math.sqrt(square + self.epsilon) * gradient
         new = {"square": square, "change_square": _running_square(moments["change_square"], change, self.rho)}
@@ -279,9 +300,11 @@ class RmsProp(Updater):
     def _moments(self) -> tuple[str, ...]:
         return (("mean", "variance") if self.centered else ("square",)) + (("velocity",) if self.momentum else ())
 
-    def _change(
-        self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable, count: Variable
-    ) -> tuple[Variable, Moments]:
+    @property
+    def _gain(self) -> float:
+        return _over(_over(1, self.epsilon), 1 - self.momentum)
+
+    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
         if self.centered:
             # This equals the running square less the squared mean, but rounding cannot make it negative.
             deviation = gradient - moments["mean"]

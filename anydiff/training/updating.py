@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from anydiff._substitution import substitute
@@ -13,94 +13,142 @@ from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ir.node import upstream
 from anydiff.schedules import Schedule
 from anydiff.training import finiteness
+from anydiff.training.accumulating import Accumulation, Values
 from anydiff.training.state_updates import add_updates
+from anydiff.training.terms import Analysis, Terms, added, is_empty
+from anydiff.training.updater import accumulator_names
 
 if TYPE_CHECKING:
     from anydiff.training.step import TrainStep
-
-Values = dict[Variable, Variable]
 
 _CLIP_EPSILON = 1e-6  # as in PyTorch
 
 
 class Update(NamedTuple):
     stored: Values  # each stored value's next one
+    is_finite: Variable  # if it holds, all of those are
     watched: dict[Variable, str]  # what must be finite, and what to call it
-    loss: Variable  # the sum of the losses, in float64
+    losses: list[Variable]  # the step's, with 0 for a mean of nothing
+    weight: Variable  # of the batch in a mean of losses, or NaN for its number of examples
 
 
-class Pass(NamedTuple):
-    """What the forward and backward passes give."""
-
-    losses: list[Variable]
-    gradients: Values
-    states: Values
-
-
-def build_update(
-    step: TrainStep,
-    *,
-    checked: bool = True,
-    losses: list[Variable] | None = None,
-    combine: Callable[[Pass], Pass] | None = None,
-) -> Update:
-    """`losses` replace the step's own, and `combine` merges this process's pass with those of the others."""
-    sd, losses = step._sd, losses or step._losses
+def build_update(step: TrainStep, *, is_exact: bool) -> Update:
+    """Unless `is_exact`, `is_finite` is cheaper to find, and is also false if a gradient is merely huge."""
+    sd = step._sd
     with sd._unlisted():
         weights = [weight for weight in step._moments if weight.kind == "variable"]  # some may be frozen by now
-        found, unreached = loss_gradients(sd, losses, weights)
+        analysis = Analysis(sd, step._losses, step._moments)
+        terms = analysis.terms(step._losses)
+        losses = [_without_empty_means(sd, loss, analysis.terms([loss])) for loss in step._losses]
+        is_idle = _is_idle(terms)
+        states: Values = {}
+        add_updates(sd, upstream(step._losses + step._outputs), states)
+        found, unreached = loss_gradients(sd, _to_differentiate(sd, step._losses, terms), weights)
         warn_of_unreached(unreached)
-        own = Pass(
-            losses, {w: sd.as_variable(g, dtypes.widened(w.dtype)) for w, g in zip(weights, found, strict=True)}, {}
-        )
-        add_updates(sd, upstream(step._losses + step._outputs), own.states)
-        watched = {loss: f'the loss "{mine.name}"' for loss, mine in zip(losses, step._losses, strict=True)}
-        watched |= {gradient: f'the gradient of "{weight.name}"' for weight, gradient in own.gradients.items()}
-        moving = [state for state in own.states if dtypes.is_float(state.dtype)]
-        watched |= {own.states[state]: f'the next value of "{state.name}"' for state in moving}
-        whole = combine(own) if combine else own
-        new = whole.states | {step._count: step._count + 1} | _new_weights(step, whole.gradients)
-        # Only narrow weights are checked: float16 ends at 65504, and a pass over wider ones would slow every step.
-        narrow = [weight for weight in weights if dtypes.is_narrow(weight.dtype)]
-        watched |= {new[weight]: f'the next value of "{weight.name}"' for weight in narrow}
-        if checked:
-            results = [*whole.losses, *whole.gradients.values(), *(new[stored] for stored in moving + narrow)]
-            new[step._count] += finiteness.zero_if_finite(sd, results)
+        own = {w: sd.as_variable(g, dtypes.widened(w.dtype)) for w, g in zip(weights, found, strict=True)}
+        gradients, accumulated, waits = _accumulated(step, own, analysis, terms, is_idle)
+        updated, scales = _updated(step, gradients)
+        new = {stored: _unless(sd, waits, stored, value) for stored, value in updated.items()} | accumulated
+        new |= {state: _unless(sd, is_idle, state, value) for state, value in states.items()}
+        new[step._count] = step._count + 1
         targets = [target for target in step._updates if target.kind != "constant"]
-        new |= zip(targets, substitute(sd, [step._updates[target] for target in targets], new), strict=True)
-        loss = functools.reduce(operator.add, (part.astype("float64").sum() for part in whole.losses))
-    return Update(new, watched, loss)
+        values = substitute(sd, [step._updates[target] for target in targets], new)
+        new |= {t: _unless(sd, is_idle, new.get(t, t), value) for t, value in zip(targets, values, strict=True)}
+
+        watched = {loss: f'the loss "{mine.name}"' for loss, mine in zip(losses, step._losses, strict=True)}
+        watched |= {gradient: f'the gradient of "{weight.name}"' for weight, gradient in gradients.items()}
+        floats = {stored: value for stored, value in new.items() if dtypes.is_float(stored.dtype)}
+        watched |= {value: f'the next value of "{stored.name}"' for stored, value in floats.items()}
+        if is_exact:
+            is_finite = finiteness.are_finite(sd, [*losses, *gradients.values()], floats)
+        else:
+            unbounded = {*states, *targets, *(weight for weight in weights if dtypes.is_narrow(weight.dtype))}
+            is_finite = finiteness.are_finite(sd, losses, {s: v for s, v in floats.items() if s in unbounded})
+            is_finite &= finiteness.are_moderate(sd, scales)
+        weight = sd.as_variable(terms.means[0].divisor if len(terms.means) == 1 else math.nan, dtypes.float64)
+        return Update(new, is_finite, watched, losses, _unless(sd, is_idle, 0, weight))
 
 
-def _new_weights(step: TrainStep, gradients: Values) -> Values:
+def _unless(sd: Builder, condition: Variable | None, kept: Variable | int, value: Variable) -> Variable:
+    return value if condition is None else sd.where(condition, kept, value)
+
+
+def _is_idle(terms: Terms) -> Variable | None:
+    """Whether the batch counts for nothing, as when all of its labels are ignored. None if it cannot."""
+    if not terms.means or not all(mean.counts for mean in terms.means):
+        return None
+    is_only_means = terms.summed is None and terms.function is None
+    return functools.reduce(operator.and_, map(is_empty, terms.means)) if is_only_means else None
+
+
+def _safe_terms(sd: Builder, terms: Terms) -> list[Variable]:
+    means = [sd.where(is_empty(mean), 0, mean.term) if mean.counts else mean.term for mean in terms.means]
+    return means + [term for term in (terms.summed, terms.function, terms.fixed) if term is not None]
+
+
+def _to_differentiate(sd: Builder, losses: list[Variable], terms: Terms) -> list[Variable]:
+    """A lone mean needs no guard, since nothing is stored when it is empty."""
+    needs_guards = any(mean.counts for mean in terms.means) and (len(terms.means) > 1 or _is_idle(terms) is None)
+    return _safe_terms(sd, terms) if needs_guards else losses
+
+
+def _without_empty_means(sd: Builder, loss: Variable, terms: Terms) -> Variable:
+    emptied = [is_empty(mean) for mean in terms.means if mean.counts]
+    if not emptied:
+        return loss
+    rest = sd.as_variable(added(_safe_terms(sd, terms)) / loss.size, loss.dtype)  # type: ignore[operator]
+    return sd.where(functools.reduce(operator.or_, emptied), rest, loss)
+
+
+def _accumulated(
+    step: TrainStep, own: Values, analysis: Analysis, terms: Terms, is_idle: Variable | None
+) -> tuple[Values, Values, Variable | None]:
+    """The gradients to apply, the new values of what accumulates them, and whether no update is due."""
     sd, calls = step._sd, step.updater.accumulate
     if calls == 1:
-        return _updated(step, gradients, step._count)
-    is_due = (step._count + 1) % calls == 0
-    sums = {weight: step._moments[weight]["accumulated"] + gradient for weight, gradient in gradients.items()}
-    updated = _updated(step, {weight: total / calls for weight, total in sums.items()}, step._count // calls)
-    new = {stored: sd.where(is_due, value, stored) for stored, value in updated.items()}
-    return new | {step._moments[weight]["accumulated"]: sd.where(is_due, 0, total) for weight, total in sums.items()}
+        return {weight: _unless(sd, is_idle, 0, gradient) for weight, gradient in own.items()}, {}, is_idle
+    waits = is_early = (step._count + 1) % calls != 0
+    if step._totals is None:
+        totals = {weight: step._moments[weight]["accumulated"] for weight in own}
+        stored = {total: total + _unless(sd, is_idle, 0, own[weight]) for weight, total in totals.items()}
+        gradients = {weight: stored[total] / calls for weight, total in totals.items()}
+    else:
+        accumulation = Accumulation(sd, analysis, terms, calls)
+        names = accumulator_names(accumulation.accumulators)
+        accumulators = {weight: [step._moments[weight][name] for name in names] for weight in own}
+        gradients, stored, whole = accumulation.gradients(accumulators, step._totals)
+        if is_idle is not None:
+            waits |= functools.reduce(operator.and_, (total == 0 for total in whole.values()))
+    return gradients, {state: sd.where(is_early, value, 0) for state, value in stored.items()}, waits
 
 
-def _updated(step: TrainStep, gradients: Values, updates_done: Variable) -> Values:
-    sd, done = step._sd, updates_done.astype("float64")
+def _updated(step: TrainStep, gradients: Values) -> tuple[Values, list[finiteness.Scale]]:
+    sd, calls = step._sd, step.updater.accumulate
+    done = (step._count // calls if calls > 1 else step._count).astype("float64")
     updaters = {weight: step.updater._of_groups(step._groups[weight]) for weight in gradients}
-    for weight, limit in ((weight, updater.clip_value) for weight, updater in updaters.items()):
-        gradients = gradients if limit is None else gradients | {weight: sd.math.clip(gradients[weight], -limit, limit)}
-    if step.updater.clip_norm is not None and gradients:
-        gradients = _within_norm(sd, gradients, step.updater.clip_norm)
-    new: Values = {}
+    clipped = {
+        weight: gradients[weight]
+        if u.clip_value is None
+        else sd.math.clip(gradients[weight], -u.clip_value, u.clip_value)
+        for weight, u in updaters.items()
+    }
+    if step.updater.clip_norm is not None and clipped:
+        clipped = _within_norm(sd, clipped, step.updater.clip_norm)
+    new, scales, rates = Values(), [], dict[tuple[Variable, object], Variable]()
     for weight, updater in updaters.items():
         own = [step._group_rates[group] for group in step._groups[weight] if group in step._group_rates]
         base, schedule, old = (own or [step._rate])[-1], updater.learning_rate, step._moments[weight]
-        rate = schedule._rate(sd, base, done) if isinstance(schedule, Schedule) else base
-        wide = sd.as_variable(weight, gradients[weight].dtype)
+        if (base, schedule) not in rates:
+            rates[base, schedule] = schedule._rate(sd, base, done) if isinstance(schedule, Schedule) else base
         with sd._setting("_serving", weight):
-            value, moments = updater._update(sd, wide, gradients[weight], old, rate, done + 1)
+            wide = sd.as_variable(weight, gradients[weight].dtype)
+            if "master" in old:  # it is out of date if something else has changed the weight
+                wide = sd.where(old["master"].astype(weight.dtype) == weight, old["master"], wide)
+            value, moments = updater._update(sd, wide, clipped[weight], old, rates[base, schedule])
             new[weight] = sd.as_variable(value, weight.dtype)
-        new.update((old[name], moment) for name, moment in moments.items())
-    return new
+        new.update((old[name], moment) for name, moment in (moments | {"master": value}).items() if name in old)
+        scales.append(finiteness.Scale(updater, wide, gradients[weight], rates[base, schedule]))
+    return new, scales
 
 
 def _within_norm(sd: Builder, gradients: Values, limit: float) -> Values:

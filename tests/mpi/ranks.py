@@ -6,9 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 
 import anydiff as ad
+from anydiff._running import program_for
+from anydiff.training.batch_dims import BatchDims
+from anydiff.training.completing import Sharing, complete
+from anydiff.training.distributed import _all_reduce_op
+from tests.training.losses_in_parts import COUPLED, MIXING, SEPARABLE, graph
+from tests.training.losses_in_parts import DATA as BATCH
 
 RANK = MPI.COMM_WORLD.rank
 X = np.random.default_rng(0).standard_normal((23, 3))
@@ -62,8 +69,6 @@ def _nccl_over_mpi(device, real):
 
 def on_gpus(folder):
     """The stand-in has two."""
-    import pytest
-
     from tests.cuda.double import install
 
     device = install(folder, pytest.MonkeyPatch())
@@ -130,7 +135,7 @@ def freezing(folder):
             run.sd.state("only_here", run.sd["v"].value)
 
     sd = regression("sum")
-    sd.fit(DATA, ad.Sgd(0.01), epochs=3, listeners=[freeze], distributed=True, reduction="sum")
+    sd.fit(DATA, ad.Sgd(0.01), epochs=3, listeners=[freeze], distributed=True)
     record(sd, folder, frozen=sd["v"].value)
 
 
@@ -138,10 +143,85 @@ def other_data(folder):
     regression().fit({name: array[RANK:] for name, array in DATA.items()}, ad.Sgd(0.1), distributed=True)
 
 
-def mixed_loss(folder):
-    sd = regression("sum")
-    sd.set_loss_variables(sum(sd.loss_variables))
-    sd.fit(DATA, ad.Sgd(0.1), distributed=True)
+def like_one_process(folder):
+    """Batches of 5, 5 and 1, so that some ranks get no example. Rank 0 also trains alone."""
+    for name, calls in [*((name, 1) for name in SEPARABLE | COUPLED), ("two means and a penalty", 3), ("root", 3)]:
+        for executor in ["numpy", "native"] if name in ("slope of batch norm", "normalised in a scan") else ["numpy"]:
+            ours, alone, options = graph(name, executor), graph(name), {"batch_size": 5, "epochs": 2}
+            history = ours.fit(BATCH, ad.Sgd(0.05, accumulate=calls), distributed=True, **options)
+            expected = alone.fit(BATCH, ad.Sgd(0.05, accumulate=calls), **options)
+            np.testing.assert_allclose(history.loss, expected.loss, rtol=1e-9, err_msg=name)
+            for variable in alone.variables("variable") + alone.variables("state"):
+                np.testing.assert_allclose(ours[variable.name].value, variable.value, 1e-9, 1e-12, err_msg=name)
+    for name in MIXING if RANK == 0 else ():
+        sd, program = graph(name), program_for(graph(name).loss_variables, True)[0]
+        with pytest.raises(ad.ArgumentError, match="mixes the batch's examples"):
+            complete(Sharing(sd, BatchDims.of(sd.inputs), _all_reduce_op(None), 0, 2, None), program)
+    record(ours, folder)
+
+
+def by_hand(folder):
+    results = {}
+    for name, labels, weights in [
+        ("rows", [[0] * 9, [1] + [-100] * 8], None),
+        ("classes", [[0], [0], [0], [1]], [1, 9]),
+    ]:
+        sd = ad.Graph(0)
+        targets = sd.placeholder("labels", ("batch", None), "int64")
+        scores = sd.broadcast_to(sd.var("w", [0, 0]), (*targets.shape, 2))
+        sd.set_loss_variables(sd.loss.sparse_softmax_cross_entropy(scores, targets, weights=weights, axis=-1))
+        sd.fit({"labels": labels}, ad.Sgd(1), distributed=True)
+        results[name] = sd["w"].value
+    sd = ad.Graph(0)
+    moments = sd.state("mean", [0.0]), sd.state("variance", [1.0])
+    sd.set_loss_variables(sd.nn.batch_norm(sd.placeholder("x", ("batch", 1)), *moments, sd.var("w", [1]), momentum=1))
+    sd.fit({"x": [[0], [2], [10], [12]]}, ad.Sgd(1), distributed=True)
+    record(sd, folder, **results)
+
+
+def kernel_loss(folder):
+    declared = {"dtypes": {"T": ad.FLOATS}}
+
+    @ad.kernel_op(inputs={"x": "T", "dy": "T"}, outputs={"dx": "T"}, shapes=lambda x, dy: [x], **declared)
+    def slope(xp, x, dy):
+        return 2 * x * dy / len(x)
+
+    @ad.kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, shapes=lambda x: [()], **declared)
+    def mean_square(xp, x):
+        return (x**2).mean()
+
+    @ad.derivative(mean_square, inputs={"x": "T", "dy": "T"}, outputs={"dx": "T"})
+    def mean_square_bp(sd, x, dy):
+        return slope(x, dy)
+
+    sd = ad.Graph(0, dtype="float64")
+    sd.set_loss_variables(mean_square(sd.var("w", 0) - sd.placeholder("x", ("batch",))))
+    history = sd.fit({"x": [1, 2, 6]}, ad.Sgd(1), distributed=True, reduction="mean")
+    record(sd, folder, loss=history.loss)
+
+
+def mixing(folder):
+    graph("pairs").fit(BATCH, ad.Sgd(1), distributed=True)
+
+
+def only_first_listens(folder):
+    def stop(run):
+        if run.epoch == 2:
+            run.stop()
+
+    sd, best = regression(), ad.Checkpoint(folder / "best", monitor="validation_loss")
+    options = {"listeners": [stop, best, ad.EarlyStopping(restore_best=True)], "validation": DATA} if RANK == 0 else {}
+    histories = [sd.fit(DATA, ad.Sgd(0.01), epochs=3, distributed=True, **options) for _ in range(2)]
+    np.savez(folder / f"{RANK}.npz", w=sd["w"].value, epochs=[len(history.validation_loss) for history in histories])
+
+
+def other_epochs(folder):
+    regression().fit(DATA, ad.Sgd(0.1), epochs=1 + RANK, distributed=True)
+
+
+def failing_first(folder):
+    assert RANK == 0, "rank 1 trips at once"
+    regression().fit(DATA, ad.Sgd(0.1), distributed=True)
 
 
 def not_finite(folder):
@@ -155,3 +235,4 @@ def not_finite(folder):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](Path(sys.argv[2]))
+    (Path(sys.argv[2]) / f"{RANK} went on").touch()

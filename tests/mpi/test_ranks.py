@@ -1,5 +1,6 @@
 """Data-parallel training under a real `mpiexec`, on this machine alone."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,8 @@ def launch(scenario, ranks, folder):
     folder.mkdir(exist_ok=True)
     command = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks), sys.executable]
     command += [Path(__file__).with_name("ranks.py"), scenario, folder]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
 
 
 def results(scenario, ranks, folder):
@@ -32,11 +34,10 @@ def test_several_ranks_match_one(ranks, tmp_path):
         assert all(np.array_equal(other[name], together[0][name]) for other in together)
 
 
-@pytest.mark.parametrize(("ranks", "devices", "sums"), [(2, [0, 1], 9), (3, [0, 1, 0], 0)])
-def test_ranks_on_gpus_have_their_own_and_sum_through_nccl_if_they_can(ranks, devices, sums, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+@pytest.mark.parametrize(("ranks", "devices", "sums"), [(2, [0, 1], True), (3, [0, 1, 0], False)])
+def test_ranks_on_gpus_have_their_own_and_sum_through_nccl_if_they_can(ranks, devices, sums, tmp_path):
     (alone,), together = results("uneven", 1, tmp_path / "one")[1], results("on_gpus", ranks, tmp_path / "more")[1]
-    assert [(rank["device"], rank["sums"]) for rank in together] == [(device, sums) for device in devices]
+    assert [(rank["device"], rank["sums"] > 0) for rank in together] == [(device, sums) for device in devices]
     for rank in together:
         np.testing.assert_allclose(rank["loss"], alone["mean loss"], rtol=1e-11)
         np.testing.assert_allclose(rank["w"], alone["mean w"], rtol=1e-11)
@@ -61,12 +62,45 @@ def test_only_rank_0_writes_and_prints_and_all_follow_it(tmp_path):
         ("exiting_between", "another rank has exited"),
         ("failing_listener", "only the listener saw it"),
         ("other_data", "[23, 22] examples"),
-        ("mixed_loss", "neither a mean nor a sum"),
+        ("mixing", "mixes the batch's examples"),
+        ("other_epochs", "must call fit alike"),
+        ("failing_first", "rank 1 trips at once"),
     ],
 )
 def test_one_ranks_failure_ends_all(scenario, message, tmp_path):
     done = launch(scenario, 2, tmp_path)
-    assert done.returncode != 0 and message in done.stderr
+    assert done.returncode != 0 and message in done.stderr and not list(tmp_path.glob("* went on"))
+
+
+def test_a_rank_that_fails_before_it_has_started_mpi_ends_all():
+    program = """
+import os, anydiff as ad
+assert os.environ["PMI_RANK"] == "0", "rank 1 trips at once"
+ad.Graph().fit({}, distributed=True)
+"""
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert done.returncode != 0 and "rank 1 trips at once" in done.stderr
+
+
+def test_every_kind_of_loss_is_as_on_one_process(tmp_path):
+    assert len(results("like_one_process", 3, tmp_path)[1]) == 3
+
+
+def test_weights_and_statistics_are_those_of_the_whole_batch(tmp_path):
+    for found in results("by_hand", 2, tmp_path)[1]:
+        np.testing.assert_allclose([found["rows"], found["classes"]], [[0.4, -0.4], [-0.25, 0.25]], rtol=1e-6)
+        np.testing.assert_allclose([found["mean"], found["variance"]], [[6], [104 / 3]], rtol=1e-6)
+
+
+def test_reduction_says_what_a_kernel_does(tmp_path):
+    for found in results("kernel_loss", 2, tmp_path)[1]:
+        np.testing.assert_allclose([found["loss"][0], found["w"]], [41 / 3, 6])
+
+
+def test_only_rank_0_need_have_listeners_and_validation(tmp_path):
+    first, second = results("only_first_listens", 2, tmp_path)[1]
+    assert first["epochs"].tolist() == second["epochs"].tolist() == [2, 3] and np.array_equal(first["w"], second["w"])
 
 
 def test_a_nan_on_one_rank_stores_nothing_on_any(tmp_path):

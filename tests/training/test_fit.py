@@ -1,4 +1,3 @@
-import gc
 import io
 import signal
 import subprocess
@@ -207,15 +206,15 @@ classifier(ad.Graph(0, "numpy")).fit(DATA, ad.Adam(0.01), epochs=3, batch_size=8
 def test_ctrl_c_leaves_the_last_whole_step(sd):
     straight = classifier(sd).copy()
     sd.fit(DATA, ad.Adam(0.01), batch_size=8)
-    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    gc.disable()  # Python drops an interrupt that comes during one of the collector's callbacks
+    before = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    ignoring = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         for delay in np.linspace(0.002, 0.02, 12):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 sd.fit(DATA, epochs=10**4, batch_size=8)
     finally:
-        gc.enable()
+        signal.signal(signal.SIGINT, ignoring)
         signal.signal(signal.SIGALRM, before)
     sd.fit(DATA, batch_size=8)
     straight.fit(DATA, ad.Adam(0.01), epochs=sd.steps["fit"].epoch, batch_size=8)

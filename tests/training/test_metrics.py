@@ -25,8 +25,8 @@ def score(kind, predictions, labels, batch=37, **options):
     return accumulator.result()
 
 
-def classify(*arguments, **options):
-    return score("classification", *arguments, **options)
+def classify(*arguments, natural_threshold=0, **options):
+    return score("classification", *arguments, natural_threshold=natural_threshold, **options)
 
 
 def regress(*arguments, **options):
@@ -57,7 +57,7 @@ def test_scores_for_each_class(predictions, labels):
 )
 @pytest.mark.parametrize("labels", [BITS, BITS[:, None] * 1.0, BITS > 0, np.eye(2)[BITS]])
 def test_two_classes(predictions, labels):
-    result = classify(predictions, labels)
+    result = classify(predictions, labels, natural_threshold=0.5 * (predictions.min() > 0))
     check_classes(result, BITS, SCORES > 0, 2)
     assert_allclose(result.auroc, oracle.roc_auc_score(BITS, SCORES), rtol=1e-14)
 
@@ -69,11 +69,30 @@ def test_predicted_classes(shape):
     assert np.isnan(result.auroc)
 
 
-def test_the_whole_set_settles_the_threshold():
-    for scores in [0.2, 0.4, 0.9, -3.0], [-3.0, 0.2, 0.4, 0.9]:
-        result = classify(scores, np.array(scores) > 0, batch=1)
-        assert (result.threshold, result.accuracy) == (0, 1)
-    assert classify([0.0, 0.5, 1.0], [0, 0, 1]).accuracy == 1
+@pytest.mark.parametrize(
+    ("predictions", "loss", "threshold"),
+    [
+        (lambda sd, x: x * 1, lambda sd, y: sd.loss.sigmoid_cross_entropy(y.flatten(), y.flatten()), 0),
+        (lambda sd, x: x * 1, lambda sd, y: sd.loss.log_loss(sd.nn.sigmoid(y), y), 0),
+        (lambda sd, x: x * 1, lambda sd, y: sd.loss.log_loss(y, y), 0.5),
+        (lambda sd, x: sd.nn.sigmoid(sd.math.log(x / (1 - x))).reshape(-1, 1), lambda sd, y: y.sum(), 0.5),
+        (lambda sd, x: sd.nn.softmax(sd.math.log(sd.stack([1 - x, x], 1)))[:, 1], lambda sd, y: y.sum(), 0.5),
+        (lambda sd, x: x * 1, lambda sd, y: sd.loss.mean_squared_error(y, y), None),
+    ],
+)
+def test_the_graph_settles_the_threshold(predictions, loss, threshold):
+    sd, data = ad.Graph(0, "numpy"), {"x": [0.2, 0.3, 0.4, 0.9], "labels": [1, 1, 1, 1]}
+    sd.outputs = [predictions(sd, sd.placeholder("x", ("batch",)))]
+    loss(sd, sd.outputs[0])
+    assert sd.evaluate(data, threshold=0.35).accuracy == 0.5
+    if threshold is None:
+        with pytest.raises(ad.ArgumentError, match="probabilities or logits; pass threshold="):
+            sd.evaluate(data)
+    else:
+        assert (sd.evaluate(data).threshold, sd.evaluate(data).accuracy) == (threshold, 0.25 if threshold else 1)
+
+
+def test_a_threshold_that_is_given_wins():
     check_classes(classify(SCORES, BITS, threshold=0.5), BITS, SCORES > 0.5, 2)
 
 
@@ -114,7 +133,7 @@ def test_narrow_probabilities_are_still_probabilities(dtype):
 
 
 def test_a_buffer_may_be_used_again():
-    accumulator, scores, labels = scorer("classification"), np.array([0.1]), np.array([0])
+    accumulator, scores, labels = scorer("classification", threshold=0.5), np.array([0.1]), np.array([0])
     accumulator.add(scores, labels)
     scores[0], labels[0] = 0.9, 1
     accumulator.add(scores, labels)
@@ -172,7 +191,7 @@ def test_regression_at_its_edges():
 
 
 def test_reports():
-    result = dataclasses.replace(classify([0.1, 0.7, 0.6, 0.9], [0, 0, 1, 1]), loss=0.25)
+    result = dataclasses.replace(classify([0.1, 0.7, 0.6, 0.9], [0, 0, 1, 1], threshold=0.5), loss=0.25)
     expected = {"loss": 0.25, "accuracy": 0.75, "precision": 2 / 3, "recall": 1, "f1": 0.8, "auroc": 0.75}
     assert result.scalars() == expected
     assert str(result).splitlines() == [

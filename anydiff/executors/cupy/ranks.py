@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from anydiff.executors.cupy.device import cupy
-from anydiff.ir import dtypes
 
 _communicators: dict[Any, Any] = {}  # by their members, since making one takes seconds
 
@@ -41,7 +40,7 @@ def nccl_sum(mpi: Any, comm: Any) -> Callable[[Any], Any] | None:
 
     def summed(array: Any) -> Any:
         result, stream = array.copy(), cupy().cuda.get_current_stream()
-        type_ = nccl.NCCL_FLOAT64 if array.dtype == dtypes.float64 else nccl.NCCL_FLOAT32
+        type_ = getattr(nccl, f"NCCL_{array.dtype.name.upper()}")
         _communicators[members].allReduce(
             result.data.ptr, result.data.ptr, result.size, type_, nccl.NCCL_SUM, stream.ptr
         )

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from anydiff.executors.planner.memory import ALIGNMENT
 from anydiff.executors.planner.report import kernel_time, report
 from anydiff.executors.program import Bindings
 from anydiff.executors.stages import Backend
+from anydiff.ir import interrupts
 
 _MAX_PLANS = 32
 _PACK_BYTES = 16
@@ -66,7 +65,7 @@ class _Specialized:
         if self._may_have_failed:
             launcher.clear_status()
         self._may_have_failed = True
-        with _whole(bool(self._job.updated)):
+        with interrupts.held() if self._job.updated else nullcontext():  # or half a step would be stored
             launcher.run(spent)
         self._cp.cuda.get_current_stream().synchronize()
         if ("status", 0) in self._posted:
@@ -77,25 +76,6 @@ class _Specialized:
     def _on_host(self, index: int, array: Any) -> Any:
         posted = self._posted.get(("output", index))
         return array.get() if posted is None else posted.reshape(array.shape).copy()
-
-
-@contextmanager
-def _whole(stores: bool) -> Iterator[None]:
-    """Hold a first Ctrl-C until the step's launches are all queued. A second ends a loop that never would."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not stores or not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def hold(*details: Any) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        if signal.signal(signal.SIGINT, signal.default_int_handler) is not hold:
-            raise KeyboardInterrupt
 
 
 class Compiled:

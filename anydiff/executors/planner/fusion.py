@@ -8,6 +8,7 @@ A root is written to memory only if something outside its kernel reads it.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
@@ -103,12 +104,21 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
     return roots
 
 
+def _calls_python(tensor: Tensor) -> bool:
+    blocks = [tensor.body, tensor.test] if isinstance(tensor, t.Repeat) else getattr(tensor, "blocks", ())
+    inside = (inner for block in blocks if block is not None for inner in t.reachable(block)[0])
+    return isinstance(tensor, t.HostCall) or any(map(_calls_python, inside))
+
+
 class _Scheduler:
     """Runs first whatever cannot be fused, or is small, so that large kernels find as much ready as possible."""
 
     def __init__(self, roots: dict[Tensor, _Expression], late: Container[Tensor]) -> None:
         self._roots, self._late = roots, late
         self._waiting = {root: {need for need in own.near | own.far if need in roots} for root, own in roots.items()}
+        # Python is called in the program's order at every size, or ranks that exchange arrays would not meet.
+        for earlier, later in itertools.pairwise(filter(_calls_python, roots)):
+            self._waiting[later].add(earlier)
         self._risks = {root for root in roots if isinstance(root, t.RangeCheck | t.HostCall)}
         self._dependents: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._readers: dict[View, dict[Tensor, None]] = defaultdict(dict)

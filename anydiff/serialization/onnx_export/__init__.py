@@ -51,17 +51,17 @@ def export_graph(
 
 def export_step(
     step: TrainStep,
+    results: Mapping[str, Variable],
     stored: Mapping[Variable, Variable],
+    skipped: Variable,
     path: PathLike | None,
     opset: int | None,
     external_data: bool | None,
 ) -> ModelProto:
-    results = {result.name: result for result in step._losses + step._outputs}
-    for variable, new in stored.items():
-        if f"{variable.name}.next" in step._sd:
-            raise ArgumentError(f'the name "{variable.name}.next" is needed for an output; rename that variable')
-        results[f"{variable.name}.next"] = new
-    export = Export(step._sd, results, opset, True, list(stored), (step._key_base, step._count))
+    more = {f"{variable.name}.next": new for variable, new in stored.items()} | {f"{step.name}/skipped": skipped}
+    for name in filter(step._sd.__contains__, more):
+        raise ArgumentError(f'the name "{name}" is needed for an output; rename that variable')
+    export = Export(step._sd, {**results, **more}, opset, True, list(stored), (step._key_base, step._count))
     return export.finish(path, external_data)
 
 
@@ -120,7 +120,10 @@ class Export:
         )
         wires: dict[Value, Wire] = {}
         program = prune(Program(whole.inputs, whole.steps, whole.outputs[: len(ends)]))
-        made = write_program(onnx, program, [self._leaves[leaf] for leaf in leaves], wires)
+        inputs = [self._leaves[leaf] for leaf in leaves]
+        if fed_back:  # runtimes do not compare two inputs' sizes, and a step would train on a broadcast of them
+            inputs = [sizes.ensured(onnx, wire, wire.shape, sizes.not_supplied_by(onnx, wire)) for wire in inputs]
+        made = write_program(onnx, program, inputs, wires)
         outputs = [
             self._output(name, Wire(y.number, *v._type)) for (name, v), y in zip(results.items(), made, strict=True)
         ]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anydiff.ir import Dim, dims
+from anydiff.ir import Dim, Shape, dims
 from anydiff.ir.dims import Formula, Symbol, Symbolic
 from anydiff.ir.errors import FeedError
 
@@ -23,6 +23,23 @@ def offer(onnx: Writer, wire: Wire, symbols: Container[Symbol]) -> None:
         symbol = size.symbol if isinstance(size, Dim) else None
         if symbol is not None and symbol in symbols and (symbol.from_data or symbol not in onnx._size_sources):
             onnx._size_sources[symbol] = wire, axis
+
+
+def not_supplied_by(onnx: Writer, wire: Wire) -> list[int]:
+    """The axes whose sizes are taken from another wire, or from another of its axes."""
+    dims_ = ((axis, size) for axis, size in enumerate(wire.shape) if isinstance(size, Dim))
+    return [axis for axis, size in dims_ if size.symbol is None or onnx._size_sources[size.symbol] != (wire, axis)]
+
+
+def ensured(onnx: Writer, x: Wire, shape: Shape, axes: Sequence[int]) -> Any:
+    """`x`, or a failure of the run unless it has those sizes on `axes`. ONNX has no assertion, but `Gather` fails."""
+    if not axes:
+        return x
+    actual = onnx.op("Shape", x)
+    fits = (onnx.op("Equal", onnx.op("Gather", actual, axis), onnx.constant(shape[axis], "int64")) for axis in axes)
+    misfit = onnx.cast(onnx.op("Not", functools.reduce(functools.partial(onnx.op, "And"), fits)), "int64")
+    checked = onnx.op("Reshape", x, onnx.op("Add", actual, onnx.op("Gather", onnx.constant([0], "int64"), misfit)))
+    return type(x)(checked.number, x.dtype, shape)
 
 
 def scalar(onnx: Writer, value: Symbolic) -> Wire:

@@ -28,15 +28,19 @@ _MOST_RANK = 64
 
 
 def save(sd: Graph, path: PathLike) -> None:
+    with replacing(path) as file:
+        write(sd, file)
+
+
+def write(sd: Graph, file: BinaryIO) -> None:
     writer = GraphWriter(sd)
     for tensor, array in zip(writer.message.tensors, writer.arrays, strict=True):
         tensor.checksum = zlib.crc32(raw_bytes(array))
     graph = writer.message.SerializeToString(deterministic=True)
-    with replacing(path) as file:
-        file.write(MAGIC + _HEADER.pack(_VERSION_TAG, schema.VERSION, _CHECKSUM_TAG, zlib.crc32(graph)))
-        _write_field(file, _GRAPH_TAG, memoryview(graph))
-        for array in writer.arrays:
-            _write_field(file, _DATA_TAG, raw_bytes(array))
+    file.write(MAGIC + _HEADER.pack(_VERSION_TAG, schema.VERSION, _CHECKSUM_TAG, zlib.crc32(graph)))
+    _write_field(file, _GRAPH_TAG, memoryview(graph))
+    for array in writer.arrays:
+        _write_field(file, _DATA_TAG, raw_bytes(array))
 
 
 def _write_field(file: BinaryIO, tag: int, data: memoryview) -> None:
@@ -50,17 +54,19 @@ def _write_field(file: BinaryIO, tag: int, data: memoryview) -> None:
 
 def load(path: PathLike, executor: str) -> Graph:
     with naming(path), open_to_read(path) as file:
-        checksum = _read_header(file)
-        data = file.read(_field_size(file, _GRAPH_TAG, "its graph"))
-        if zlib.crc32(data) != checksum:
-            raise FormatError("it is corrupt: its graph does not match its checksum")
-        message = parse_graph(data)
-        arrays = [
-            _read_tensor(file, tensor, _TensorName(message, place)) for place, tensor in enumerate(message.tensors)
-        ]
-        if file.read(1):
-            raise FormatError("it is corrupt: there are bytes after its last tensor")
-        return read_graph(message, arrays, executor)
+        return read(file, executor)
+
+
+def read(file: BinaryIO, executor: str) -> Graph:
+    version, checksum = _read_header(file)
+    data = file.read(_field_size(file, _GRAPH_TAG, "its graph"))
+    if zlib.crc32(data) != checksum:
+        raise FormatError("it is corrupt: its graph does not match its checksum")
+    message = parse_graph(data)
+    arrays = [_read_tensor(file, tensor, _TensorName(message, place)) for place, tensor in enumerate(message.tensors)]
+    if file.read(1):
+        raise FormatError("it is corrupt: there are bytes after its last tensor")
+    return read_graph(message, arrays, executor, version)
 
 
 def parse_graph(data: bytes) -> Any:
@@ -70,7 +76,7 @@ def parse_graph(data: bytes) -> Any:
         raise FormatError("it is corrupt: its graph cannot be parsed") from None
 
 
-def _read_header(file: BinaryIO) -> int:
+def _read_header(file: BinaryIO) -> tuple[int, int]:
     head = file.read(len(MAGIC) + _HEADER.size)
     if not head.startswith(MAGIC) and not MAGIC.startswith(head):
         hint = "; it looks like ONNX, which ad.from_onnx opens" if head[:1] == b"\x08" else ""
@@ -82,7 +88,7 @@ def _read_header(file: BinaryIO) -> int:
         raise FormatError(f"it is too new: its format version is {version}, and this release reads {schema.VERSION}")
     if (version_tag, checksum_tag) != (_VERSION_TAG, _CHECKSUM_TAG) or not version:
         raise FormatError("it is corrupt: its header is damaged")
-    return int(checksum)
+    return version, checksum
 
 
 def _field_size(file: BinaryIO, tag: int, what: object) -> int:
@@ -97,7 +103,8 @@ def _field_size(file: BinaryIO, tag: int, what: object) -> int:
             break
     if found[0] != tag:
         raise FormatError(f"it is corrupt: {what} is not where it should be")
-    left = os.fstat(file.fileno()).st_size - file.tell()
+    here = file.tell()
+    left = file.seek(0, os.SEEK_END) - file.seek(here)
     if size > left:
         raise FormatError(f"it is truncated or corrupt: {what} claims {size:,} bytes, but only {left:,} are left")
     return size

@@ -20,6 +20,7 @@ from anydiff.ir.source import Source
 from anydiff.ir.types import TensorType
 from anydiff.ir.verifier import verify_types
 from anydiff.serialization.saving import schema, user_ops
+from anydiff.serialization.saving.migrating import add_moments_of_version_2
 from anydiff.serialization.saving.schema import decoded
 from anydiff.serialization.saving.values import read_symbols, read_values
 from anydiff.training.step import Place, TrainStep
@@ -29,11 +30,11 @@ MOST_NESTING = 100  # of bodies
 _MOST_PRIMITIVES = 10**9  # once the bodies are inlined
 
 
-def read_graph(message: Any, arrays: Sequence[NDArray], executor: str) -> Graph:
+def read_graph(message: Any, arrays: Sequence[NDArray], executor: str, version: int = schema.VERSION) -> Graph:
     """`arrays` are the values of the message's tensors. The graph takes them over."""
     sd = Graph(0, executor)
     try:
-        _Reader(sd, message, arrays).read()
+        _Reader(sd, message, arrays).read(version)
     except (FormatError, UnsupportedOpError):
         raise
     except (Error, ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -60,13 +61,15 @@ class _Reader:
         self._literals: dict[int, Variable] = {}
         self._taken: set[int] = set()
 
-    def read(self) -> None:
+    def read(self, version: int) -> None:
         sd, message = self._sd, self._message
         sd._seed, sd._runs, sd._root.streams = (
             shapes.as_ints(self._values[message.seed], 1, "the seed", least=0)[0],
             message.runs,
             message.streams,
         )
+        sd._dtype = dtypes.as_dtype(message.dtype or "float32")
+        _require(dtypes.is_float(sd._dtype), "its default dtype is no float")
         self._read_ops()
         for function in message.functions:
             self._functions.append(self._function(function, tracing.new_frame(sd))[0])
@@ -88,7 +91,7 @@ class _Reader:
             _require(rule._forward is op, f"{rule.name} is not a derivative of {op.name}")
             sd._derivatives[op] = rule
         for saved in message.steps:
-            sd._steps[decoded(saved.name)] = self._step(saved, found)
+            sd._steps[decoded(saved.name)] = self._step(saved, found, version)
 
     # Ops
 
@@ -254,7 +257,7 @@ class _Reader:
 
         return map_slots(types, named)
 
-    def _step(self, saved: Any, found: Any) -> TrainStep:
+    def _step(self, saved: Any, found: Any, version: int) -> TrainStep:
         updater, weights = self._values[saved.updater], found([weight.variable for weight in saved.weights])
         _require(isinstance(updater, Updater), "a step has no updater")
         moments = [dict(zip(w.moment_names, found(w.moments), strict=True)) for w in saved.weights]
@@ -266,8 +269,16 @@ class _Reader:
             *((r, TensorType(dtypes.float64, ())) for r in [rate, *rates.values()]),
         ]
         expected += [(target, value._type) for target, value in updates.items()]
+        totals = found([saved.totals])[0] if saved.totals else None
+        expected += [] if totals is None else [(totals, TensorType(dtypes.float64, totals.shape[:1]))]
+        place = {field.name: getattr(saved.place, field.name) for field in dataclasses.fields(Place)}
+        place["notes"] = dict(self._values[saved.place.notes]) if saved.place.HasField("notes") else {}
         for weight, own, entry in zip(weights, moments, saved.weights, strict=True):
-            kept = updater._of_groups(entry.groups)._states(weight, updater.accumulate > 1)
+            accumulators = max(sum(name.startswith("accumulated") for name in own), updater.accumulate > 1)
+            kept = updater._of_groups(entry.groups)._states(weight, accumulators)
+            if version < 2:
+                done = int(count.value) // updater.accumulate
+                add_moments_of_version_2(self._sd, f"{decoded(saved.name)}/{weight.name}", own, kept, done)
             expected += [(weight, weight._type), *((own[name], type_) for name, type_ in kept.items())]
         for state, type_ in expected:
             fits = state in self._sd and state._array is not None and not state._is_fixed and state._type == type_
@@ -284,7 +295,8 @@ class _Reader:
             count,
             rate,
             rates,
-            Place(**{field.name: getattr(saved.place, field.name) for field in dataclasses.fields(Place)}),
+            totals,
+            Place(**place),
         )
 
 

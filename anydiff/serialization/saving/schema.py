@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-VERSION = 1
+VERSION = 2
 KINDS = ("array", "placeholder", "variable", "state", "constant")
 BUILT_IN, DERIVED, BODY, KERNEL = range(4)
 ABSENT, TRAINING, FIRST_LITERAL = 0, -1, -2

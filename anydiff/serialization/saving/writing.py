@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -59,7 +58,7 @@ class GraphWriter:
                 graph.derivatives.add(op=self._op(op), derivative=self._op(rule))
         for step in steps:
             self._step(step, numbers)
-        graph.seed = self._values.add(sd.seed)
+        graph.seed, graph.dtype = self._values.add(sd.seed), sd.dtype.name
         self._values.finish()
 
     def _tensor(self, array: NDArray) -> int:
@@ -200,5 +199,6 @@ class GraphWriter:
             count=numbers[step._count],
             learning_rate=numbers[step._rate],
             group_rates={group: numbers[state] for group, state in step._group_rates.items()},
-            place=dataclasses.asdict(step._place),
+            place=vars(step._place) | {"notes": self._values.add(step._place.notes)},
+            totals=self._reference(step._totals, numbers),
         )

@@ -18,12 +18,17 @@ Kind = Literal["classification", "regression"]
 
 
 def scorer(
-    kind: Kind, *, axis: int | None = -1, threshold: float | None = None, ignore_index: int | None = None
+    kind: Kind,
+    *,
+    axis: int | None = -1,
+    threshold: float | None = None,
+    ignore_index: int | None = None,
+    natural_threshold: float | None = None,
 ) -> ClassificationScorer | RegressionScorer:
     """`axis` holds the classes or the columns. With `None`, each element is an example."""
     shapes.require_choice(kind, "kind", "classification", "regression")
     if kind == "classification":
-        return ClassificationScorer(axis, threshold, ignore_index)
+        return ClassificationScorer(axis, threshold, ignore_index, natural_threshold)
     if threshold is not None or ignore_index is not None:
         raise ArgumentError("threshold and ignore_index apply to classification, not to regression")
     return RegressionScorer(axis)
@@ -48,10 +53,17 @@ def kind_of(predictions: Any, labels: Any, *, axis: int | None = -1, ignore_inde
 class AnyKind:
     """A scorer of `kind`, or else of the kind that all the batches together suggest."""
 
-    def __init__(self, kind: Kind | None = None, axis: int | None = -1, **for_classes: Any) -> None:
+    def __init__(
+        self,
+        kind: Kind | None = None,
+        axis: int | None = -1,
+        natural_threshold: float | None = None,
+        **for_classes: Any,
+    ) -> None:
         if kind is None and any(option is not None for option in for_classes.values()):
             kind = "classification"
-        self._axis, self._scorer = axis, scorer(kind or "classification", axis=axis, **for_classes)
+        self._axis = axis
+        self._scorer = scorer(kind or "classification", axis=axis, natural_threshold=natural_threshold, **for_classes)
         # Labels of 0 and 1 may be only the start of a regression, so that is scored too while it is possible.
         self._spare = None if kind else RegressionScorer(axis)
 

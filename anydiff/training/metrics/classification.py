@@ -32,8 +32,8 @@ class Classification(Report):
     [0, 1] and sum to 1, and otherwise as logits. It is NaN if all labels are the same, if the predictions
     are classes, or past 2**24 scores (examples times classes).
 
-    A single score predicts class 1 if it is above `threshold`. Unless one was given, that is 0.5 if all
-    scores of the whole set lie in [0, 1], and otherwise 0. It is `None` for other predictions.
+    A single score predicts class 1 if it is above `threshold`. Unless one was given, that is 0.5 if the
+    graph shows the scores to be probabilities, and 0 for logits. It is `None` for other predictions.
     """
 
     accuracy: float
@@ -109,14 +109,21 @@ class ClassificationScorer:
     Integer predictions have as many classes as the largest of them and of the labels needs, and at least two.
     """
 
-    def __init__(self, axis: int | None = -1, threshold: float | None = None, ignore_index: int | None = None) -> None:
+    def __init__(
+        self,
+        axis: int | None = -1,
+        threshold: float | None = None,
+        ignore_index: int | None = None,
+        natural_threshold: float | None = None,
+    ) -> None:
         if threshold is not None:
             shapes.require_range(threshold, "threshold", -math.inf)
         if ignore_index is not None and not shapes.is_int(ignore_index):
             raise ArgumentError(f"ignore_index must be an integer, not {ignore_index!r:.60}")
         self._axis, self._threshold, self._ignore_index = axis, threshold, ignore_index
         self._width: int | None = None  # the scores of an example, which is 0 for predicted classes
-        self._tallies: dict[float | None, _Tally] = {}  # for each threshold that may turn out to apply, best first
+        self._cut, self._tally = natural_threshold if threshold is None else threshold, _Tally()
+        self._is_in_doubt = False  # whether it matters that the threshold is not known
         self._scores = KeptScores()
 
     def add(self, predictions: Any, labels: Any) -> None:
@@ -139,10 +146,12 @@ class ClassificationScorer:
             raise ArgumentError("the predictions hold NaN")
         true = _as_classes(true, classes, "label", f", since the predictions have {_form(width)}" if width else "")
         if width == 1:
-            self._add_single_scores(predicted[:, 0].astype(np.float64), true)
+            scores = predicted[:, 0].astype(np.float64)
+            chosen = scores > (self._cut or 0)
+            self._is_in_doubt |= self._cut is None and bool((chosen & (scores <= 0.5)).any())
         else:
             chosen = predicted.argmax(1) if width else _as_classes(predicted[:, 0], classes, "prediction")
-            self._tallies.setdefault(None, _Tally()).add(true, chosen)
+        self._tally.add(true, chosen)
         if width:
             self._scores.add(predicted, true)
         self._width = width
@@ -161,19 +170,16 @@ class ClassificationScorer:
             raise ShapeError(f"{describe(predictions, labels)} differ in their number of classes")
         return predicted, true
 
-    def _add_single_scores(self, scores: Array, true: Array) -> None:
-        if not self._tallies:
-            self._tallies = {cut: _Tally() for cut in ([0.5, 0.0] if self._threshold is None else [self._threshold])}
-        if self._threshold is None and (scores.min() < 0 or scores.max() > 1):
-            self._tallies.pop(0.5, None)
-        for threshold, tally in self._tallies.items():
-            tally.add(true, np.greater(scores, np.float64(threshold)))
-
     def result(self, loss: float | None = None) -> Classification:
         if self._width is None:
             raise ArgumentError("there are no examples to evaluate")
-        threshold, tally = next(iter(self._tallies.items()))
-        true, predicted, counts = cells = tally.cells()
+        threshold = (self._cut or 0) if self._width == 1 else None
+        if self._is_in_doubt:  # not sooner, since the scores may turn out to be a regression's
+            raise ArgumentError(
+                "the graph does not show whether the predictions are probabilities or logits; pass threshold=0.5 or "
+                'threshold=0 to evaluate, or kind="regression", or score the output of sd.nn.sigmoid'
+            )
+        true, predicted, counts = cells = self._tally.cells()
         classes = max(2, self._width, int(true.max()) + 1, int(predicted.max()) + 1)
         support, chosen = _totals(true, counts, classes), _totals(predicted, counts, classes)
         right = _totals(true, counts * (true == predicted), classes)

@@ -7,6 +7,7 @@ from typing import Any
 from anydiff.ir import DType, Shape
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_common import OP_KEY
+from anydiff.serialization.onnx_export import sizes
 from anydiff.serialization.onnx_export.rules._structure import counting, transposed
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
@@ -18,8 +19,8 @@ def cast(onnx: Writer, x: Wire, dtype: DType) -> Wire:
 
 
 @writes("ensure_shape")
-def ensure_shape(onnx: Writer, x: Wire, **settings: object) -> Wire:
-    return x
+def ensure_shape(onnx: Writer, x: Wire, shape: Shape, what: str) -> Wire:
+    return sizes.ensured(onnx, x, shape, [axis for axis, size in enumerate(shape) if size != x.shape[axis]])  # type: ignore[no-any-return]
 
 
 @writes("stop_gradient")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from onnx import GraphProto, ValueInfoProto
 
@@ -18,12 +17,11 @@ from anydiff.serialization.onnx_import.table import Call
 
 # For all the loops of a model together, since those that lie one inside another multiply.
 MOST_UNROLLED_TRIPS = 1024
-_unrolled_trips: WeakKeyDictionary[Builder, int] = WeakKeyDictionary()
 
 
 def count_unrolled_trip(sd: Builder, node: Call) -> None:
-    _unrolled_trips[sd] = _unrolled_trips.get(sd, 0) + 1
-    require_few_trips(node, _unrolled_trips[sd])
+    sd._unrolled_trips += 1
+    require_few_trips(node, sd._unrolled_trips)
 
 
 def require_few_trips(node: Call, trips: int) -> None:

@@ -1,0 +1,307 @@
+"""Rewriting a program so that ranks, each with a share of the batch, compute what one process would.
+
+A value either has the batch on one axis, and each rank holds its share, or it is the same on all. A sum over the
+batch is *partial* until the ranks add theirs up. That is put off while the ops are linear, so that a step's gradients
+travel together. Derivatives are already in the program, so every order is completed alike.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from anydiff.executors.program import Program, Step, Value, flatten
+from anydiff.executors.pruning import prune
+from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, dims, dtypes, forms, tracing
+from anydiff.ir.errors import Error
+from anydiff.ir.node import Function, upstream
+from anydiff.training.batch_dims import BatchDims
+
+_MOVES = (forms.Reshape, forms.View, forms.Convert)
+
+
+class Sharing(NamedTuple):
+    """`all_reduce` adds up the ranks' arrays, less those of ranks that have no examples. The last rank has some.
+
+    `reduction` says how a kernel op combines the examples, where it does.
+    """
+
+    sd: Builder
+    batch: BatchDims
+    all_reduce: Op
+    rank: int
+    ranks: int
+    reduction: str | None
+
+    def summed(self, x: Variable) -> Variable:
+        total: Variable = self.sd.apply(self.all_reduce, x.flatten())
+        return total.reshape(x.shape)
+
+    def summed_together(self, *values: Variable) -> list[Variable]:
+        sd, dtype = self.sd, _message_dtype(values[0].dtype)
+        flat = self.summed(sd.concat([sd.as_variable(value, dtype).flatten() for value in values]))
+        pieces = sd.split(flat, list(itertools.accumulate(value.size for value in values[:-1])))
+        return [sd.as_variable(piece.reshape(v.shape), v.dtype) for piece, v in zip(pieces, values, strict=True)]
+
+    def gathered(self, x: Variable) -> Variable:
+        """Each rank's, stacked. It is zeros for one that has no examples."""
+        is_own = (self.sd.arange(self.ranks) == self.rank).reshape((self.ranks, *[1] * x.ndim))
+        return self.summed_together(self.sd.where(is_own, x, self.sd.zeros((), x.dtype)))[0]
+
+    def as_partial(self, x: Variable) -> Variable:
+        return x * int(self.rank == self.ranks - 1)  # not a choice: all ranks must go on needing what `x` needs
+
+    def whole_size(self, size: Dim) -> Variable:
+        return self.summed(self.sd.as_variable(size, dtypes.float64))
+
+
+def _message_dtype(dtype: dtypes.DType) -> dtypes.DType:
+    return dtypes.widened(dtype) if dtypes.is_float(dtype) else dtypes.int64
+
+
+def complete(sharing: Sharing, program: Program) -> Program:
+    return prune(_Rewriter(sharing, program, ()).finish(()))
+
+
+def _refusal(step: Step) -> Error:
+    advice = "" if step.node.op._builtin else '; if it takes their "mean" or "sum", say so with reduction='
+    return step.blame(ArgumentError(f"it mixes the batch's examples, which ranks cannot do between them{advice}"), {})
+
+
+def _may_stay_partial(step: Step) -> bool:
+    form = step.form
+    if isinstance(form, forms.Convert):
+        return all(dtypes.is_float(value.type.dtype) for value in step.inputs + step.outputs)
+    is_sum = isinstance(form, forms.Reduce) and form.combiner == "add"
+    return is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or step.node.op.name == "add"
+
+
+class _Rewriter:
+    def __init__(self, sharing: Sharing, program: Program, partial_inputs: Iterable[Value]) -> None:
+        self._sharing, self._batch, self._program = sharing, sharing.batch, program
+        self._steps: list[Step] = []
+        self.partial = dict.fromkeys(partial_inputs)
+        self._whole: dict[Value, Value] = {}  # what a partial sum, a size or a position is for the whole batch
+        self._positions: set[Value] = set()  # along this rank's share, where they can index it
+        self._means: set[Op] = set()  # kernels that take a mean over examples
+        self._needed_whole = {v for step in program.steps if not _may_stay_partial(step) for v in step.inputs}
+        for step in program.steps:
+            self._step = step
+            if any(map(self._is_rows, step.inputs)):
+                self._batch.symbols.update(() if step.bodies else step.node._new_symbols)
+            for value in step.outputs:
+                axes = self._batch.axes(value.type.shape)
+                if len(axes) > 1 or not all(self._batch.adds_up(value.type.shape[axis]) for axis in axes):  # type: ignore[arg-type]
+                    raise _refusal(step)
+            self._control(step) if step.bodies else self._primitive(step)
+
+    def finish(self, partial_outputs: Collection[int]) -> Program:
+        """The outputs at those places are partial, and the others whole."""
+        outputs = self._program.outputs
+        self._needed_whole = {value for place, value in enumerate(outputs) if place not in partial_outputs}
+        results = [(self._partial if n in partial_outputs else self._completed)(v) for n, v in enumerate(outputs)]
+        return Program(self._program.inputs, tuple(self._steps), tuple(results))
+
+    def _is_rows(self, value: Value) -> bool:
+        return self._batch.are_in(value.type.shape)
+
+    def _emit(self, build: Callable[..., Any], *values: Value) -> tuple[Value, ...]:
+        """Add the steps of `build`, a function of variables."""
+        sd = self._sharing.sd
+        frame = tracing.new_frame(sd)
+        parameters = tuple(tracing.parameter(sd, frame, "x", value.type) for value in values)
+        with sd._setting("_frame", frame):
+            made = build(*parameters)
+        results = tuple(made) if isinstance(made, list) else (made,)
+        piece = flatten(Function(parameters, tuple(upstream(results)), results), True)
+        given = dict(zip(piece.inputs, values, strict=True))
+        for step in piece.steps:
+            self._add(step, [given.get(value, value) for value in step.inputs])
+        return tuple(given.get(value, value) for value in piece.outputs)
+
+    def _add(self, step: Step, inputs: Iterable[Value], **changes: Any) -> None:
+        self._steps.append(dataclasses.replace(step, inputs=tuple(inputs), **changes))
+
+    def _partial(self, value: Value) -> Value:
+        return value if value in self.partial else self._emit(self._sharing.as_partial, self._completed(value))[0]
+
+    def _completed(self, value: Value) -> Value:
+        if value in self.partial and value not in self._whole:
+            kind = _message_dtype(value.type.dtype)
+            waiting = (v for v in self.partial if v not in self._whole and (v is value or v in self._needed_whole))
+            together = [v for v in waiting if _message_dtype(v.type.dtype) == kind]
+            self._whole.update(zip(together, self._emit(self._sharing.summed_together, *together), strict=True))
+        if value in self._positions and value not in self._whole:
+            raise _refusal(self._step)
+        return self._whole.get(value, value)
+
+    def _primitive(self, step: Step) -> None:
+        form, inputs = step.form, step.inputs
+        if _may_stay_partial(step) and all(v in self.partial for v in inputs) and not self._is_rows(step.outputs[0]):
+            self._steps.append(step)
+            self.partial[step.outputs[0]] = None
+        elif isinstance(form, forms.Fill) and self._batch.are_in(step.node.attributes["size"]):
+            self._whole[step.outputs[0]] = self._emit(self._size)[0]
+        elif isinstance(form, forms.Iota) and self._is_rows(step.outputs[0]):
+            self._steps.append(step)
+            self._positions.add(step.outputs[0])
+            self._whole[step.outputs[0]] = self._emit(self._counting_whole, step.outputs[0])[0]
+        elif not self._is_per_example(step):
+            raise _refusal(step)
+        elif self._keeps_positions(step):
+            self._move_positions(step)
+        elif isinstance(form, forms.Gather | forms.Scatter):
+            self._indexing(step)
+        else:
+            self._add(step, list(map(self._completed, inputs)))
+            if any(map(self._is_rows, inputs)):
+                self._across_ranks(step)
+
+    def _size(self) -> Variable:
+        sd, attributes = self._sharing.sd, self._step.node.attributes
+        value = self._batch.as_ops(sd, attributes["size"], self._sharing.whole_size)
+        if value is None:
+            raise _refusal(self._step)
+        return sd.as_variable(value, attributes["dtype"])
+
+    def _counting_whole(self, places: Variable) -> Variable:
+        """Random draws are made from these, so they are those of one process."""
+        (axis,) = self._batch.axes(places.shape)
+        size, inner = places.shape[axis], dims.product(places.shape[axis + 1 :])
+        sizes = self._sharing.gathered(self._sharing.sd.as_variable(size, dtypes.int64))
+        skipped = sizes[: self._sharing.rank + 1].sum() - size
+        return places + (skipped + places // (size * inner) * (sizes.sum() - size) if axis else skipped) * inner
+
+    def _is_per_example(self, step: Step) -> bool:
+        """False if it works along the batch's axis. Sums and indices are looked at later."""
+        attributes, op = step.node.attributes, step.node.op
+        shape = (step.inputs or step.outputs)[0].type.shape
+        if "spans" in attributes and op._builtin:
+            spans = [attributes["spans"][axis] for axis in self._batch.axes(attributes.get("shape", shape))]
+            ends = [end for span in spans for end in span[:2] if end is not None and end != 0]
+            are_whole_batches = all(isinstance(end, Dim) and self._batch.adds_up(end) for end in ends)
+            return are_whole_batches and all(span[2] == 1 for span in spans)
+        if isinstance(step.form, forms.Convolution):
+            return all(self._batch.axes(value.type.shape) in ([], [0]) for value in step.inputs)
+        if isinstance(step.form, forms.CheckIndex):
+            return step.inputs[0] in self._positions or not self._batch.are_in(attributes["size"])
+        is_kernel = step.form is None and op._builtin and not op._traits.runs_programs and op.name != "true_positions"
+        if is_kernel or isinstance(step.form, forms.Cumulative):
+            along = [attributes["axis"]] if "axis" in attributes else range(len(shape))[-2:]
+            return set(along).isdisjoint(self._batch.axes(shape))
+        return True
+
+    def _keeps_positions(self, step: Step) -> bool:
+        if not step.inputs or step.inputs[0] not in self._positions or not self._is_rows(step.outputs[0]):
+            return False
+        unit, other = {"add": 0, "multiply": 1}.get(step.node.op.name), step.inputs[-1].constant  # as in `arange`
+        is_idle = unit is not None and other is not None and bool((other == unit).all())
+        return is_idle or isinstance(step.form, (*_MOVES, forms.CheckIndex))
+
+    def _move_positions(self, step: Step) -> None:
+        (output,), whole = step.outputs, self._whole.get(step.inputs[0])
+        self._steps.append(step)
+        self._positions.add(output)
+        if whole is not None and isinstance(step.form, forms.CheckIndex):
+            self._whole[output] = whole
+        elif whole is not None:
+            self._whole[output] = Value(output.type)
+            self._add(step, [whole, *step.inputs[1:]], outputs=(self._whole[output],))
+
+    def _indexing(self, step: Step) -> None:
+        x, inputs, is_scatter = step.inputs[0], [], isinstance(step.form, forms.Scatter)
+        for axis, index in enumerate(step.inputs[1 : len(step.inputs) - is_scatter]):
+            is_along_batch = self._batch.are_in(x.type.shape[axis])
+            if is_along_batch and index not in self._positions:
+                raise _refusal(step)
+            is_local = is_along_batch or (index in self._positions and index not in self._whole)
+            inputs.append(index if is_local else self._completed(index))
+        is_sum = is_scatter and not self._is_rows(x) and any(map(self._is_rows, step.inputs))
+        if is_sum and step.node.attributes["mode"] != "add":
+            raise _refusal(step)
+        updates = [self._completed(step.inputs[-1])] if is_scatter else []
+        self._add(step, [self._partial(x) if is_sum else self._completed(x), *inputs, *updates])
+        self.partial.update(dict.fromkeys(step.outputs if is_sum else ()))
+
+    def _across_ranks(self, step: Step) -> None:
+        """Deal with the outputs of a step that has just been added, and that reads examples."""
+        form, op, sharing = step.form, step.node.op, self._sharing
+        if op.name == "true_positions":
+            self._positions.update(step.outputs)
+        is_kernel = form is None and not op._builtin
+        if is_kernel and sharing.reduction == "mean" and (op._forward or not all(map(self._is_rows, step.outputs))):
+            self._weigh_by_share(step, op._forward or op)
+        for output in itertools.filterfalse(self._is_rows, step.outputs):
+            if isinstance(form, forms.Reduce) and form.combiner != "add":
+                self._whole[output] = self._emit(self._extreme, output)[0]
+            elif isinstance(form, forms.Reduce | forms.MatMul | forms.Convolution) or (
+                is_kernel and (op._forward or sharing.reduction)
+            ):
+                self.partial[output] = None
+            else:
+                raise _refusal(step)
+
+    def _weigh_by_share(self, step: Step, forward: Op) -> None:
+        """A kernel that takes a mean divides by this rank's examples, and so does its derivative."""
+        if step.node.op is forward:
+            self._means.add(forward)
+        if forward not in self._means:
+            return
+        shape = next(value.type.shape for value in step.inputs if self._is_rows(value))
+        size: Any = shape[self._batch.axes(shape)[0]]
+        own = tuple(Value(output.type) for output in step.outputs)
+        self._steps[-1] = dataclasses.replace(self._steps[-1], outputs=own)
+        for value, output in zip(own, step.outputs, strict=True):
+            self._emit(lambda x: x * (size / self._sharing.whole_size(size)).astype(x.dtype), value)
+            self._steps[-1] = dataclasses.replace(self._steps[-1], outputs=(output,))
+
+    def _extreme(self, x: Variable) -> Variable:
+        sd, form = self._sharing.sd, self._step.form
+        assert isinstance(form, forms.Reduce)
+        every, has_examples = self._sharing.gathered(x), self._sharing.gathered(sd.ones(x.shape, "bool"))
+        if form.combiner == "mul":
+            return sd.where(has_examples, every, 1).prod(0)
+        extreme: Variable = getattr(sd.where(has_examples, every, every[-1]), form.combiner)(0)
+        return extreme
+
+    def _control(self, step: Step) -> None:
+        assert isinstance(step.form, forms.Control)
+        carries, bodies = range(step.constants, step.constants + step.carries), step.bodies
+        partial: set[int] = set()  # among the outputs
+        if self._batch.are_in(step.node.attributes.get("length")):
+            if any(map(self._is_rows, step.inputs[: carries.stop])) or not _only_adds_to_carries(step):
+                raise _refusal(step)
+            partial = set(range(step.carries))
+        elif step.form.kind == "branch":
+            bodies = tuple(_Rewriter(self._sharing, body, ()).finish(()) for body in bodies)
+        else:
+            while True:  # a carry that a trip leaves partial must begin so
+                partial_inputs = [place + step.constants for place in partial if place < step.carries]
+                *tests, trip = (_Rewriter(self._sharing, b, [b.inputs[n] for n in partial_inputs]) for b in bodies)
+                found = {place for place, value in enumerate(bodies[-1].outputs) if value in trip.partial}
+                if found <= partial:
+                    break
+                partial |= found
+            bodies = (*(test.finish(()) for test in tests), trip.finish(partial))
+        inputs = [
+            self._partial(value) if place in carries and place - step.constants in partial else self._completed(value)
+            for place, value in enumerate(step.inputs)
+        ]
+        self._add(step, inputs, bodies=bodies)
+        self.partial.update(dict.fromkeys(step.outputs[place] for place in sorted(partial)))
+
+
+def _only_adds_to_carries(scan: Step) -> bool:
+    (body,) = scan.bodies
+
+    def uses(value: Value) -> Sequence[Step | None]:
+        return [step for step in body.steps for v in step.inputs if v is value] + [None] * body.outputs.count(value)
+
+    def is_added_to(old: Value, new: Value) -> bool:
+        first, *others = uses(old) or [None]
+        is_addition = first is not None and first.node.op.name == "add" and first.outputs == (new,)
+        return is_addition and not others and len(uses(new)) == 1
+
+    return all(map(is_added_to, body.inputs[scan.constants :], body.outputs[: scan.carries]))
