@@ -4,7 +4,7 @@ PYTHON ?= python3
 CUDA ?= 12
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu test-sanitized
+.PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu test-sanitized test-long
 .PHONY: lint bench bench-costs bench-gpu generate clean
 .PRECIOUS: .venv/%/ready
 
@@ -68,6 +68,18 @@ test-sanitized: $(call needs,test)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	$(PYTEST) --capture=sys tests/ops/test_registry.py::test_native_agrees_with_numpy tests/executors/test_passes.py \
 	tests/executors/test_scans.py tests/executors/test_native.py::test_products_of_awkward_sizes tests/test_random_graphs.py $(ARGS)
+
+# The native executor on aarch64, under qemu. Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
+ARM_TESTS = tests/executors tests/ops/test_registry.py::test_native_agrees_with_numpy tests/long/test_*.py
+
+.venv/arm/ready: $(call needs,test) tools/arm_python.sh
+	tools/arm_python.sh $(RUN) $(@D)
+	touch $@
+
+test-long: .venv/arm/ready
+	for compiler in aarch64-linux-gnu-gcc "ziglang -target aarch64-linux-gnu"; do \
+	  export ANYDIFF_CC="$$compiler"; $(RUN) -m anydiff selftest && $(PYTEST) $(ARM_TESTS) $(ARGS) || exit; \
+	done
 
 lint: $(call needs,lint)
 	$(RUN) -m ruff check .

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
@@ -39,8 +40,15 @@ def _show(size: int) -> str:
 @functools.cache
 def memory_limit() -> int:
     """The least of the machine's memory and its cgroups' limits, in bytes."""
-    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
-    return min([machine, *cgroup_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+    return min([_machine_bytes(), *cgroup_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def _machine_bytes() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which begins with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def cgroup_limits(root: Path, membership: Path) -> list[int]:

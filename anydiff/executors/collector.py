@@ -6,9 +6,10 @@ A plan is tens of thousands of new objects. They would set off passes over the w
 from __future__ import annotations
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from anydiff.ir.forking import in_forked_child
 
 _is_paused_here = False
 
@@ -20,8 +21,7 @@ def _resume() -> None:
         gc.enable()
 
 
-if hasattr(os, "register_at_fork"):  # the child has no thread that would end the pause
-    os.register_at_fork(after_in_child=_resume)
+in_forked_child(_resume)  # it has no thread that would end the pause
 
 
 @contextmanager

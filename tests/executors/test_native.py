@@ -234,3 +234,21 @@ def test_cgroup_quotas(tmp_path):
     for name, text in (files | {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}).items():
         (tmp_path / name).write_text(text)
     assert toolchain.cgroup_quotas(tmp_path, tmp_path / "self") == [3]
+
+
+@pytest.mark.parametrize("compiler", [{}, {"ANYDIFF_CC": "no-such-compiler"}], ids=["compiled", "on NumPy"])
+def test_training_needs_none_of_the_functions_that_windows_lacks(compiler, tmp_path):
+    program = """
+    import os, sys, onnx, platformdirs, scipy.special  # which go by sys.platform
+    for name in ("fork", "register_at_fork", "getuid", "geteuid", "sched_getaffinity", "fchmod"):
+        vars(os).pop(name, None)
+    import anydiff as ad
+    sd = ad.Graph()
+    w = sd.var("w", 3.0)
+    sd.train_step(w * w, ad.Sgd(0.25))()
+    sd.save(sys.argv[1])
+    print(ad.load(sys.argv[1])["w"].value)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program), tmp_path / "graph"]
+    done = subprocess.run(command, env=os.environ | compiler, capture_output=True, text=True, check=False)
+    assert done.stdout == "1.5\n" and ("running on NumPy" in done.stderr) == bool(compiler), done.stderr

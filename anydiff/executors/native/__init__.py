@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from anydiff.executors.jobs import Executable, Job
+from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.running import Compiled
-from anydiff.executors.native.toolchain import find_toolchain
 from anydiff.executors.stages import Backend, in_stages
 from anydiff.ir.errors import DeviceError
 from anydiff.ir.source import warn

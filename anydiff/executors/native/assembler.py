@@ -22,6 +22,7 @@ from anydiff.executors.native.kernels import (
     Workspace,
     from_file,
     threads_for,
+    threads_header,
 )
 from anydiff.executors.native.product_code import Packing, Tables, product_call, spare_tiles
 from anydiff.executors.native.sweep_calls import spare_sweeps, sweep_call
@@ -51,7 +52,7 @@ def _runtime() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
     macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
     macros |= {"MOST_POINTERS": MOST_POINTERS, "MOST_THREADS": MOST_THREADS}
-    return from_file("runtime.c", macros)
+    return from_file("runtime.c", macros)._replace(needs=(threads_header(),))
 
 
 @dataclass(eq=False)

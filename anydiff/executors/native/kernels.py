@@ -32,6 +32,10 @@ def from_file(name: str, macros: Mapping[str, object], contracts: bool = False) 
     return Source(defines + Path(__file__).with_name(name).read_text() + undefines, contracts)
 
 
+def threads_header() -> str:
+    return Path(__file__).with_name("threads.h").read_text()
+
+
 class Workspace(NamedTuple):
     """A place in the memory that all kernels share for their partial results."""
 

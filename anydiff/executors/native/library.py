@@ -11,17 +11,22 @@ import functools
 import hashlib
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from anydiff.executors.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
 from anydiff.executors.native.toolchain import Toolchain, cache_folder, thread_count
 from anydiff.ir.errors import DeviceError
+from anydiff.ir.forking import in_forked_child
 
 _LEAST_TEXT_IN_A_UNIT = 6000
+# Python does not look along PATH for the DLLs that a library needs, so MinGW's own are linked in.
+_LINKING = ("-static-libgcc",) if sys.platform == "win32" else ("-lm", "-pthread")
 
 _lock = threading.Lock()
 _libraries: dict[Path, ctypes.CDLL] = {}
@@ -33,7 +38,7 @@ def _renew_lock() -> None:
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+in_forked_child(_renew_lock)
 
 
 @functools.cache
@@ -59,32 +64,34 @@ def addresses(toolchain: Toolchain, sources: Iterable[Source]) -> dict[Source, i
     wanted = list(dict.fromkeys(sources))
     with _lock:
         folder = cache_folder(os.environ.get("ANYDIFF_CACHE_DIR", ""), toolchain.identity)
-        missing = [s for s in wanted if (toolchain.identity, s) not in _addresses and not _load(toolchain, folder, s)]
-        if missing:
-            try:
-                _compile(toolchain, folder, missing)
-            except OSError as error:
-                raise DeviceError(f"kernels cannot be built in {folder}: {error}. Set ANYDIFF_CACHE_DIR") from None
-        for source in missing:
-            if not _load(toolchain, folder, source):
-                raise DeviceError(f"a compiled kernel cannot be loaded from {folder}. Set ANYDIFF_CACHE_DIR")
+        missing = [s for s in wanted if (toolchain.identity, s) not in _addresses and not _recall(toolchain, folder, s)]
+        try:
+            for source, digest in _compile(toolchain, folder, missing).items() if missing else ():
+                _addresses[toolchain.identity, source] = _load(folder, digest, source)
+        except (OSError, AttributeError) as error:
+            raise DeviceError(
+                f"kernels cannot be built and loaded in {folder}: {error}. ANYDIFF_CACHE_DIR chooses the folder"
+            ) from None
         return {source: _addresses[toolchain.identity, source] for source in wanted}
 
 
-def _load(toolchain: Toolchain, folder: Path, source: Source) -> bool:
+def _recall(toolchain: Toolchain, folder: Path, source: Source) -> bool:
     """False if the kernel is not in the cache, or is damaged there."""
-    symbol = _symbol(source)
     try:
-        digest = (folder / symbol).read_text(encoding="ascii")
-        path = folder / f"{digest}.so"
-        if path not in _libraries:
-            if _digest(path.read_bytes()) != digest:
-                return False
-            _libraries[path] = ctypes.CDLL(str(path))
-        _addresses[toolchain.identity, source] = ctypes.cast(_libraries[path][symbol], ctypes.c_void_p).value or 0
+        digest = (folder / _symbol(source)).read_text(encoding="ascii")
+        _addresses[toolchain.identity, source] = _load(folder, digest, source)
     except (OSError, AttributeError, ValueError):
         return False
     return True
+
+
+def _load(folder: Path, digest: str, source: Source) -> int:
+    path = folder / f"{digest}.so"
+    if path not in _libraries:
+        if _digest(path.read_bytes()) != digest:
+            raise OSError(f"{path.name} is damaged")
+        _libraries[path] = ctypes.CDLL(str(path))
+    return ctypes.cast(_libraries[path][_symbol(source)], ctypes.c_void_p).value or 0
 
 
 def _units(sources: Sequence[Source], count: int) -> list[list[Source]]:
@@ -96,21 +103,30 @@ def _units(sources: Sequence[Source], count: int) -> list[list[Source]]:
     return units
 
 
-def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> None:
+def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> dict[Source, str]:
+    """The digest of each kernel's library."""
+    digests = {}
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the user may have emptied the cache
-    with tempfile.TemporaryDirectory(dir=folder) as directory:
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as directory:
         units, work = _units(sources, thread_count()), Path(directory)
         processes = [_start(toolchain, work / str(number), unit) for number, unit in enumerate(units)]
         complaints = [process.communicate()[0] for process in processes]
         for number, (unit, process) in enumerate(zip(units, processes, strict=True)):
             if process.returncode:
-                raise DeviceError(f"the C compiler failed on generated code:\n{complaints[number][:3000]}")
-            # Renaming is atomic, so another process sees either nothing or the whole file.
+                raise DeviceError(f"the C compiler failed on generated code:\n{complaints[number][:3000].strip()}")
             digest = _digest((work / f"{number}.so").read_bytes())
-            (work / f"{number}.so").replace(folder / f"{digest}.so")
+            _publish(work / f"{number}.so", folder / f"{digest}.so")
             for source in unit:
                 (work / "entry").write_text(digest)
-                (work / "entry").replace(folder / _symbol(source))
+                _publish(work / "entry", folder / _symbol(source))
+                digests[source] = digest
+    return digests
+
+
+def _publish(file: Path, target: Path) -> None:
+    """Renaming is atomic, so another process sees either nothing or the whole file."""
+    with suppress(PermissionError):  # Windows keeps a file that is in use, which then serves as well as ours
+        file.replace(target)
 
 
 def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subprocess.Popen[str]:
@@ -119,5 +135,11 @@ def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subproce
     # Sweeps run as fast at -O1, and compile in two thirds of the time.
     flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off"]
     files = [str(stem.with_suffix(".c")), "-o", str(stem.with_suffix(".so"))]
-    command = [*toolchain.command, *flags, "-shared", "-pipe", *files, "-lm", "-pthread"]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    return subprocess.Popen(
+        [*toolchain.command, *flags, "-shared", "-pipe", *files, *_LINKING],
+        env=os.environ | toolchain.environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )

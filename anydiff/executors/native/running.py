@@ -22,7 +22,8 @@ from anydiff.executors.jobs import Job
 from anydiff.executors.native import assembler
 from anydiff.executors.native.kernels import PACKING_BYTES
 from anydiff.executors.native.packing import Kept, pack_ahead
-from anydiff.executors.native.toolchain import Target, Toolchain, find_toolchain
+from anydiff.executors.native.probe import find_toolchain
+from anydiff.executors.native.toolchain import Target, Toolchain
 from anydiff.executors.planner import make_plan
 from anydiff.executors.planner import plan as p
 from anydiff.executors.planner.memory import ALIGNMENT

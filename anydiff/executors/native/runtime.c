@@ -3,15 +3,11 @@
    Each thread begins with a share of a kernel's tasks, the same each time so that its data stay in its cache,
    and then takes what is left of the others'. So a sleeping or slow worker costs parallelism, but holds the
    plan up for one task at most. */
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <time.h>
 
-/* The includer defines the opcodes, SCRATCH_SLOT, SCRATCH_BYTES, MOST_POINTERS and MOST_THREADS. */
+/* The includer brings threads.h, and defines the opcodes, SCRATCH_SLOT, SCRATCH_BYTES, MOST_POINTERS and MOST_THREADS. */
 
 typedef void (*Kernel)(char *const *, const int64_t *, int64_t, int64_t, char *);
 
@@ -30,24 +26,17 @@ typedef struct {
   atomic_llong next; /* task of its share */
   Work work;
   char *scratch;
-  pthread_mutex_t mutex;
-  pthread_cond_t wake;
+  ad_bed bed;
 } Worker;
 
 static Worker workers[MOST_THREADS]; /* the first stands for the caller */
 static int started = 1;
 static atomic_int pool_in_use;
 
-static double seconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 /* Spins at first, and then lets other processes have the core between looks. */
 static void wait_briefly(int64_t looks) {
   if (looks > 400) {
-    sched_yield();
+    ad_yield();
   } else {
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
@@ -78,21 +67,22 @@ static void do_tasks(const Work *work, int64_t me, char *scratch) {
 
 static void *work(void *argument) {
   Worker *worker = argument;
+  char *const scratch = worker->scratch + -(uintptr_t)worker->scratch % 64;
   for (;;) {
     double idle_since = 0;
     for (int64_t looks = 1; !take(worker, TAKEN); looks++) {
       wait_briefly(looks);
       if (looks % 64) continue;
-      if (idle_since == 0) idle_since = seconds();
-      if (seconds() - idle_since < 1e-3) continue;
-      pthread_mutex_lock(&worker->mutex);
+      if (idle_since == 0) idle_since = ad_seconds();
+      if (ad_seconds() - idle_since < 1e-3) continue;
+      ad_lock(&worker->bed);
       atomic_store(&worker->sleeping, 1);
-      if (atomic_load(&worker->state) != OFFERED) pthread_cond_wait(&worker->wake, &worker->mutex);
+      if (atomic_load(&worker->state) != OFFERED) ad_sleep(&worker->bed);
       atomic_store(&worker->sleeping, 0);
-      pthread_mutex_unlock(&worker->mutex);
+      ad_unlock(&worker->bed);
       looks = 0, idle_since = 0;
     }
-    do_tasks(&worker->work, worker - workers, worker->scratch);
+    do_tasks(&worker->work, worker - workers, scratch);
     atomic_store(&worker->state, IDLE);
   }
   return NULL;
@@ -104,24 +94,17 @@ static void forget_workers(void) {
   atomic_store(&pool_in_use, 0);
 }
 
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+__attribute__((constructor)) static void watch_forks(void) { ad_in_forked_child(forget_workers); }
 
 static void start_workers(int count) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before); /* signals belong to Python's threads */
   for (; started < count; started++) {
     Worker *worker = &workers[started];
-    pthread_t thread;
     atomic_store(&worker->state, IDLE);
     atomic_store(&worker->sleeping, 0);
-    pthread_mutex_init(&worker->mutex, NULL);
-    pthread_cond_init(&worker->wake, NULL);
-    if (!worker->scratch) worker->scratch = aligned_alloc(64, SCRATCH_BYTES);
-    if (!worker->scratch || pthread_create(&thread, NULL, work, worker)) break;
-    pthread_detach(thread);
+    ad_make_bed(&worker->bed);
+    if (!worker->scratch) worker->scratch = malloc(SCRATCH_BYTES + 63); /* Windows has no aligned_alloc */
+    if (!worker->scratch || !ad_start_thread(work, worker)) break;
   }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes, int64_t tasks, int64_t threads, char *scratch) {
@@ -139,9 +122,9 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
     worker->work = work;
     atomic_store(&worker->state, OFFERED);
     if (atomic_load(&worker->sleeping)) {
-      pthread_mutex_lock(&worker->mutex);
-      pthread_cond_signal(&worker->wake);
-      pthread_mutex_unlock(&worker->mutex);
+      ad_lock(&worker->bed);
+      ad_wake(&worker->bed);
+      ad_unlock(&worker->bed);
     }
   }
   do_tasks(&work, 0, scratch);
@@ -190,10 +173,10 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
         const int64_t *sizes = arguments + 5 + 2 * arguments[4];
         char *scratch = (char *)(intptr_t)slots[SCRATCH_SLOT];
         for (int64_t i = 0; i < arguments[4]; i++) pointers[i] = ADDRESS(arguments + 5 + 2 * i);
-        if (spent) spent[position] -= seconds();
+        if (spent) spent[position] -= ad_seconds();
         share_out(kernel, pointers, sizes, arguments[1], arguments[2], scratch);
         if (arguments[3]) kernel(pointers, sizes, -1, 0, scratch);
-        if (spent) spent[position] += seconds();
+        if (spent) spent[position] += ad_seconds();
         break;
       }
       case STRIPS:
@@ -219,8 +202,8 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
         if (!*ADDRESS(arguments + 1)) next = arguments[0];
         break;
       case WHILE:
-        if (began == 0) began = seconds();
-        if (seconds() - began > 0.1) return position;
+        if (began == 0) began = ad_seconds();
+        if (ad_seconds() - began > 0.1) return position;
         break;
       case HOST:
         return position;
