@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -91,3 +92,12 @@ def test_it_runs_as_a_module(monkeypatch):
     monkeypatch.undo()
     done = subprocess.run([sys.executable, "-m", "anydiff", "--version"], capture_output=True, text=True, check=True)
     assert done.stdout == f"anydiff {ad.__version__}\n"
+
+
+def test_a_redirected_picture_is_utf8_whatever_the_code_page():
+    sd = ad.Graph()
+    sd.math.exp(sd.placeholder("größe", (2,)))
+    sd.save("model.anydiff")
+    command = [sys.executable, "-m", "anydiff", "inspect", "model.anydiff", "--svg", "-"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True, check=True)
+    assert "größe" in "".join(ElementTree.fromstring(done.stdout).itertext())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -88,6 +89,8 @@ def inspect(model: str, variables: bool, svg: str | None, dot: str | None, outpu
     sd = _open(model)
     if not is_quiet:
         print(sd.summary() if variables else _description(sd))
+    elif hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8")  # as both formats are read, whatever the system's code page
     for path, draw in ((svg, sd.to_svg), (dot, sd.to_dot)):
         if path == "-":
             print(draw(outputs))

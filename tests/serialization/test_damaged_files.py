@@ -182,6 +182,14 @@ def test_a_broken_onnx_file_is_refused_with_its_cause(model, message, tmp_path):
     assert_refused(ad.from_onnx, model.SerializeToString(), folder, message)
 
 
+def test_external_data_by_an_absolute_path_is_not_even_looked_up(tmp_path, monkeypatch):
+    """On Windows it may name another computer."""
+    seen, realpath = [], os.path.realpath
+    monkeypatch.setattr(os.path, "realpath", lambda path, **more: seen.append(str(path)) or realpath(path, **more))
+    assert_refused(ad.from_onnx, external(tmp_path / "elsewhere").SerializeToString(), tmp_path, "outside")
+    assert str(tmp_path / "elsewhere") not in seen
+
+
 def test_external_data_by_an_absolute_path_or_without_a_folder_is_refused(tmp_path):
     (tmp_path / "data").write_bytes(bytes(8))
     assert_refused(ad.from_onnx, external(tmp_path / "data").SerializeToString(), tmp_path, "outside")

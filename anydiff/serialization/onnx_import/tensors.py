@@ -57,12 +57,13 @@ class Tensors:
             raise FormatError(f"{what} cannot be found from a ModelProto; give from_onnx the file's path")
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+            outside, written = FormatError(f"{what} is outside the model's folder"), Path(os.path.normpath(location))
+            if written.anchor or written.parts[:1] == ("..",):
+                raise outside  # before it is looked up, since on Windows it may name another computer
             path = Path(os.path.realpath(self._path.parent / location))
             # A download cache links a model and its data into one other folder, so that counts as the model's too.
-            folders = self._path.parent.resolve(), self._path.resolve().parent
-            written = os.path.normpath(location)
-            if os.path.isabs(written) or written.split(os.sep)[0] == ".." or not any(map(path.is_relative_to, folders)):
-                raise FormatError(f"{what} is outside the model's folder")
+            if not any(map(path.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
+                raise outside
             if not path.is_file():
                 raise FormatError(f"{what} is missing")
             held = min(length, max(path.stat().st_size - offset, 0))
