@@ -71,13 +71,16 @@ test-sanitized: $(call needs,test)
 
 # The native executor on aarch64, under qemu. Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 ARM_TESTS = tests/executors tests/ops/test_registry.py::test_native_agrees_with_numpy tests/long/test_*.py
+# qemu 7.2 itself aborts when the forked child of any program with threads starts one.
+ARM_TESTS += --deselect tests/executors/test_native.py::test_it_survives_fork_and_sleeps_when_idle
+ARM_COMPILERS = aarch64-linux-gnu-gcc "ziglang -target aarch64-linux-gnu"
 
 .venv/arm/ready: $(call needs,test) tools/arm_python.sh
 	tools/arm_python.sh $(RUN) $(@D)
 	touch $@
 
 test-long: .venv/arm/ready
-	for compiler in aarch64-linux-gnu-gcc "ziglang -target aarch64-linux-gnu"; do \
+	for compiler in $(ARM_COMPILERS); do \
 	  export ANYDIFF_CC="$$compiler"; $(RUN) -m anydiff selftest && $(PYTEST) $(ARM_TESTS) $(ARGS) || exit; \
 	done
 

@@ -22,9 +22,11 @@ rm -r "$folder/apt"
 [ -e "$folder/root/lib" ] || ln -s usr/lib "$folder/root/lib"
 
 # The script passes for the interpreter, so the processes that tests start are emulated too.
+# On qemu's default CPU, NumPy's own products use SME, and sometimes give NaN for finite matrices.
 cat >"$folder/bin/python" <<END
 #!/bin/sh
-PYTHONHOME="$folder/root/usr" exec qemu-aarch64 -L "$folder/root" -0 "\$0" "$folder/root/usr/bin/python3" "\$@"
+export PYTHONHOME="$folder/root/usr" QEMU_CPU="\${QEMU_CPU:-neoverse-n1}"
+exec qemu-aarch64 -L "$folder/root" -0 "\$0" "$folder/root/usr/bin/python3" "\$@"
 END
 chmod +x "$folder/bin/python"
 

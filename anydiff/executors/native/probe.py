@@ -38,8 +38,8 @@ def find_toolchain() -> Toolchain:
     found = _probe(*(os.environ.get(name, "").strip() for name in ("ANYDIFF_CC", "ANYDIFF_CFLAGS")))
     if isinstance(found, str):
         raise DeviceError(
-            f"the native executor needs a C compiler, but {found}. Install gcc or clang, or anydiff's extra "
-            '`compiler` (pip install ziglang), or use "numpy"'
+            f"the native executor needs a C compiler, but {found.rstrip('.')}. Install gcc or clang, or anydiff's "
+            'extra `compiler` (pip install ziglang), or use "numpy"'
         )
     return found
 
