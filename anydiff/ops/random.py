@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from anydiff.ir import (
@@ -103,12 +104,37 @@ def normal(sd: Builder, shape: ShapeLike, loc: Any = 0.0, scale: Any = 1.0, dtyp
     return sd.as_variable(sd.broadcast_to(loc, sizes) + sd.broadcast_to(scale, sizes) * noise, result)
 
 
+def _short_of(sd: Builder, draws: Variable, low: Variable, high: Variable, dtype: DType) -> Variable:
+    """`draws` in `dtype`. One that rounds to `high` becomes the number before it, and keeps its derivative."""
+
+    def rounded(x: Variable) -> Variable:
+        return sd.as_variable(sd.as_variable(x, dtype), dtypes.widened(dtype))
+
+    y, first, end = rounded(draws), rounded(sd.stop_gradient(low)), rounded(sd.stop_gradient(high))
+    # Just over half a unit in the last place, so that it rounds to the neighbour (Rump et al., 2009).
+    limits = ml_dtypes.finfo(dtype)
+    epsilon, least = float(limits.eps), float(limits.smallest_subnormal)
+    step = sd.math.maximum(abs(end) * (epsilon / 2 * (1 + epsilon)), least)
+    rises = first <= end
+    last = rounded(sd.where(rises, sd.math.maximum(end - step, first), sd.math.minimum(end + step, first)))
+    is_past = sd.where(rises, y >= end, y <= end) & sd.math.isfinite(end) & sd.math.isfinite(y)
+    return sd.as_variable(sd.where(is_past, last + (y - sd.stop_gradient(y)), y), dtype)
+
+
 @distribution("low", "high")
 def uniform(sd: Builder, shape: ShapeLike, low: Any = 0.0, high: Any = 1.0, dtype: DTypeLike | None = None) -> Variable:
-    """Uniform numbers from `low` up to `high`, differentiable in both."""
+    """Uniform numbers from `low` up to `high`, differentiable in both.
+
+    The bounds are rounded to `dtype`. No draw is `high`, unless that is `low` too.
+    """
     sizes, result = shapes.as_shape(shape), dtypes.as_dtype(dtype or low.dtype)
     noise = unit_uniform(sd, sizes, result)
-    return sd.as_variable(sd.broadcast_to(low, sizes) + sd.broadcast_to(high - low, sizes) * noise, result)
+    width = high - low
+    draws = sd.broadcast_to(low, sizes) + sd.broadcast_to(width, sizes) * noise
+    draws = sd.where(
+        sd.math.isinf(width), low * (1 - noise) + high * noise, draws
+    )  # finite bounds can be that far apart
+    return _short_of(sd, draws, low, high, result)
 
 
 @distribution("mean", "sigma")
