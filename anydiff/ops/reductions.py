@@ -21,7 +21,7 @@ from anydiff.ir import (
     kernel_op,
     shapes,
 )
-from anydiff.ops._families import Declare, composite, to_float, to_wide_integer
+from anydiff.ops._families import Declare, broadcast_rule, composite, to_float, to_wide_integer
 from anydiff.ops.conversion import canonical_shape, same_liveness
 from anydiff.ops.creation import positions_along
 
@@ -126,6 +126,20 @@ def _summed_shape(x: Shape, shape: Shape) -> list[Shape]:
 def sum_to(xp: Any, x: Array, shape: ShapeLike) -> Array:
     """`x` summed down to `shape`, which must broadcast to its own. This undoes a broadcast in a derivative."""
     return _precise_sum(x, _summed_axes(x.shape, shape), True).reshape(shape)  # type: ignore[arg-type]
+
+
+@kernel_op(
+    inputs={"total": "float64", "term": "T"},
+    outputs={"y": "float64"},
+    dtypes={"T": FLOATS},
+    shapes=broadcast_rule,
+    elementwise=True,
+    namespace="_core",
+    form=forms.Pointwise("{0} + {1}"),
+)
+def accumulate(xp: Any, total: Array, term: Array) -> Array:
+    """`total + term` in float64. A cast between them would hide a loop's sum of products from the planner."""
+    return total + term
 
 
 def count_over(x: Variable, axes: tuple[int, ...]) -> dims.Size:

@@ -9,6 +9,7 @@ from anydiff.ir import Builder, Size, Variable, derivative, dtypes
 from anydiff.ir.node import Function, Position, positions
 from anydiff.ir.replay import call
 from anydiff.ops import control as ops
+from anydiff.ops.conversion import identity
 
 Gradients = list[Variable | None]
 
@@ -36,6 +37,13 @@ def _needing_gradients(
         reached = reached.union(*(influences[place] for place in live))
         if before == (len(active), len(reached)):
             return active & reached
+
+
+def _is_handed_on(body: Function, parameter: int, result: int) -> bool:
+    value = body.results[result]
+    while value._node is not None and value._node.op is identity:  # as imported loops write it
+        (value,) = value._node.inputs
+    return value is body.parameters[parameter]
 
 
 def _given(gradients: Sequence[Variable | None], first: int = 0) -> dict[int, Variable]:
@@ -84,27 +92,31 @@ def scan_bp(
     direct = _given(dhistory, carries.start)
     asked = _asked(wanted, constants=constants, init=init, sequences=sequences)
     needed = _needing_gradients(sd, body, carries, asked, set(stacked), {*final, *direct})
-    start = {n: final.get(n, None) for n in needed if n < carries.stop}
-    start = {n: sd.zeros_like([*constants, *init][n]) if g is None else g for n, g in start.items()}
+    outer = [*constants, *init]
+    # A carry that is handed on unchanged is a constant too. A constant's gradient is a sum, so is added in float64.
+    fixed = {*range(carries.start), *(n for n in carries if _is_handed_on(body, n, n - carries.start))}
+    start = {n: final[n] if n in final else sd.zeros_like(outer[n]) for n in needed if n < carries.stop}
+    start |= {n: sd.as_variable(start[n], dtypes.float64) for n in needed & fixed}
 
     def trip(carried: Any, item: Any) -> Any:
         carry, items, dy, dentry, has_begun = item
-        inputs = [*constants, *carry, *items]
+        inputs = [outer[n] if n in fixed else x for n, x in enumerate([*constants, *carry, *items])]
         results = call(sd, body, inputs)
         seeds = [(results[place], gradient) for place, gradient in dy.items()]
-        for n in needed.intersection(carries):
+        for n in needed.intersection(carries) - fixed:
             # If nothing uses the final carry, the last trip's NaN there must not reach a gradient.
             result = results[n - carries.start]
             seeds.append((result if n in final else sd.where(has_begun, result, 0), carried[n]))
         found = _gradients_at(sd, seeds, inputs, needed)
         found = {n: sd.zeros_like(inputs[n]) if gradient is None else gradient for n, gradient in found.items()}
-        found |= {n: found[n] + carried[n] for n in needed if n < carries.start}
+        found |= {n: sd._core.accumulate(carried[n], found[n]) for n in needed & fixed}
         found |= {n: found[n] + gradient for n, gradient in dentry.items() if n in needed}
         return {n: found[n] for n in carried}, {n: found[n] for n in needed if n >= carries.stop}
 
     is_later = sd.arange(length) != (0 if reverse else length - 1)
     xs = (tuple(history), tuple(sequences), stacked, direct, is_later)
     totals, per_item = sd.scan(trip, start, xs, length=length, reverse=not reverse)
+    totals = {n: sd.as_variable(total, outer[n].dtype) for n, total in totals.items()}
     return _in_groups(totals | per_item, constants, init, sequences)
 
 

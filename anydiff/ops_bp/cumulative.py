@@ -19,8 +19,8 @@ def running_product_bp(sd: Builder, x: Variable, y: Variable, dy: Variable, *, a
     # A recurrence from the end, in place of the usual division by x, which fails at 0.
     def trip(later: Variable, item: tuple[Variable, Variable]) -> tuple[Variable, Variable]:
         total = later + item[1]
-        return total * item[0], total
+        return total * item[0], sd.as_variable(total, x.dtype)
 
     sequences = sd.moveaxis(x, axis, 0), sd.moveaxis(dy, axis, 0)
-    _, totals = sd.scan(trip, sd.zeros(sequences[0].shape[1:], x.dtype), sequences, reverse=True)
+    _, totals = sd.scan(trip, sd.zeros(sequences[0].shape[1:], "float64"), sequences, reverse=True)
     return ops.shifted(sd, y, axis, 1) * sd.moveaxis(totals, 0, axis)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import Builder, Variable, no_derivative
+from anydiff.ir import Builder, Variable, derivative, no_derivative
 from anydiff.ops import reductions as ops
 from anydiff.ops.normalization import other_axes
 from anydiff.ops.reductions import count_over, spread
@@ -24,6 +24,11 @@ def mean_bp(sd: Builder, x: Variable, dy: Variable, *, axis: tuple[int, ...]) ->
 @float_derivative(ops.sum_to, "dx")
 def sum_to_bp(sd: Builder, x: Variable, dy: Variable) -> Variable:
     return sd.broadcast_to(dy, x.shape)
+
+
+@derivative(ops.accumulate, inputs={"term": "T", "dy": "float64"}, outputs={"dtotal": "float64", "dterm": "T"})
+def accumulate_bp(sd: Builder, term: Variable, dy: Variable) -> tuple[Variable, Variable]:
+    return dy, sd.as_variable(dy, term.dtype)
 
 
 @float_derivative(ops.prod, "dx")

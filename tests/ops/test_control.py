@@ -133,3 +133,59 @@ def test_functions_of_the_wrong_arity(build, message):
     with pytest.raises(ad.ArgumentError, match=message):
         build(sd, sd.var("v", [1, 2]))
     assert list(sd) == ["v"]
+
+
+def summed_by_scan(sd, term, w, trips):
+    return sd.scan(lambda carry, _: (carry, term(w)), None, length=trips)[1]
+
+
+def summed_by_scan_that_carries_it(sd, term, w, trips):
+    return sd.scan(lambda w, _: (sd.identity(w), term(w)), w, length=trips)[1]
+
+
+def summed_by_while_loop(sd, term, w, trips):
+    return sd.while_loop(lambda n, _: n < trips, lambda n, y: (n + 1, y + term(w)), (0, sd.zeros_like(w)))[1]
+
+
+def summed_by_while_loop_that_carries_it(sd, term, w, trips):
+    start = (0, w, sd.zeros_like(w))
+    return sd.while_loop(lambda n, *_: n < trips, lambda n, w, y: (n + 1, w, y + term(w)), start)[2]
+
+
+LOOPS = [summed_by_scan, summed_by_scan_that_carries_it, summed_by_while_loop, summed_by_while_loop_that_carries_it]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_gradient_summed_over_many_trips_is_rounded_once(sd, loop, dtype):
+    w, share = sd.var("w", 1, dtype=dtype), np.float32(0.1) if dtype == "float32" else 1
+    y = loop(sd, lambda w: w**3 * share, w, 4096)
+    for factor in (3, 6, 6):
+        y = sd.grad(y, w)
+        assert y.dtype == w.dtype
+        assert_allclose(float(y.eval()), 4096 * factor * float(share), rtol=2**-23)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_weight_that_a_loop_leaves_unchanged_has_every_derivative(loop):
+    sd = ad.Graph(seed=0)
+    w = sd.var("w", np.array([0.7, -0.4]))
+    check(loop(sd, sd.math.sin, w, 3) ** 2, [w])
+
+
+def test_a_carry_that_is_handed_on_keeps_the_gradient_of_its_last_value(sd):
+    w = sd.var("w", 2.0)
+    (last, before), ys = sd.scan(lambda carry, _: ((carry[0], carry[0] * carry[1]), carry[0]), (w, w), length=3)
+    assert sd.grad(5 * last + before + ys.sum(), w).eval() == 5 + 4 * 2**3 + 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_gradient_of_a_product_in_each_of_many_trips(sd, dtype):
+    w, rows = sd.var("w", np.ones((2, 2)), dtype=dtype), sd.ones((4096, 2, 2), dtype)
+    ys = sd.scan(lambda carry, row: (carry, row @ w), None, rows)[1]
+    assert_array_equal(sd.grad(ys, w).eval().astype("float64"), np.full((2, 2), 8192))
+
+
+def test_the_gradient_of_a_long_running_product_does_not_drift(sd):
+    x, share = sd.var("x", np.ones(4096, "float32")), np.float32(0.1)
+    assert_allclose(sd.grad(sd.cumprod(x) * share, x).eval(), np.arange(4096, 0, -1) * float(share), rtol=2**-23)

@@ -36,6 +36,13 @@ reduction("all", np.all, case(booleans(6, 2), 1), empty)
 reduction("argmax", np.argmax, case(floats(2, 3), None, True), no_extreme)
 reduction("argmin", np.argmin, no_extreme)
 table(
+    "accumulate",
+    np.add,
+    case(floats(2, 3), floats(2, 3)),
+    case(floats(3), floats(3).astype("float32")),
+    call=lambda sd, total, term: sd._core.accumulate(total.astype("float64"), term),
+)
+table(
     "sum_to",
     lambda x, shape: {(3, 1): lambda: x.sum(0).sum(1)[:, None], (): x.sum, (2, 3): lambda: x}[shape](),
     case(floats(2, 3, 4), (3, 1)),

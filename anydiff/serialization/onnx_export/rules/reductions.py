@@ -51,6 +51,11 @@ def total(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool) -> Wire:
     return onnx.reshape(matrix_product(onnx, rows, filled(onnx, (count, 1), 1, x.dtype)), shape)
 
 
+@lowers("accumulate")
+def accumulate(sd: Builder, total: Variable, term: Variable) -> Variable:
+    return total + term
+
+
 @writes("sum_to")
 def sum_to(onnx: Writer, x: Wire, shape: Shape) -> Wire:
     sizes: list[Size] = []
