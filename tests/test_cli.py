@@ -87,6 +87,55 @@ def test_errors_are_one_message(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run model.onnx x.npz -o model.onnx", "would overwrite model.onnx"),
+        ("run model.onnx x.npz -o ./x.npz", "would overwrite x.npz"),
+        ("run model.onnx x=x.npy -o x.npy", "would overwrite x.npy"),
+        ("run model.onnx x.npz -o soft.npz", "would overwrite model.onnx"),
+        ("run soft.npz x.npz -o hard.npz", "would overwrite soft.npz"),
+        ("run folder/split.onnx x.npz -o folder/weights", "would overwrite folder/weights"),
+        ("inspect folder/split.onnx --dot folder/../folder/weights", "would overwrite folder/weights"),
+        ("inspect folder/nested.onnx --svg folder/new.onnx.data", "would overwrite folder/new.onnx.data"),
+        ("convert folder/nested.onnx folder/new.onnx", "would overwrite folder/new.onnx.data"),
+        ("inspect ours --svg ours", "would overwrite ours"),
+        ("inspect ours --svg new.svg --dot ours", "would overwrite ours"),
+        ("convert model.onnx model.onnx --opset 13", "would overwrite model.onnx"),
+        ("grad ours ours", "would overwrite ours"),
+        ("inspect ours --svg picture --dot ./picture", "would both write picture"),
+        ("run model.onnx x.npz -o out.csv", "must end in .npz or .npy"),
+        ("run model.onnx x.npz -o -", "must end in .npz or .npy"),
+        ("inspect model.onnx --svg out.png", "must end in .svg"),
+        ("inspect model.onnx --dot out.svg", "must end in .dot or .gv"),
+        ("convert model.onnx out.pt", "must end in .onnx or .anydiff"),
+        ("grad model.onnx out.npz", "must end in .onnx or .anydiff"),
+    ],
+)
+def test_a_refused_target_leaves_every_file_as_it_was(arguments, message, tmp_path, capsys):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "soft.npz").symlink_to("model.onnx")
+    (tmp_path / "hard.npz").hardlink_to("model.onnx")
+    ad.from_onnx("model.onnx").save("ours")
+    external = {"save_as_external_data": True, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(onnx.load("model.onnx"), "folder/split.onnx", location="weights", **external)
+    constant = onnx.helper.make_node("Constant", [], ["y"], value=onnx.numpy_helper.from_array(W))
+    onnx.save(make_model([constant], {}), "folder/nested.onnx", location="new.onnx.data", **external)
+    before = contents()
+    assert main(arguments.split()) == 1
+    assert message in capsys.readouterr().err and contents() == before
+
+
+def test_a_suffix_counts_in_any_case_and_old_results_are_replaced():
+    for _ in range(2):
+        assert main(["run", "model.onnx", "x.npz", "-o", "OUT.NPY"]) == main(["convert", "model.onnx", "M.ONNX"]) == 0
+    np.testing.assert_array_equal(np.load("OUT.NPY"), (X @ W) ** 2)
+    np.testing.assert_array_equal(on_onnxruntime("M.ONNX", {"x": X})[0], (X @ W) ** 2)
+
+
 def test_it_runs_as_a_module(monkeypatch):
     monkeypatch.undo()
     done = subprocess.run([sys.executable, "-m", "anydiff", "--version"], capture_output=True, text=True, check=True)

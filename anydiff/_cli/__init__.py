@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--svg", metavar="FILE", help="draw the graph; - is standard output")
     inspect.add_argument("--dot", metavar="FILE", help="write the graph for Graphviz; - is standard output")
     for own in (convert, grad):
-        own.add_argument("target", help="the file to write: ONNX if it ends in .onnx, and otherwise anydiff's format")
+        own.add_argument("target", help="the file to write: NAME.onnx, or NAME.anydiff for anydiff's own format")
         own.add_argument("--opset", type=int, help="of an ONNX target (default: 18)")
     for own in (run, check):
         own.add_argument("inputs", nargs="*", help=_INPUTS_HELP)

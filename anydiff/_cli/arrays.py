@@ -6,10 +6,11 @@ import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from anydiff._cli.targets import suffix
 from anydiff._graph import Graph
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir.errors import ArgumentError, FeedError, FormatError
@@ -30,15 +31,21 @@ def _read(path: str) -> NDArray | dict[str, NDArray]:
             raise FormatError(f"it cannot be read: {error}") from None
 
 
-def read_inputs(sd: Graph, arguments: Sequence[str]) -> dict[str, NDArray]:
-    named: list[tuple[str, NDArray]] = []
-    unnamed: list[NDArray] = []
+def input_files(sd: Graph, arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """For each argument, the input that it names, which may be "", and its path."""
     for argument in arguments:
         prefixes = (x.name for x in sd.inputs if argument.startswith(f"{x.name}="))
         name = "" if os.path.exists(argument) else max(prefixes, key=len, default=argument.rpartition("=")[0])
-        loaded = _read(argument[len(name) + 1 :] if name else argument)
+        yield name, argument[len(name) + 1 :] if name else argument
+
+
+def read_inputs(sd: Graph, arguments: Sequence[str]) -> dict[str, NDArray]:
+    named: list[tuple[str, NDArray]] = []
+    unnamed: list[NDArray] = []
+    for name, path in input_files(sd, arguments):
+        loaded = _read(path)
         if isinstance(loaded, dict) and name:
-            raise ArgumentError(f"{argument}: an .npz file has its own names")
+            raise ArgumentError(f"{name}={path}: an .npz file has its own names")
         if isinstance(loaded, dict):
             named += loaded.items()
         elif name:
@@ -57,10 +64,10 @@ def read_inputs(sd: Graph, arguments: Sequence[str]) -> dict[str, NDArray]:
 def write_results(path: str, results: Mapping[str, NDArray]) -> None:
     # NumPy's files have no bfloat16.
     arrays = {name: array.astype("float32") if array.dtype.kind == "V" else array for name, array in results.items()}
-    if path.endswith(".npy") and len(arrays) > 1:
+    if suffix(path) == ".npy" and len(arrays) > 1:
         raise ArgumentError(f"an .npy file holds one array, but there are {len(arrays)} results; write an .npz")
     with replacing(path) as file:
-        if path.endswith(".npy"):
+        if suffix(path) == ".npy":
             np.save(file, next(iter(arrays.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:  # `np.savez` could not take a result named "file"

@@ -10,22 +10,19 @@ from typing import Any
 import numpy as np
 
 import anydiff as ad
-from anydiff._cli.arrays import read_inputs, write_results
+from anydiff._cli.arrays import input_files, read_inputs, write_results
+from anydiff._cli.targets import check_target, is_ours, suffix
 from anydiff.ir import Variable, dtypes
 from anydiff.ir.printer import printable, table
-from anydiff.serialization.files import MAGIC, naming, open_to_read, replacing
+from anydiff.serialization.files import replacing, writable_path
 
 Names = Sequence[str] | None
 
-
-def _is_ours(path: str) -> bool:
-    with naming(path), open_to_read(path) as file:
-        head = file.read(len(MAGIC))
-    return bool(head) and MAGIC.startswith(head)
+_MODEL_SUFFIXES = (".onnx", ".anydiff")
 
 
 def _open(path: str, executor: str = "auto") -> ad.Graph:
-    return ad.load(path, executor) if _is_ours(path) else ad.from_onnx(path, executor)
+    return ad.load(path, executor) if is_ours(path) else ad.from_onnx(path, executor)
 
 
 def _outputs(sd: ad.Graph, names: Names) -> list[Variable]:
@@ -51,7 +48,7 @@ def _loss_and_wrt(sd: ad.Graph, loss: Names, wrt: Names) -> tuple[list[Variable]
 
 
 def _write(sd: ad.Graph, target: str, opset: int | None, training: bool) -> None:
-    if target.lower().endswith(".onnx"):
+    if suffix(target) == ".onnx":
         sd.to_onnx(target, opset=opset, training=training)
     elif opset is not None or training:
         raise ad.ArgumentError("--opset and --training are for a target that ends in .onnx")
@@ -76,8 +73,13 @@ def _description(sd: ad.Graph) -> str:
 
 def inspect(model: str, variables: bool, svg: str | None, dot: str | None, outputs: Names) -> int:
     """Summarise a model, list the ops that cannot be imported, or draw it."""
+    for path, suffixes in ((svg, [".svg"]), (dot, [".dot", ".gv"])):
+        if path is not None and path != "-":
+            check_target(path, suffixes, model)
+    if svg and dot and (svg == dot or ("-" not in (svg, dot) and writable_path(svg) == writable_path(dot))):
+        raise ad.ArgumentError(f"--svg and --dot would both write {svg}; choose two names")
     is_quiet = "-" in (svg, dot)
-    if not _is_ours(model) and not is_quiet:
+    if not is_ours(model) and not is_quiet:
         from anydiff.serialization.onnx_import import survey
 
         opset, counts, unsupported = survey(model)
@@ -99,8 +101,9 @@ def inspect(model: str, variables: bool, svg: str | None, dot: str | None, outpu
 
 def convert(model: str, target: str, opset: int | None, outputs: Names, training: bool) -> int:
     """Convert between ONNX and anydiff's own format, or to another opset."""
+    check_target(target, _MODEL_SUFFIXES, model)
     sd = _open(model)
-    if outputs or target.lower().endswith(".onnx"):
+    if outputs or suffix(target) == ".onnx":
         sd.outputs = _outputs(sd, outputs)
     _write(sd, target, opset, training)
     return 0
@@ -116,6 +119,7 @@ def _gradient_name(sd: ad.Graph, name: str) -> str:
 
 def grad(model: str, target: str, opset: int | None, loss: Names, wrt: Names, training: bool) -> int:
     """Write the model with one more output, NAME.grad, for the gradient of each weight."""
+    check_target(target, _MODEL_SUFFIXES, model)
     sd = _open(model)
     outputs, (losses, chosen) = _outputs(sd, None), _loss_and_wrt(sd, loss, wrt)
     ends: Any = losses
@@ -131,6 +135,8 @@ def grad(model: str, target: str, opset: int | None, loss: Names, wrt: Names, tr
 def run(model: str, inputs: Sequence[str], executor: str, outputs: Names, training: bool, output: str | None) -> int:
     """Compute a model's outputs, and print them or write them to a file."""
     sd = _open(model, executor)
+    if output is not None:
+        check_target(output, [".npz", ".npy"], model, (path for _, path in input_files(sd, inputs)))
     results = sd.output(read_inputs(sd, inputs), _outputs(sd, outputs), training=training)
     if output is not None:
         write_results(output, results)
