@@ -18,7 +18,7 @@ def reduce_losses(
     shapes.require_choice(reduction, "reduction", "mean", "sum", "none")
     if weights is not None:
         weights = sd.broadcast_to(weights, losses.shape)
-        losses = losses * weights
+        losses = weighted(sd, weights, losses)
     if reduction != "mean":
         return losses.sum() if reduction == "sum" else losses
     if weights is None or per == "element":
@@ -26,6 +26,6 @@ def reduce_losses(
     return losses.sum() / (weights.sum() if per == "total weight" else sd.math.maximum((weights != 0).sum(), 1))
 
 
-def unless_impossible(sd: Builder, share: Variable, log: Variable) -> Variable:
-    """`share * log`, where `0 * inf` is 0."""
-    return share * sd.where((share == 0) & sd.math.isinf(log), 0, log)
+def weighted(sd: Builder, weight: Variable, x: Variable) -> Variable:
+    """`weight * x`, where a weight of 0 leaves out a NaN or an infinity. A finite `x` is still that weight's slope."""
+    return weight * sd.where((weight == 0) & ~sd.math.isfinite(x), 0, x)

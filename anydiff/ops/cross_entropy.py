@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, dims, op, shapes
 from anydiff.ops._families import composite
-from anydiff.ops._losses import reduce_losses, unless_impossible
+from anydiff.ops._losses import reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
@@ -53,8 +53,8 @@ def weighted_cross_entropy(
     """
     target = with_shape(sd, target, prediction.shape, "target")
     positive = target if pos_weight is None else target * sd.broadcast_to(pos_weight, target.shape)
-    losses = unless_impossible(sd, positive, -sd.nn.log_sigmoid(prediction))
-    losses = losses + unless_impossible(sd, 1 - target, -sd.nn.log_sigmoid(-prediction))
+    losses = weighted(sd, positive, -sd.nn.log_sigmoid(prediction))
+    losses = losses + weighted(sd, 1 - target, -sd.nn.log_sigmoid(-prediction))
     return reduce_losses(sd, losses, weights, reduction)
 
 
@@ -108,7 +108,7 @@ def _weighted_surprise(
     if weights is None:
         return surprise, None
     weights = along(sd, weights, prediction, (axis,), "weights, which has one value for each class,")
-    return surprise * weights, weights
+    return weighted(sd, weights, surprise), weights
 
 
 @composite("loss")
@@ -125,14 +125,14 @@ def softmax_cross_entropy(
     """The cross-entropy of logits against probabilities of the same shape, as in PyTorch.
 
     The classes lie along `axis`, by default 1 (0 for a vector). `weights` has one value for each
-    class. A class whose probability is 0 adds nothing, even if its logit is -inf.
+    class. A class whose probability or weight is 0 adds nothing, so a target of all zeros is ignored.
     """
     axis = shapes.as_axis(int(prediction.ndim > 1) if axis is None else axis, prediction.ndim)
     surprise, _ = _weighted_surprise(sd, prediction, weights, axis, label_smoothing)
     target = with_shape(sd, target, prediction.shape, "target")
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / sd.as_variable(prediction.shape[axis], target.dtype)
-    return reduce_losses(sd, unless_impossible(sd, target, surprise).sum(axis), None, reduction)
+    return reduce_losses(sd, weighted(sd, target, surprise).sum(axis), None, reduction)
 
 
 def _class_axis(prediction: Variable, target: Variable, axis: int | None) -> int:

@@ -87,6 +87,9 @@ def ctc(
     target = with_shape(sd, target, (batch, target.shape[1]), "target")
     frames = _lengths(sd, input_lengths, batch, time, "input_lengths")
     lengths = _lengths(sd, target_lengths, batch, target.shape[1], "target_lengths")
+    if weights is not None:  # the scan would multiply an ignored sample's NaN by 0
+        is_ignored = sd.broadcast_to(weights, (batch,)).expand_dims(1) == 0
+        prediction = sd.where(is_ignored & ~(prediction < math.inf), -math.inf, prediction)
     prefixes = _log_prefixes(sd, prediction, _labels(sd, target, lengths, classes, blank), frames, blank)
     losses = -sd.take_along_axis(prefixes, lengths, 1)
     losses = sd.where(losses == math.inf, 0 if zero_infinity else math.inf, losses)

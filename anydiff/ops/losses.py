@@ -6,7 +6,7 @@ import math
 
 from anydiff.ir import ArgumentError, Builder, Variable, dims, shapes
 from anydiff.ops._families import composite
-from anydiff.ops._losses import reduce_losses, unless_impossible
+from anydiff.ops._losses import reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
 
 loss = composite("loss")
@@ -81,7 +81,8 @@ def mean_pairwise_squared_error(
     "mean" divides by the number of weights that are not 0.
     """
     shapes.require_rank(prediction.shape, "prediction", 2, or_more=True)
-    errors = _errors(sd, prediction, target).flatten(1)
+    errors = _errors(sd, prediction, target)
+    errors = errors.reshape((errors.shape[0], dims.product(errors.shape[1:])))  # `flatten` would stop a `where`'s guard
     spread = sd.math.square(errors - errors.mean(1, keepdims=True)).sum(1)
     return reduce_losses(sd, 2 * spread / dims.maximum(errors.shape[1] - 1, 1), weights, reduction, "nonzero weight")
 
@@ -109,7 +110,7 @@ def log_poisson(
     shapes.as_flag(full, "full")
     target = with_shape(sd, target, prediction.shape, "target")
     rate, log = (sd.math.exp(prediction), prediction) if log_input else (prediction, sd.math.log(prediction + epsilon))
-    losses = rate - unless_impossible(sd, target, log)
+    losses = rate - weighted(sd, target, log)
     if full:
         stirling = (target + 0.5) * sd.math.log(target) - target + 0.5 * math.log(2 * math.pi)
         losses = losses + sd.where(target > 1, stirling, 0)
@@ -125,7 +126,9 @@ def hinge(
     Its slope at the margin is 0. As in SameDiff, "mean" divides by the number of weights that are not 0.
     """
     sign = sd.math.clip(2 * with_shape(sd, target, prediction.shape, "target") - 1, -1)
-    return reduce_losses(sd, sd.nn.relu(1 - sign * prediction), weights, reduction, "nonzero weight")
+    shortfall = 1 - sign * prediction
+    losses = sd.where(shortfall <= 0, 0, shortfall)  # behind `relu`, an infinite prediction would give the target NaN
+    return reduce_losses(sd, losses, weights, reduction, "nonzero weight")
 
 
 @loss

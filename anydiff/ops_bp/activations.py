@@ -73,4 +73,6 @@ def softmax_bp(sd: Builder, y: Variable, dy: Variable, *, axis: int) -> Variable
 
 @float_derivative(ops.log_softmax, "dx")
 def log_softmax_bp(sd: Builder, y: Variable, dy: Variable, *, axis: int) -> Variable:
-    return dy - sd.math.exp(y) * dy.sum(axis, keepdims=True)
+    # A row that a loss ignores may be NaN. It gets no gradient, and must pass on none.
+    total = dy.sum(axis, keepdims=True)
+    return dy - sd.where((total == 0) & sd.math.isnan(y), 0, sd.math.exp(y)) * total

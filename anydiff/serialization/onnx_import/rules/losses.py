@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from anydiff.ir import Builder, Variable, shapes
+from anydiff.ops._losses import weighted
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.serialization.onnx_import.rules.activations import precise_log_softmax, widened
@@ -35,7 +36,7 @@ def negative_log_likelihood(
     shares = counted.astype(chosen.dtype)
     if weights is not None:
         shares = sd.where(counted, sd.take(widened(with_shape(sd, weights, (classes,), "weight")), labels, 0), 0)
-    losses = sd.where(counted, -chosen, 0) * shares
+    losses = weighted(sd, shares, sd.where(counted, -chosen, 0))
     if reduction != "none":
         losses = losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
     return sd.as_variable(losses, logs.dtype)
