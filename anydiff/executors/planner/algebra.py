@@ -25,6 +25,7 @@ COMBINE: dict[str, str] = {
     "max": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
     "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 }
+_CAST = "({T}){0}"
 _OPERAND = re.compile(r"\{(\d+)\}")
 _ORDERED = (t.Map, t.Lookup, t.Product, t.Assembly)
 _MOST_UNROLLED = 16
@@ -135,11 +136,15 @@ class Algebra:
         if view.scalar is not None:
             with np.errstate(all="ignore"):
                 return self.constant(np.asarray(view.scalar).astype(dtype)).broadcast(view.shape)
+        base = view.base
+        is_widened = isinstance(base, t.Map) and base.expression == _CAST and source == dtypes.float64
+        if is_widened and base.operands[0].dtype == dtype == dtypes.float32:  # there and back changes nothing
+            return base.operands[0].reindex(*view[1:])
         if dtypes.is_narrow(source):
             return self.convert(self.map(f"ad_from_{source.name}({{0}})", dtypes.float32, view.shape, [view], 4), dtype)
         if dtypes.is_narrow(dtype):
             return self.map(f"ad_to_{dtype.name}({{0}})", dtype, view.shape, [self.convert(view, dtypes.float32)], 6)
-        return self.map("{0} != 0" if dtype == dtypes.bool_ else "({T}){0}", dtype, view.shape, [view])
+        return self.map("{0} != 0" if dtype == dtypes.bool_ else _CAST, dtype, view.shape, [view])
 
     def combine(self, combiner: str, views: Sequence[View]) -> View:
         while len(views) > 1:  # as a balanced tree

@@ -89,8 +89,10 @@ class Scan:
             return self._items.get(tensor) or own[tensor]
 
         for n, terms in self._sums.items():
-            totals = [hoisting.over_trips(algebra, term, stack_of) for term in terms]
-            found[n] = algebra.combine("add", [self._first[n], *totals])
+            first = self._first[n]  # it may be wider than the terms
+            total = algebra.combine("add", [hoisting.over_trips(algebra, term, stack_of) for term in terms])
+            total = algebra.convert(total, first.dtype)
+            found[n] = total if first.scalar == 0 else algebra.combine("add", [first, total])
         ys = [stacks.get(view) or hoisting.widened(view, 0, stack_of(view.base)) for view in self._results[count:]]
         return loop, [found[n] for n in range(count)] + ys
 
