@@ -563,8 +563,8 @@ class Graph(Builder):
         `data` and `validation` are dicts of arrays, cut into batches of `batch_size` (by default, one batch),
         or iterables of feeds, or functions that return one. `metrics=(predictions, labels)` scores those on
         the validation data. A later call, with no updater or an equal one, carries on where the last stopped.
-        With `distributed`, true or an MPI communicator, the ranks share each batch; `reduction` then says
-        whether a kernel op of yours, which the graph cannot see into, takes a "mean" or a "sum" over examples.
+        With `distributed`, true or an MPI communicator, the ranks share each batch. `reduction`, "mean" or "sum",
+        then promises that your kernel ops treat each example alone, so that a rank need run them on its share only.
         """
         team = fitting.Team()
         if distributed is not False and distributed is not None:

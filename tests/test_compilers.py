@@ -12,8 +12,8 @@ import platformdirs
 import pytest
 
 import anydiff as ad
-from anydiff.executors import native
-from anydiff.executors.native import library, probe, toolchain
+from anydiff.executors import cache, native
+from anydiff.executors.native import library, probe
 
 CC, PATH = shutil.which("cc"), os.environ["PATH"]
 WORKS = f'PATH="{PATH}" exec "{CC}" "$@"'
@@ -46,7 +46,7 @@ def preprocessing_as(macros):
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
     """An empty folder that is all of PATH. The real toolchain stays cached for other tests."""
-    for module, name in [(probe, "_probe"), (probe, "_has_xcode_tools"), (native, "_warn_once")]:
+    for module, name in [(probe, "_probe"), (probe, "_has_xcode_tools"), (native, "warn_of_numpy")]:
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
     monkeypatch.setattr(library, "_addresses", {})
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
@@ -110,7 +110,7 @@ def test_an_assembler_older_than_the_cpu_gets_plain_code(programs):
 
 def test_ziglang_is_the_last_resort_unless_it_is_chosen(zig, programs, tmp_path, monkeypatch):
     assert probe.find_toolchain().command[0] == zig
-    assert {path.name for path in (tmp_path / "cache/zig").iterdir()} == {"global", "local"}
+    assert {path.name for path in (tmp_path / "cache/zig").iterdir()} == {"global"}  # the other grows with every build
     write_program(programs / "cc", "echo 'stdint.h: No such file' >&2; exit 1")
     assert probe.find_toolchain().command[0] == zig
     clang = write_program(programs / "clang", WORKS)
@@ -148,7 +148,8 @@ def test_a_bad_choice_of_compiler_is_named(programs, monkeypatch, chosen, reason
 def test_a_user_with_no_home_gets_a_temporary_cache(tmp_path, monkeypatch, answer):
     monkeypatch.setattr(platformdirs, "user_cache_dir", answer)
     monkeypatch.chdir(tmp_path)
-    assert os.access(toolchain.cache_folder.__wrapped__("", "kernels"), os.W_OK) and not any(tmp_path.iterdir())
+    monkeypatch.delenv("ANYDIFF_CACHE_DIR", raising=False)
+    assert os.access(cache.cache_folder("no home"), os.W_OK) and not any(tmp_path.iterdir())
 
 
 @pytest.fixture

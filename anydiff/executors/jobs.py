@@ -147,7 +147,7 @@ def make_executable(executor: str, job: Job) -> Executable:
             from anydiff.executors import native  # most of the package, and not needed for small graphs
 
         if executor == "native" or native.is_available():
-            return native.compile_job(job)
+            return native.compile_job(job, may_interpret=executor == "auto")
     return Interpreted(job)
 
 

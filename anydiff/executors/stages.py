@@ -21,6 +21,7 @@ class Backend:
 
     compile_job: Callable[[Job, Backend], Executable]
     xp: Any = np
+    may_interpret: bool = False  # what cannot be compiled
 
     def plain(self, array: Any) -> Any:
         """The array as generated code takes it."""

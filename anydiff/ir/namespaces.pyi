@@ -16,6 +16,8 @@ class Namespace:
     def __init__(self, graph: Any) -> None: ...
 
 class CoreOps(Namespace):
+    def accumulate(self, total: Operand, term: Operand, *, name: str | None = None) -> Variable:
+        """`total + term` in float64. A cast between them would hide a loop's sum of products from the planner."""
     def attention_weights(self, scores: Operand, *, name: str | None = None) -> Variable:
         """The softmax along the last axis, except that a row of -inf gives zeros."""
     def check_index(self, indices: Operand, size: Size, wrap: bool = True, message: str = "", *, name: str | None = None) -> Variable:
@@ -130,7 +132,9 @@ class RandomOps(Namespace):
 
         So the bounds count standard deviations, and either may be infinite. Differentiable in `loc` and `scale`."""
     def uniform(self, shape: ShapeLike, low: Operand = 0.0, high: Operand = 1.0, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:
-        """Uniform numbers from `low` up to `high`, differentiable in both."""
+        """Uniform numbers from `low` up to `high`, differentiable in both.
+
+        The bounds are rounded to `dtype`. No draw is `high`, unless that is `low` too."""
 
 class LinalgOps(Namespace):
     def band_part(self, x: Operand, num_lower: int, num_upper: int, *, name: str | None = None) -> Variable:
@@ -359,7 +363,7 @@ class LossOps(Namespace):
         """The cross-entropy of logits against probabilities of the same shape, as in PyTorch.
 
         The classes lie along `axis`, by default 1 (0 for a vector). `weights` has one value for each
-        class. A class whose probability is 0 adds nothing, even if its logit is -inf."""
+        class. A class whose probability or weight is 0 adds nothing, so a target of all zeros is ignored."""
     def sparse_softmax_cross_entropy(self, prediction: Operand, target: Operand, *, weights: Operand | None = None, reduction: str = "mean", ignore_index: int = -100, label_smoothing: float = 0.0, axis: int | None = None, name: str | None = None) -> Variable:
         """The cross-entropy of logits against class numbers, as in PyTorch.
 

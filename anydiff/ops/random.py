@@ -112,7 +112,7 @@ def _short_of(sd: Builder, draws: Variable, low: Variable, high: Variable, dtype
 
     y, first, end = rounded(draws), rounded(sd.stop_gradient(low)), rounded(sd.stop_gradient(high))
     # Just over half a unit in the last place, so that it rounds to the neighbour (Rump et al., 2009).
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     epsilon, least = float(limits.eps), float(limits.smallest_subnormal)
     step = sd.math.maximum(abs(end) * (epsilon / 2 * (1 + epsilon)), least)
     rises = first <= end

@@ -18,14 +18,16 @@ from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, dims, dtypes, 
 from anydiff.ir.errors import Error
 from anydiff.ir.node import Function, upstream
 from anydiff.training.batch_dims import BatchDims
+from anydiff.training.whole_batch_kernels import is_users_kernel, kernels_keep_examples, on_whole_batch
 
 _MOVES = (forms.Reshape, forms.View, forms.Convert)
+_ADDITIONS = ("add", "accumulate")
 
 
 class Sharing(NamedTuple):
     """`all_reduce` adds up the ranks' arrays, less those of ranks that have no examples. The last rank has some.
 
-    `reduction` says how a kernel op combines the examples, where it does.
+    With `is_separable`, users' kernel ops treat each example alone.
     """
 
     sd: Builder
@@ -33,7 +35,7 @@ class Sharing(NamedTuple):
     all_reduce: Op
     rank: int
     ranks: int
-    reduction: str | None
+    is_separable: bool
 
     def summed(self, x: Variable) -> Variable:
         total: Variable = self.sd.apply(self.all_reduce, x.flatten())
@@ -62,12 +64,13 @@ def _message_dtype(dtype: dtypes.DType) -> dtypes.DType:
 
 
 def complete(sharing: Sharing, program: Program) -> Program:
+    if not kernels_keep_examples(sharing.batch, program):  # one that takes a mean, say, and so its derivative too
+        sharing = sharing._replace(is_separable=False)
     return prune(_Rewriter(sharing, program, ()).finish(()))
 
 
 def _refusal(step: Step) -> Error:
-    advice = "" if step.node.op._builtin else '; if it takes their "mean" or "sum", say so with reduction='
-    return step.blame(ArgumentError(f"it mixes the batch's examples, which ranks cannot do between them{advice}"), {})
+    return step.blame(ArgumentError("it mixes the batch's examples, which ranks cannot do between them"), {})
 
 
 def _may_stay_partial(step: Step) -> bool:
@@ -75,7 +78,7 @@ def _may_stay_partial(step: Step) -> bool:
     if isinstance(form, forms.Convert):
         return all(dtypes.is_float(value.type.dtype) for value in step.inputs + step.outputs)
     is_sum = isinstance(form, forms.Reduce) and form.combiner == "add"
-    return is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or step.node.op.name == "add"
+    return is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or step.node.op.name in _ADDITIONS
 
 
 class _Rewriter:
@@ -85,10 +88,12 @@ class _Rewriter:
         self.partial = dict.fromkeys(partial_inputs)
         self._whole: dict[Value, Value] = {}  # what a partial sum, a size or a position is for the whole batch
         self._positions: set[Value] = set()  # along this rank's share, where they can index it
-        self._means: set[Op] = set()  # kernels that take a mean over examples
         self._needed_whole = {v for step in program.steps if not _may_stay_partial(step) for v in step.inputs}
         for step in program.steps:
             self._step = step
+            if any(map(self._is_rows, step.inputs)) and is_users_kernel(step) and not sharing.is_separable:
+                self._whole_batch_kernel(step)
+                continue
             if any(map(self._is_rows, step.inputs)):
                 self._batch.symbols.update(() if step.bodies else step.node._new_symbols)
             for value in step.outputs:
@@ -227,35 +232,24 @@ class _Rewriter:
 
     def _across_ranks(self, step: Step) -> None:
         """Deal with the outputs of a step that has just been added, and that reads examples."""
-        form, op, sharing = step.form, step.node.op, self._sharing
-        if op.name == "true_positions":
+        form = step.form
+        if step.node.op.name == "true_positions":
             self._positions.update(step.outputs)
-        is_kernel = form is None and not op._builtin
-        if is_kernel and sharing.reduction == "mean" and (op._forward or not all(map(self._is_rows, step.outputs))):
-            self._weigh_by_share(step, op._forward or op)
         for output in itertools.filterfalse(self._is_rows, step.outputs):
             if isinstance(form, forms.Reduce) and form.combiner != "add":
                 self._whole[output] = self._emit(self._extreme, output)[0]
-            elif isinstance(form, forms.Reduce | forms.MatMul | forms.Convolution) or (
-                is_kernel and (op._forward or sharing.reduction)
-            ):
+            elif isinstance(form, forms.Reduce | forms.MatMul | forms.Convolution):
                 self.partial[output] = None
             else:
                 raise _refusal(step)
 
-    def _weigh_by_share(self, step: Step, forward: Op) -> None:
-        """A kernel that takes a mean divides by this rank's examples, and so does its derivative."""
-        if step.node.op is forward:
-            self._means.add(forward)
-        if forward not in self._means:
-            return
-        shape = next(value.type.shape for value in step.inputs if self._is_rows(value))
-        size: Any = shape[self._batch.axes(shape)[0]]
-        own = tuple(Value(output.type) for output in step.outputs)
-        self._steps[-1] = dataclasses.replace(self._steps[-1], outputs=own)
-        for value, output in zip(own, step.outputs, strict=True):
-            self._emit(lambda x: x * (size / self._sharing.whole_size(size)).astype(x.dtype), value)
-            self._steps[-1] = dataclasses.replace(self._steps[-1], outputs=(output,))
+    def _whole_batch_kernel(self, step: Step) -> None:
+        sharing = self._sharing
+        assert sharing.all_reduce._kernel is not None
+        node = on_whole_batch(step.node, self._batch, sharing.all_reduce._kernel, sharing.rank, sharing.ranks)
+        if node is None:
+            raise _refusal(step)
+        self._add(step, list(map(self._completed, step.inputs)), node=node)
 
     def _extreme(self, x: Variable) -> Variable:
         sd, form = self._sharing.sd, self._step.form
@@ -301,7 +295,7 @@ def _only_adds_to_carries(scan: Step) -> bool:
 
     def is_added_to(old: Value, new: Value) -> bool:
         first, *others = uses(old) or [None]
-        is_addition = first is not None and first.node.op.name == "add" and first.outputs == (new,)
+        is_addition = first is not None and first.node.op.name in _ADDITIONS and first.outputs == (new,)
         return is_addition and not others and len(uses(new)) == 1
 
     return all(map(is_added_to, body.inputs[scan.constants :], body.outputs[: scan.carries]))

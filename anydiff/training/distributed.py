@@ -49,7 +49,7 @@ def _all_reduce_op(team: Ranks) -> Op:
 
 
 class Ranks(Team):
-    """`reduction` says how a kernel op that takes a batch combines its examples: "mean" or "sum"."""
+    """A `reduction` says that the loss is a "mean" or a "sum" of terms that each depend on one example."""
 
     def __init__(self, communicator: Any, reduction: str | None) -> None:
         self._mpi = _import_mpi()
@@ -147,7 +147,7 @@ class Ranks(Team):
         if self._runners is None or self._runners.revision != step._sd._revision():
             axes = Columns(step._sd, batch.arrays, "the data", ()).axes
             dims = BatchDims(key.shape[axis] for key, axis in axes.items() if isinstance(key, Variable))
-            sharing = Sharing(step._sd, dims, _all_reduce_op(self), *self.share, self._reduction)
+            sharing = Sharing(step._sd, dims, _all_reduce_op(self), *self.share, self._reduction is not None)
             self._runners = Runners(step, functools.partial(complete, sharing) if self._comm.size > 1 else None)
         self._has_examples = share_size(batch.size, *self.share) > 0
         try:

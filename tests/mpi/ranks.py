@@ -154,9 +154,10 @@ def like_one_process(folder):
             for variable in alone.variables("variable") + alone.variables("state"):
                 np.testing.assert_allclose(ours[variable.name].value, variable.value, 1e-9, 1e-12, err_msg=name)
     for name in MIXING if RANK == 0 else ():
-        sd, program = graph(name), program_for(graph(name).loss_variables, True)[0]
+        sd = graph(name)
+        program = program_for(sd.loss_variables, True)[0]
         with pytest.raises(ad.ArgumentError, match="mixes the batch's examples"):
-            complete(Sharing(sd, BatchDims.of(sd.inputs), _all_reduce_op(None), 0, 2, None), program)
+            complete(Sharing(sd, BatchDims.of(sd.inputs), _all_reduce_op(None), 0, 2, False), program)
     record(ours, folder)
 
 
@@ -194,10 +195,27 @@ def kernel_loss(folder):
     def mean_square_bp(sd, x, dy):
         return slope(x, dy)
 
-    sd = ad.Graph(0, dtype="float64")
-    sd.set_loss_variables(mean_square(sd.var("w", 0) - sd.placeholder("x", ("batch",))))
-    history = sd.fit({"x": [1, 2, 6]}, ad.Sgd(1), distributed=True, reduction="mean")
-    record(sd, folder, loss=history.loss)
+    @ad.kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, shapes=lambda x: [x], **declared)
+    def running_sum(xp, x):
+        return x.cumsum()
+
+    @ad.kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, shapes=lambda x: [x], **declared)
+    def doubled(xp, x):
+        seen.append(len(x))
+        return 2 * x
+
+    results, seen = {}, []
+    for name, loss, reduction, size in [
+        ("declared", lambda w, x: mean_square(w - x), "mean", 3),
+        ("mean", lambda w, x: mean_square(w - x), None, 3),
+        ("mixing", lambda w, x: (w * running_sum(x)).sum(), None, 2),
+        ("separable", lambda w, x: (w * doubled(x)).sum(), "sum", 3),
+    ]:
+        sd = ad.Graph(0, dtype="float64")
+        sd.set_loss_variables(loss(sd.var("w", 0), sd.placeholder("x", ("batch",))))
+        sd.fit({"x": [1, 2, 6]}, ad.Sgd(1), batch_size=size, shuffle=False, distributed=True, reduction=reduction)
+        results[name] = sd["w"].value
+    record(sd, folder, seen=seen, **results)
 
 
 def mixing(folder):

@@ -93,9 +93,10 @@ def test_weights_and_statistics_are_those_of_the_whole_batch(tmp_path):
         np.testing.assert_allclose([found["mean"], found["variance"]], [[6], [104 / 3]], rtol=1e-6)
 
 
-def test_reduction_says_what_a_kernel_does(tmp_path):
+def test_a_users_kernel_sees_the_whole_batch_unless_it_is_said_to_be_separable(tmp_path):
     for found in results("kernel_loss", 2, tmp_path)[1]:
-        np.testing.assert_allclose([found["loss"][0], found["w"]], [41 / 3, 6])
+        np.testing.assert_allclose([found[n] for n in ("declared", "mean", "mixing", "separable")], [6, 6, -10, -18])
+        assert max(found["seen"]) < 3
 
 
 def test_only_rank_0_need_have_listeners_and_validation(tmp_path):

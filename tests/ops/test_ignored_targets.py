@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-import anydiff as ad
-
 ROWS = np.array([[0.2, 0.7, 0.4], [0.9, 0.1, 0.6]])
 TARGETS = np.array([[0.0, 1, 0], [1, 0, 0]])
 JUNK = [[bad] * 3 for bad in (np.nan, np.inf, -np.inf)] + [[bad, 0.5, 0.5] for bad in (np.nan, np.inf, -np.inf)]

@@ -72,7 +72,7 @@ COUPLED = {
     "batch norm": lambda sd, y, labels, *_: entropy(sd, normalized(sd, y), labels),
     "slope of batch norm": lambda sd, y, *_: (sd.grad((normalized(sd, y) ** 3).mean(), "x") ** 2).sum(),
     "dropout": lambda sd, y, *_: errors(sd.nn.dropout(y)).mean() + errors(sd.nn.dropout(y.swapaxes(0, 1))).mean(),
-    "extremes": lambda sd, y, *_: y.max() - y.min(0).sum() + (1 + y / 50).prod(),
+    "extremes": lambda sd, y, *_: y.max() - y.min(0).sum() + sd.stop_gradient((1 + y / 50).prod()) * y.mean(),
     "covariance": lambda sd, y, *_: ((y[:, 0].T @ y[:, 1]) ** 2).mean() / 10,
     "joined": lambda sd, y, *_: errors(sd.split(normalized(sd, sd.concat([y, y**2])), 2)[1]).mean(),
     "normalised in a scan": lambda sd, y, *_: over_time(sd, y, lambda h: h.std(0).sum()),

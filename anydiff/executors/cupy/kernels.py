@@ -9,17 +9,17 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anydiff.executors import cache
 from anydiff.executors.cupy.device import cupy
 from anydiff.executors.cupy.tasks import Task
 from anydiff.executors.cupy.waves import Wave
 from anydiff.executors.expressions import functions
-from anydiff.executors.native.toolchain import cache_folder, thread_count
+from anydiff.executors.native.toolchain import thread_count
 from anydiff.executors.planner.plan import Buffer, Strided, dense
 from anydiff.ir import dtypes
 from anydiff.ir.errors import DeviceError
@@ -108,14 +108,16 @@ def _image(source: str, architecture: int) -> bytes:
         key = _name(repr((source, architecture, _OPTIONS, nvrtc.getVersion())))
     except (RuntimeError, OSError) as error:
         raise DeviceError(f"NVRTC cannot be loaded; the extras `cuda12` and `cuda13` have it: {error}") from None
-    path = cache_folder(os.environ.get("ANYDIFF_CACHE_DIR", ""), "cuda") / key
+    path = cache.cache_folder("cuda") / key
     with contextlib.suppress(OSError):
         kept = path.read_bytes()
         if hashlib.sha256(kept[32:]).digest() == kept[:32]:
+            cache.mark_used(path)
             return kept[32:]
     image = compiled(nvrtc, source, architecture)
     with contextlib.suppress(OSError):
         path.write_bytes(hashlib.sha256(image).digest() + image)
+    cache.note_added(path.parent, len(image))
     return image
 
 

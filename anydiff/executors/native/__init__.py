@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-
 from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.native.probe import find_toolchain
-from anydiff.executors.native.running import Compiled
+from anydiff.executors.native.running import Compiled, warn_of_numpy
 from anydiff.executors.stages import Backend, in_stages
 from anydiff.ir.errors import DeviceError
-from anydiff.ir.source import warn
 
 
-def compile_job(job: Job) -> Executable:
-    return in_stages(job, Backend(Compiled))
+def compile_job(job: Job, may_interpret: bool = False) -> Executable:
+    return in_stages(job, Backend(Compiled, may_interpret=may_interpret))
 
 
 def is_available() -> bool:
@@ -21,11 +18,6 @@ def is_available() -> bool:
     try:
         find_toolchain()
     except DeviceError as error:
-        _warn_once(str(error))
+        warn_of_numpy(str(error))
         return False
     return True
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warn(f"running on NumPy, which is much slower: {reason}")

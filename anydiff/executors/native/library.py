@@ -18,9 +18,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from anydiff.executors import cache
 from anydiff.executors.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
-from anydiff.executors.native.toolchain import Toolchain, cache_folder, thread_count
+from anydiff.executors.native.toolchain import Toolchain, thread_count
 from anydiff.ir.errors import DeviceError
 from anydiff.ir.forking import in_forked_child
 
@@ -31,6 +32,10 @@ _LINKING = ("-static-libgcc",) if sys.platform == "win32" else ("-lm", "-pthread
 _lock = threading.Lock()
 _libraries: dict[Path, ctypes.CDLL] = {}
 _addresses: dict[tuple[str, Source], int] = {}
+
+
+class BuildError(DeviceError):
+    """Kernels could not be compiled or loaded."""
 
 
 def _renew_lock() -> None:
@@ -63,16 +68,22 @@ def addresses(toolchain: Toolchain, sources: Iterable[Source]) -> dict[Source, i
     """Where each kernel is in memory."""
     wanted = list(dict.fromkeys(sources))
     with _lock:
-        folder = cache_folder(os.environ.get("ANYDIFF_CACHE_DIR", ""), toolchain.identity)
+        folder = cache.cache_folder(toolchain.identity)
         missing = [s for s in wanted if (toolchain.identity, s) not in _addresses and not _recall(toolchain, folder, s)]
-        try:
-            for source, digest in _compile(toolchain, folder, missing).items() if missing else ():
-                _addresses[toolchain.identity, source] = _load(folder, digest, source)
-        except (OSError, AttributeError) as error:
-            raise DeviceError(
-                f"kernels cannot be built and loaded in {folder}: {error}. ANYDIFF_CACHE_DIR chooses the folder"
-            ) from None
+        if missing:
+            try:
+                _build(toolchain, folder, missing)
+            except (OSError, AttributeError, BuildError):  # its disk may be full, or not allow code to run
+                try:
+                    _build(toolchain, cache.temporary_folder(toolchain.identity), missing)
+                except (OSError, AttributeError) as error:
+                    raise BuildError(f"kernels cannot be built and loaded, in {folder} or elsewhere: {error}") from None
         return {source: _addresses[toolchain.identity, source] for source in wanted}
+
+
+def _build(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> None:
+    for source, digest in _compile(toolchain, folder, sources).items():
+        _addresses[toolchain.identity, source] = _load(folder, digest, source)
 
 
 def _recall(toolchain: Toolchain, folder: Path, source: Source) -> bool:
@@ -82,6 +93,7 @@ def _recall(toolchain: Toolchain, folder: Path, source: Source) -> bool:
         _addresses[toolchain.identity, source] = _load(folder, digest, source)
     except (OSError, AttributeError, ValueError):
         return False
+    cache.mark_used(folder / _symbol(source))
     return True
 
 
@@ -91,6 +103,7 @@ def _load(folder: Path, digest: str, source: Source) -> int:
         if _digest(path.read_bytes()) != digest:
             raise OSError(f"{path.name} is damaged")
         _libraries[path] = ctypes.CDLL(str(path))
+        cache.mark_used(path)
     return ctypes.cast(_libraries[path][_symbol(source)], ctypes.c_void_p).value or 0
 
 
@@ -113,8 +126,10 @@ def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> d
         complaints = [process.communicate()[0] for process in processes]
         for number, (unit, process) in enumerate(zip(units, processes, strict=True)):
             if process.returncode:
-                raise DeviceError(f"the C compiler failed on generated code:\n{complaints[number][:3000].strip()}")
-            digest = _digest((work / f"{number}.so").read_bytes())
+                raise BuildError(f"the C compiler failed on generated code:\n{complaints[number][:3000].strip()}")
+            library = (work / f"{number}.so").read_bytes()
+            cache.note_added(folder, len(library), 1 + len(unit))
+            digest = _digest(library)
             _publish(work / f"{number}.so", folder / f"{digest}.so")
             for source in unit:
                 (work / "entry").write_text(digest)

@@ -14,9 +14,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from anydiff.executors.cache import cache_folder, temporary_folder
 from anydiff.executors.native.kernels import NAME, Source, threads_header
 from anydiff.executors.native.library import addresses
-from anydiff.executors.native.toolchain import Toolchain, cache_folder
+from anydiff.executors.native.toolchain import Toolchain
 from anydiff.ir.errors import DeviceError
 
 # No -ffast-math: NaN, infinities and the order of sums all matter.
@@ -136,8 +137,7 @@ def _zig() -> _Compiler | None:
     if package is None or package.origin is None:
         return None
     # Left to itself, zig writes to the home folder, and fails if it cannot.
-    folder = cache_folder(os.environ.get("ANYDIFF_CACHE_DIR", ""), "zig")
-    caches = dict.fromkeys(["ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"], str(folder))
+    caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder("zig")), "ZIG_LOCAL_CACHE_DIR": str(temporary_folder("zig"))}
     program = Path(package.origin).with_name("zig.exe" if sys.platform == "win32" else "zig")
     return _Compiler("ziglang", (str(program), "cc", *_ZIG_FLAGS), caches)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import struct
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -18,9 +19,10 @@ from anydiff._storage import aligned_empty
 from anydiff.executors.capacity import require_memory
 from anydiff.executors.collector import collector_paused
 from anydiff.executors.interpreter import NDArray
-from anydiff.executors.jobs import Job
+from anydiff.executors.jobs import Interpreted, Job
 from anydiff.executors.native import assembler
 from anydiff.executors.native.kernels import PACKING_BYTES
+from anydiff.executors.native.library import BuildError
 from anydiff.executors.native.packing import Kept, pack_ahead
 from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.toolchain import Target, Toolchain
@@ -33,6 +35,7 @@ from anydiff.executors.planner.summands import accumulated
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.stages import Backend
 from anydiff.ir.forking import Protects, fork_safe_lock
+from anydiff.ir.source import warn
 
 _MOST_PLANS = 32
 _pointer, _position = ctypes.c_void_p.from_param, ctypes.c_int64.from_param
@@ -58,8 +61,10 @@ def _plan(job: Job, sizes: Bindings, target: Target, kept: Kept) -> p.Plan:
 
 
 class _Specialized:
-    def __init__(self, job: Job, sizes: Bindings, toolchain: Toolchain, declared: frozenset[int], kept: Kept) -> None:
-        target = Target.of(toolchain)
+    def __init__(
+        self, job: Job, sizes: Bindings, toolchain: Toolchain, declared: frozenset[int], kept: Kept, backend: Backend
+    ) -> None:
+        self._backend, target = backend, Target.of(toolchain)
         self.plan = _plan(job, sizes, target, kept)
         self._sizes, self._revision = sizes, job.revision if self.plan.preparation else None
         self._prepared_at: int | None = None
@@ -120,10 +125,30 @@ class _Specialized:
             raise launch.error(least, greatest, self._sizes)
         if isinstance(launch, p.Interpret):
             inputs = [np.array(self._array(place, slots)) for place in launch.reads]  # a kernel may keep its input
-            results = Backend(Compiled).interpreter(self._sizes).run_step(launch.step, inputs)
+            results = self._backend.interpreter(self._sizes).run_step(launch.step, inputs)
             for place, result in zip(launch.writes, results, strict=True):
                 if result.size:
                     self._array(place, slots)[...] = result.reshape(place.shape)
+
+
+class _Unbuilt:
+    """Stands in for a plan whose kernels could not be built, as on a full disk."""
+
+    memory_bytes = 0
+
+    def __init__(self, job: Job, sizes: Bindings) -> None:
+        self._interpreted, self._sizes = Interpreted(job), sizes
+
+    def run(self, feeds: Sequence[NDArray], memory: _Memory) -> list[NDArray]:
+        return self._interpreted.run(feeds, self._sizes)
+
+    def profile(self, feeds: Sequence[NDArray], memory: _Memory) -> list[KernelTime]:
+        return self._interpreted.profile(feeds, self._sizes)
+
+
+@functools.cache
+def warn_of_numpy(reason: str) -> None:
+    warn(f"running on NumPy, which is much slower: {reason}")
 
 
 def _declared_sizes(program: Program) -> Iterator[int]:
@@ -137,29 +162,37 @@ class Compiled:
     """A job none of whose shapes depend on data."""
 
     def __init__(self, job: Job, backend: Backend) -> None:
-        self._job, self._toolchain = job, find_toolchain()
+        self._job, self._backend, self._toolchain = job, backend, find_toolchain()
         self._declared = frozenset(_declared_sizes(job.program))
-        self._plans: OrderedDict[Any, _Specialized] = OrderedDict()
-        self._latest: tuple[Bindings, _Specialized] | None = None
+        self._plans: OrderedDict[Any, _Specialized | _Unbuilt] = OrderedDict()
+        self._latest: tuple[Bindings, _Specialized | _Unbuilt] | None = None
         self._kept = Kept()
         self._idle: list[_Memory] = []
         self._lock = fork_safe_lock(self, "_lock", Protects.BOOKKEEPING)
 
-    def _specialized(self, sizes: Bindings) -> _Specialized:
+    def _build(self, sizes: Bindings) -> _Specialized | _Unbuilt:
+        try:
+            with collector_paused():
+                return _Specialized(self._job, sizes, self._toolchain, self._declared, self._kept, self._backend)
+        except BuildError as error:
+            if not self._backend.may_interpret:
+                raise
+            warn_of_numpy(str(error))
+            return _Unbuilt(self._job, sizes)
+
+    def _specialized(self, sizes: Bindings) -> _Specialized | _Unbuilt:
         key = frozenset(sizes.items())
         with self._lock:
             found = self._plans.get(key)
             if found is None:
-                with collector_paused():
-                    found = _Specialized(self._job, sizes, self._toolchain, self._declared, self._kept)
-                self._plans[key] = found
+                found = self._plans[key] = self._build(sizes)
                 if len(self._plans) > _MOST_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(key)
             self._latest = sizes, found
             return found
 
-    def run(self, feeds: Sequence[NDArray], sizes: Bindings, action: Callable[..., Any] = _Specialized.run) -> Any:
+    def run(self, feeds: Sequence[NDArray], sizes: Bindings, profiling: bool = False) -> Any:
         latest = self._latest
         specialized = latest[1] if latest is not None and latest[0] is sizes else self._specialized(sizes)
         try:
@@ -170,12 +203,12 @@ class Compiled:
             del memory  # so that the old and the new are not both held
             memory = _Memory(specialized.memory_bytes)
         try:
-            return action(specialized, feeds, memory)
+            return specialized.profile(feeds, memory) if profiling else specialized.run(feeds, memory)
         finally:
             self._idle.append(memory)
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
-        return list(self.run(feeds, sizes, _Specialized.profile))
+        return list(self.run(feeds, sizes, profiling=True))
 
     def explain(self, sizes: Bindings) -> str:
         return report(_plan(self._job, sizes, Target.of(self._toolchain), Kept()))

@@ -1,18 +1,12 @@
-"""What a C compiler and this machine offer: vectors, cores, and a folder to keep compiled code in."""
+"""What a C compiler and this machine offer: vectors and cores."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import math
 import os
-import secrets
-import shutil
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
-
-import platformdirs
 
 MOST_THREADS = 256
 
@@ -40,31 +34,6 @@ class Target(NamedTuple):
     @classmethod
     def of(cls, toolchain: Toolchain) -> Target:
         return cls(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())
-
-
-@functools.cache
-def cache_folder(chosen: str, name: str) -> Path:
-    """A folder in the cache, or a temporary one if that cannot be written, or others could put code in it."""
-    try:
-        # With no home folder, new versions of platformdirs raise RuntimeError, and old ones leave the "~".
-        folder = Path(chosen or platformdirs.user_cache_dir("anydiff"), name).expanduser().absolute()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(folder):
-            trial = folder / secrets.token_hex(8)  # on Windows, `tempfile` answers a refusal by trying more names
-            trial.touch()
-            trial.unlink()
-            return folder
-    except (OSError, RuntimeError):
-        pass
-    folder, owner = Path(tempfile.mkdtemp(prefix="anydiff-")), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    return folder
-
-
-def _is_private(folder: Path) -> bool:
-    if not hasattr(os, "getuid"):  # Windows has access lists instead, and its `stat` says nothing of them
-        return True
-    return folder.stat().st_uid == os.getuid() and not folder.stat().st_mode & 0o022
 
 
 def thread_count() -> int:
