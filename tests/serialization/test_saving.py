@@ -67,7 +67,7 @@ def test_the_file_is_one_protobuf_message(tmp_path):
     sd.var("w", [1.0, 2.0])
     assert reloaded(sd, tmp_path).seed == 2**70
     file = schema.File.FromString((tmp_path / "graph").read_bytes())
-    assert (file.magic, file.version, list(file.data)) == ("anydiff", 1, [np.array([1, 2], "<f4").tobytes()])
+    assert (file.magic, file.version, list(file.data)) == ("anydiff", 2, [np.array([1, 2], "<f4").tobytes()])
 
 
 def test_a_loaded_loop_is_not_run_twice_by_its_derivative(tmp_path):

@@ -27,7 +27,7 @@ def offer(onnx: Writer, wire: Wire, symbols: Container[Symbol]) -> None:
 
 def not_supplied_by(onnx: Writer, wire: Wire) -> list[int]:
     """The axes whose sizes are taken from another wire, or from another of its axes."""
-    dims_ = ((axis, size) for axis, size in enumerate(wire.shape) if isinstance(size, Dim))
+    dims_ = ((axis, size) for axis, size in enumerate(wire.shape or ()) if isinstance(size, Dim))
     return [axis for axis, size in dims_ if size.symbol is None or onnx._size_sources[size.symbol] != (wire, axis)]
 
 

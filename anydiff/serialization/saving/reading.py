@@ -172,7 +172,8 @@ class _Reader:
             return self._sd.training
         if reference <= schema.FIRST_LITERAL:
             if reference not in self._literals:
-                self._literals[reference] = self._sd._literal(self._arrays[schema.FIRST_LITERAL - reference])
+                array = self._arrays[schema.FIRST_LITERAL - reference]
+                self._literals[reference] = self._sd._literal(array, is_shared=False)
             return self._literals[reference]
         if not 0 < reference <= len(variables):
             raise FormatError("it is cyclic or corrupt: a variable is used before it is made")
