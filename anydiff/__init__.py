@@ -4,14 +4,15 @@ The names in `__all__` are the public API. Everything in the subpackages is inte
 """
 
 from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
-from anydiff._checking import check_gradients
-from anydiff._files import from_onnx, load, onnx_rule
-from anydiff._graph import Graph
-from anydiff._op_checking import check_op
-from anydiff._profiling import Profile
-from anydiff._running import CompiledFunction, Results
+from anydiff.api.files import from_onnx, load, onnx_rule
+from anydiff.api.gradient_checking import check_gradients
+from anydiff.api.graph import Graph
+from anydiff.api.op_checking import check_op
+from anydiff.executors.profiling import Profile
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, Dim, Op, Variable, derivative, kernel_op, op
-from anydiff.ir.errors import (
+from anydiff.ir.registry import registered_ops
+from anydiff.runtime.running import CompiledFunction, Results
+from anydiff.support.errors import (
     ArgumentError,
     DeviceError,
     DTypeError,
@@ -26,7 +27,7 @@ from anydiff.ir.errors import (
     UnknownNameError,
     UnsupportedOpError,
 )
-from anydiff.ir.registry import registered_ops
+from anydiff.support.version import VERSION as __version__  # noqa: F401
 from anydiff.training import launcher as _launcher
 from anydiff.training.history import History
 from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
@@ -45,8 +46,6 @@ from anydiff.training.updaters import (
     RmsProp,
     Sgd,
 )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ALL_DTYPES",

@@ -2,6 +2,6 @@
 
 import sys
 
-from anydiff._cli import main
+from anydiff.cli import main
 
 sys.exit(main())

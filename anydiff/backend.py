@@ -1,6 +1,6 @@
 """The interface of `onnx.backend`: `anydiff.backend.prepare(model).run(inputs)`."""
 
-from anydiff.serialization.backend import Backend, BackendRep
+from anydiff.api.backend import Backend, BackendRep
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anydiff._fields import make_plain
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
+from anydiff.support.fields import make_plain
 
 __all__ = ["Cosine", "Exponential", "Inverse", "OneCycle", "Piecewise", "Polynomial", "Schedule", "Step", "WarmUp"]
 
@@ -47,7 +47,7 @@ class Schedule(ABC):
 
 @functools.lru_cache(maxsize=32)
 def _as_graph(schedule: Schedule) -> Variable:
-    from anydiff._graph import Graph  # which imports this module
+    from anydiff.api.graph import Graph  # which imports this module
 
     sd = Graph(seed=0, executor="numpy")
     return schedule._rate(sd, sd.placeholder("base", (), "float64"), sd.placeholder("done", (), "float64"))

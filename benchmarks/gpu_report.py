@@ -22,9 +22,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
-from anydiff.executors.capacity import memory_limit
-from anydiff.executors.native.toolchain import thread_count
+from anydiff.api.op_checking import check_executors_agree
+from anydiff.support.machine import memory_limit, thread_count
 from benchmarks.agreement import disagreements
 from benchmarks.measuring import FRAMEWORKS, environment, started, step_seconds
 from benchmarks.problems import MODELS, OTHER_SIZES, SMALL_SIZES, Problem, first_gradients

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import anydiff as ad
-from anydiff._cli import main
+from anydiff.cli import main
 from tests.serialization.models import make_model, on_onnxruntime
 
 X, W = np.float32([[1, 2], [3, 4], [5, 6]]), np.float32([[1, -1], [0.5, 2]])

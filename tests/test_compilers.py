@@ -12,7 +12,8 @@ import platformdirs
 import pytest
 
 import anydiff as ad
-from anydiff.executors import cache, native
+from anydiff.executors import native
+from anydiff.executors.compiler import cache
 from anydiff.executors.native import library, probe
 
 CC, PATH = shutil.which("cc"), os.environ["PATH"]

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff._pictures import to_dot, to_html, to_svg
-from anydiff._pictures.layout import lay_out
+from anydiff.pictures import to_dot, to_html, to_svg
+from anydiff.pictures.layout import lay_out
 from benchmarks.problems import Problem
 from benchmarks.with_anydiff import Network
 

@@ -15,9 +15,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anydiff as ad
-from anydiff.executors import capacity
 from anydiff.executors.native import library
-from anydiff.ir import forking
+from anydiff.support import forking, machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
@@ -143,7 +142,7 @@ def test_a_child_refuses_a_graph_that_was_left_half_changed(busy, monkeypatch):
 
 @pytest.mark.cpu_only
 def test_what_cannot_fit_is_refused_and_views_take_no_room(sd, monkeypatch):
-    monkeypatch.setattr(capacity, "memory_limit", lambda: 2**26)
+    monkeypatch.setattr(machine, "memory_limit", lambda: 2**26)
     x = sd.placeholder("x", (None,))
     f = sd.compile(table := x[:, None] * x)
     with pytest.raises(ad.DeviceError, match=r"needs (256|512)\.0 MiB, but this process may use 64\.0 MiB"):
@@ -161,8 +160,8 @@ def test_cgroup_memory_limits(tmp_path, membership, limits):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert capacity.cgroup_limits(tmp_path, tmp_path / "self") == limits
-    assert capacity.cgroup_limits(tmp_path, tmp_path / "missing") == []
+    assert machine.memory_limits(tmp_path, tmp_path / "self") == limits
+    assert machine.memory_limits(tmp_path, tmp_path / "missing") == []
 
 
 def test_collecting_a_graph_runs_no_python_code():

@@ -11,11 +11,11 @@ from anydiff.executors.program import Bindings, Program, Step, Value
 from anydiff.ir import dtypes, forms
 from anydiff.ir.dims import Dim
 from anydiff.ir.dtypes import DType
-from anydiff.ir.errors import Error, SignatureError
 from anydiff.ir.node import present, refill
 from anydiff.ir.record import with_lists
 from anydiff.ir.shapes import same_size
 from anydiff.ir.types import TensorType
+from anydiff.support.errors import Error, SignatureError
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 

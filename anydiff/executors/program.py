@@ -11,11 +11,11 @@ import numpy as np
 from anydiff.ir import forms
 from anydiff.ir.attributes import key_of, substitute_sizes
 from anydiff.ir.dims import Symbol
-from anydiff.ir.errors import Error
-from anydiff.ir.forking import cached_property
 from anydiff.ir.node import Function, Node, present, refill, symbols_in
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import Error
+from anydiff.support.forking import cached_property
 
 Bindings = dict[Symbol, int]
 BodyOf = Callable[[Node], Function | None]

@@ -9,10 +9,10 @@ from anydiff.ir.declare import function, kernel_op, op
 from anydiff.ir.derivatives import derivative, derived_from_body, no_derivative
 from anydiff.ir.dims import Dim, Shape, Size
 from anydiff.ir.dtypes import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, DType, DTypeLike
-from anydiff.ir.errors import ArgumentError, DTypeError, ShapeError
 from anydiff.ir.record import Op
 from anydiff.ir.types import Array, Axes, Ints, Operand, ShapeLike
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
     "ALL_DTYPES",

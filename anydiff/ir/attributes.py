@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir.dims import Sizes, Symbolic
-from anydiff.ir.errors import ArgumentError
 from anydiff.ir.node import Function
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import ArgumentError
 
 
 def freeze(name: str, value: Any) -> Any:

@@ -14,16 +14,16 @@ from anydiff.ir import dtypes, namespaces, operands, tracing, weak
 from anydiff.ir.attributes import freeze
 from anydiff.ir.dims import Symbol
 from anydiff.ir.dtypes import DTypeLike, as_dtype
-from anydiff.ir.errors import ArgumentError, Error, GradientError
-from anydiff.ir.forking import Protects, fork_safe_lock
 from anydiff.ir.frame import Frame
 from anydiff.ir.names import Names
 from anydiff.ir.node import Function, Node, Request, Slots, describe_slots, map_slots, present, symbols_in
 from anydiff.ir.record import Op, with_lists
 from anydiff.ir.registry import find_op
-from anydiff.ir.source import Source, user_line
 from anydiff.ir.types import Operand, TensorType
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import ArgumentError, Error, GradientError
+from anydiff.support.forking import Protects, fork_safe_lock
+from anydiff.support.source import Source, user_line
 
 
 class Builder(namespaces.ArrayOps, ABC):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from anydiff.ir.errors import ArgumentError, Error
+from anydiff.support.errors import ArgumentError, Error
 
 
 def require_callable(function: Any, what: str, *arguments: str, error: type[Error] = ArgumentError) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 
 from anydiff.ir import namespaces, registry
 from anydiff.ir.dtypes import DTypeLike, as_dtype, is_dtype_name
-from anydiff.ir.errors import DTypeError, Error, SignatureError
 from anydiff.ir.inference import infer_from_shapes
 from anydiff.ir.record import ANY, Op, Port, Traits
-from anydiff.ir.source import user_line
+from anydiff.support.errors import DTypeError, Error, SignatureError
+from anydiff.support.source import user_line
 
 _PORT = re.compile(r"\w+[?*]?")
 _OURS = ("anydiff.ops.", "anydiff.ops_bp.", "anydiff.serialization.")

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from anydiff.ir import registry
 from anydiff.ir.declare import make_op
 from anydiff.ir.dtypes import DTypeLike, is_float, list_dtypes
-from anydiff.ir.errors import SignatureError
 from anydiff.ir.node import Position, map_slots, positions
 from anydiff.ir.record import Op, Pick, Port
 from anydiff.ir.replay import inline
-from anydiff.ir.source import user_line, warn
+from anydiff.support.errors import SignatureError
+from anydiff.support.source import user_line, warn
 
 if TYPE_CHECKING:
     from anydiff.ir.builder import Builder

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from anydiff.ir.errors import DTypeError
+from anydiff.support.errors import DTypeError
 
 DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = str | type | np.dtype[Any]

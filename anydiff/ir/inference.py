@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from anydiff.ir.dtypes import DType, as_dtype, is_dtype_name, list_dtypes
-from anydiff.ir.errors import DTypeError, SignatureError
 from anydiff.ir.node import Slots, positions
 from anydiff.ir.record import ANY, Op
 from anydiff.ir.shapes import as_size
 from anydiff.ir.types import TensorType
+from anydiff.support.errors import DTypeError, SignatureError
 
 
 def bind_dtypes(op: Op, arguments: Slots) -> dict[str, DType]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from anydiff.ir.errors import ArgumentError, UnknownNameError
 from anydiff.ir.registry import suggestion
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import ArgumentError, UnknownNameError
 
 
 class Names:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anydiff.ir import registry
-from anydiff.ir.errors import SignatureError
+from anydiff.support.errors import SignatureError
 
 
 class Namespace:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from anydiff.ir.dims import Sizes, Symbol, Symbolic
-from anydiff.ir.errors import Error
-from anydiff.ir.forking import cached_property
-from anydiff.ir.source import Source
 from anydiff.ir.variable import Variable, serials
+from anydiff.support.errors import Error
+from anydiff.support.forking import cached_property
+from anydiff.support.source import Source
 
 if TYPE_CHECKING:
     from anydiff.ir.record import Op

@@ -12,10 +12,10 @@ import numpy as np
 from anydiff.ir import dtypes, weak
 from anydiff.ir.dims import Dim, Symbolic
 from anydiff.ir.dtypes import DType, as_dtype, common_dtype, is_float, kind_of
-from anydiff.ir.errors import ArgumentError, DTypeError, ShapeError
 from anydiff.ir.node import Position, Slots, map_slots, positions
 from anydiff.ir.record import ANY, Op
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import ArgumentError, DTypeError, ShapeError
 
 if TYPE_CHECKING:
     from anydiff.ir.builder import Builder

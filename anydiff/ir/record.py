@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from anydiff.ir.dtypes import ALL_DTYPES, DType, as_dtype, is_dtype_name, is_float
-from anydiff.ir.errors import ArgumentError
-from anydiff.ir.forking import cached_property
 from anydiff.ir.forms import Form
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import ArgumentError
+from anydiff.support.forking import cached_property
 
 ANY = "any"  # a port type that admits every dtype and ties it to no other port
 

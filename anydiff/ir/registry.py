@@ -6,9 +6,9 @@ import sys
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from anydiff.ir.errors import SignatureError, UnknownNameError
-from anydiff.ir.forking import Protects, fork_safe_lock
-from anydiff.ir.source import warn
+from anydiff.support.errors import SignatureError, UnknownNameError
+from anydiff.support.forking import Protects, fork_safe_lock
+from anydiff.support.source import warn
 
 if TYPE_CHECKING:
     from collections.abc import Mapping

@@ -10,7 +10,7 @@ import numpy as np
 
 from anydiff.ir import dims
 from anydiff.ir.dims import Dim, Shape, Size
-from anydiff.ir.errors import ArgumentError, ShapeError
+from anydiff.support.errors import ArgumentError, ShapeError
 
 
 def show(shape: Sequence[object]) -> str:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from anydiff.ir import dtypes
 from anydiff.ir.attributes import key_of
 from anydiff.ir.dtypes import DType, is_dtype_name, is_narrow, list_dtypes
-from anydiff.ir.errors import GradientError, SignatureError
 from anydiff.ir.frame import Frame
 from anydiff.ir.inference import bind_dtypes
 from anydiff.ir.node import (
@@ -26,6 +25,7 @@ from anydiff.ir.node import (
 from anydiff.ir.record import ANY, Op, with_lists
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import GradientError, SignatureError
 
 if TYPE_CHECKING:
     from anydiff.ir.builder import Builder

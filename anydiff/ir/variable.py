@@ -12,9 +12,9 @@ import numpy as np
 from anydiff.ir import dims
 from anydiff.ir.dims import Shape, Size
 from anydiff.ir.dtypes import DType, DTypeLike, bool_
-from anydiff.ir.errors import Error, ShapeError
-from anydiff.ir.source import Source
 from anydiff.ir.types import Axes, Operand, TensorType
+from anydiff.support.errors import Error, ShapeError
+from anydiff.support.source import Source
 
 if TYPE_CHECKING:
     from anydiff.ir.builder import Builder

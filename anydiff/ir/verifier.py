@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anydiff.ir import dtypes, forms, shapes
-from anydiff.ir.errors import Error
 from anydiff.ir.inference import bind_dtypes
 from anydiff.ir.node import Function, Node, present
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable
+from anydiff.support.errors import Error
 
 
 def verify(results: Sequence[Variable], nodes: Sequence[Node], given: Sequence[Variable]) -> None:

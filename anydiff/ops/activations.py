@@ -6,7 +6,7 @@ import math
 from numbers import Real
 
 from anydiff.ir import NUMBERS, ArgumentError, Builder, ShapeError, Variable, namespaces, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.trigonometry import tanh
 
 activation = composite("nn", elementwise=True)

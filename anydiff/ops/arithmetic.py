@@ -8,7 +8,7 @@ from typing import Any
 
 from anydiff.ir import ALL_DTYPES, NUMBERS, ArgumentError, Array, Builder, Variable, dtypes, shapes
 from anydiff.ir.forms import unless_constant
-from anydiff.ops._families import Declare, composite, pointwise, to_float
+from anydiff.ops.common.families import Declare, composite, pointwise, to_float
 
 
 def _without_zero_term(*terms: Any) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from anydiff.ir import ALL_DTYPES, FLOATS, Builder, ShapeError, Variable, dims, dtypes, op, shapes
-from anydiff.ops._families import Declare, composite
+from anydiff.ops.common.families import Declare, composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.exponentials import finite_peak

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import INTEGERS, Array, Axes, Builder, Variable, dtypes, op
-from anydiff.ops._families import composite, pointwise
+from anydiff.ops.common.families import composite, pointwise
 
 _BITS = (dtypes.bool_, *INTEGERS)
 _IN_RANGE = "(uint64_t){1} < 8 * sizeof({T})"  # C leaves longer shifts undefined

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anydiff.ir import ALL_DTYPES, ArgumentError, Builder, Ints, Shape, ShapeError, Size, Variable, dims, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.convolution import batched, batched_like
 from anydiff.ops.patches import without_margins
 from anydiff.ops.slicing import pad_with

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import Builder, ShapeError, Variable, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 
 # BT.601's luma, and the scaled differences of blue and red from it. I and Q are V and U turned by 33 degrees.

@@ -21,7 +21,7 @@ from anydiff.ir import (
     function,
     shapes,
 )
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 
 # A letter, or a number for an axis without one. Those under an ellipsis count from the right: ..., -2, -1.

@@ -31,7 +31,7 @@ from anydiff.ir.callbacks import require_callable
 from anydiff.ir.node import Function
 from anydiff.ir.tracing import KEY_TYPE, Region
 from anydiff.ir.types import TensorType
-from anydiff.ops._families import Declare
+from anydiff.ops.common.families import Declare
 from anydiff.ops.conversion import with_shape
 
 

@@ -18,7 +18,7 @@ from anydiff.ir import (
     kernel_op,
     shapes,
 )
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 
 
 def canonical_dtype(*inputs: object, dtype: DTypeLike, **others: object) -> dict[str, Any]:

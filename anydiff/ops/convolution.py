@@ -19,7 +19,7 @@ from anydiff.ir import (
     kernel_op,
     shapes,
 )
-from anydiff.ops._families import Declare, composite
+from anydiff.ops.common.families import Declare, composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.slicing import pad_with
 from anydiff.ops.windows import add_windows, require_steps, window_count, window_view

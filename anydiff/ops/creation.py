@@ -27,7 +27,7 @@ from anydiff.ir import (
     shapes,
     weak,
 )
-from anydiff.ops._families import Declare, composite
+from anydiff.ops.common.families import Declare, composite
 from anydiff.ops.conversion import canonical_dtype
 
 

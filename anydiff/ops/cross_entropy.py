@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, dims, op, shapes
-from anydiff.ops._families import composite
-from anydiff.ops._losses import reduce_losses, weighted
+from anydiff.ops.common.families import composite
+from anydiff.ops.common.losses import reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import NUMBERS, Builder, Variable, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 
 

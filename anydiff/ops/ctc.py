@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Size, Variable, op, shapes
-from anydiff.ops._losses import reduce_losses
+from anydiff.ops.common.losses import reduce_losses
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.cumulative import shifted

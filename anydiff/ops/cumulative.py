@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anydiff.ir import Array, Builder, Variable, dtypes, forms, kernel_op, shapes
-from anydiff.ops._families import Declare, composite, to_wide_integer
+from anydiff.ops.common.families import Declare, composite, to_wide_integer
 from anydiff.ops.reductions import SUMMABLE
 from anydiff.ops.slicing import slice_along
 

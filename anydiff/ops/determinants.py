@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import FLOATS, Array, Shape, kernel_op, shapes
-from anydiff.ops._lapack import lapack_op, on_finite, on_host, square_shape
+from anydiff.ops.common.lapack import lapack_op, on_finite, on_host, square_shape
 
 
 @lapack_op("linalg", "a", "y", lambda a: [square_shape(a)[:-2]])

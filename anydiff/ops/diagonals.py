@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import ALL_DTYPES, ArgumentError, Builder, ShapeError, Size, Variable, dims, shapes
-from anydiff.ops._families import composite, to_wide_integer
+from anydiff.ops.common.families import composite, to_wide_integer
 from anydiff.ops.creation import positions_along
 from anydiff.ops.reductions import SUMMABLE
 

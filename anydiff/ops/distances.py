@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anydiff.ir import ALL_DTYPES, Axes, Builder, Variable, shapes
-from anydiff.ops._families import composite, to_float
+from anydiff.ops.common.families import composite, to_float
 from anydiff.ops.exponentials import finite_peak
 
 

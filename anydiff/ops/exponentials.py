@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from anydiff.ir import Array, Axes, Builder, Variable, shapes
-from anydiff.ops._families import composite, pointwise
+from anydiff.ops.common.families import composite, pointwise
 
 
 @pointwise("ad_exp{f}({0})", cost=14)

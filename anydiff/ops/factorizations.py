@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, function, op, shapes
-from anydiff.ops._families import to_float
-from anydiff.ops._lapack import blaming, lapack_op, matrix_sizes, on_finite, on_host, square_shape
+from anydiff.ops.common.families import to_float
+from anydiff.ops.common.lapack import blaming, lapack_op, matrix_sizes, on_finite, on_host, square_shape
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.diagonals import diagonal_numbers, on_diagonal
 from anydiff.ops.slicing import pad_with

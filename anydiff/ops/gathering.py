@@ -18,8 +18,8 @@ from anydiff.ir import (
     op,
     shapes,
 )
-from anydiff.ir.errors import index_out_of_range
 from anydiff.ops.creation import positions_along
+from anydiff.support.errors import index_out_of_range
 
 SCATTER_MODES = ("set", "add", "mul", "min", "max")
 _INDEXED: dict[str, Any] = {"outputs": {"y": "T"}, "dtypes": {"T": ALL_DTYPES, "I": INTEGERS}}

@@ -20,7 +20,7 @@ from anydiff.ir import (
     shapes,
     weak,
 )
-from anydiff.ops._families import Declare
+from anydiff.ops.common.families import Declare
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
 

@@ -21,10 +21,10 @@ from anydiff.ir import (
     operands,
     shapes,
 )
-from anydiff.ir.errors import IndexRangeError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import checked
 from anydiff.ops.slicing import WHOLE, Span, fill_slice
+from anydiff.support.errors import IndexRangeError
 
 _COMBINE = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 

@@ -20,7 +20,7 @@ from anydiff.ir import (
     shapes,
 )
 from anydiff.ir.forms import IndexMap
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.slicing import slice_along
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, op, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.gathering import in_range
 from anydiff.ops.normalization import along
 

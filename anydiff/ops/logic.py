@@ -6,7 +6,7 @@ from typing import Any
 
 from anydiff.ir import ALL_DTYPES, Array, Builder, Variable, dtypes, forms, kernel_op
 from anydiff.ir.forms import unless_constant
-from anydiff.ops._families import Declare, broadcast_rule, pointwise
+from anydiff.ops.common.families import Declare, broadcast_rule, pointwise
 
 
 def _comparison(symbol: str) -> Declare:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from anydiff.ir import ArgumentError, Builder, Variable, dims, shapes
-from anydiff.ops._families import composite
-from anydiff.ops._losses import reduce_losses, weighted
+from anydiff.ops.common.families import composite
+from anydiff.ops.common.losses import reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
 
 loss = composite("loss")

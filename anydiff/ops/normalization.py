@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import ArgumentError, Builder, Ints, ShapeError, Size, Variable, dtypes, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.reductions import count_over
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from anydiff.ir import ArgumentError, Axes, Builder, ShapeError, Variable, shapes
-from anydiff.ops._families import composite, to_float
+from anydiff.ops.common.families import composite, to_float
 
 _MATRIX_ORDERS = (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 _SAFE_TO_SQUARE = 1e10  # between this and its reciprocal, a sum of squares fits float32

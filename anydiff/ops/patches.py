@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anydiff.ir import ALL_DTYPES, NUMBERS, Builder, Ints, Shape, ShapeError, Size, Variable, dims, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.convolution import batched, batched_like, padding_pairs
 from anydiff.ops.slicing import WHOLE, pad_with

@@ -24,7 +24,7 @@ from anydiff.ir import (
     op,
     shapes,
 )
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.convolution import batched, batched_like
 from anydiff.ops.creation import positions_along

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anydiff.ir import NUMBERS, Array, Builder, Shape, Variable, forms, kernel_op, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 
 

@@ -26,7 +26,7 @@ from anydiff.ir import (
     op,
     shapes,
 )
-from anydiff.ops._families import Declare, composite, pointwise
+from anydiff.ops.common.families import Declare, composite, pointwise
 from anydiff.ops.gathering import in_range, zeros_if_all
 from anydiff.ops.special import polynomial
 

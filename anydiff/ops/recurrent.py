@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Operand, Size, Variable, function, op, shapes
-from anydiff.ops._families import Declare
+from anydiff.ops.common.families import Declare
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range

@@ -21,7 +21,7 @@ from anydiff.ir import (
     kernel_op,
     shapes,
 )
-from anydiff.ops._families import Declare, broadcast_rule, composite, to_float, to_wide_integer
+from anydiff.ops.common.families import Declare, broadcast_rule, composite, to_float, to_wide_integer
 from anydiff.ops.conversion import canonical_shape, same_liveness
 from anydiff.ops.creation import positions_along
 

@@ -21,7 +21,7 @@ from anydiff.ir import (
     op,
     shapes,
 )
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range

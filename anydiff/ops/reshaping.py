@@ -20,7 +20,7 @@ from anydiff.ir import (
     shapes,
 )
 from anydiff.ir.forms import IndexMap
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import canonical_shape, same_liveness
 
 ONE_ARRAY: dict[str, Any] = {"inputs": {"x": "T"}, "outputs": {"y": "T"}, "dtypes": {"T": ALL_DTYPES}}

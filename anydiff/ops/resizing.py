@@ -19,7 +19,7 @@ from anydiff.ir import (
     dtypes,
     shapes,
 )
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.convolution import batched, batched_like
 from anydiff.ops.patches import as_sizes
 from anydiff.ops.pooling import adaptive_means, spatial_size

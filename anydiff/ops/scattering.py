@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import ALL_DTYPES, INTEGERS, ArgumentError, Builder, ShapeError, Variable, op, shapes
-from anydiff.ops._families import Declare
+from anydiff.ops.common.families import Declare
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 

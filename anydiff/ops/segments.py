@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import FLOATS, INTEGERS, NUMBERS, Builder, DType, Size, Variable, dtypes, op, shapes
-from anydiff.ops._families import Declare, to_wide_integer
+from anydiff.ops.common.families import Declare, to_wide_integer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.ops.reductions import SUMMABLE

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import FLOATS, Array, Builder, Shape, Variable, dtypes, kernel_op, op, shapes
-from anydiff.ops._families import to_float
-from anydiff.ops._lapack import bad_matrix, blaming, lapack_op, matrix_sizes, on_finite, square_shape
+from anydiff.ops.common.families import to_float
+from anydiff.ops.common.lapack import bad_matrix, blaming, lapack_op, matrix_sizes, on_finite, square_shape
 
 _EPSILON = float(np.finfo("float64").eps)
 

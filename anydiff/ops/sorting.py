@@ -19,7 +19,7 @@ from anydiff.ir import (
     op,
     shapes,
 )
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.slicing import slice_along
 

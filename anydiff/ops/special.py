@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anydiff.ir import ArgumentError, Array, Builder, Variable, dtypes, shapes
-from anydiff.ops._families import composite, pointwise, special
+from anydiff.ops.common.families import composite, pointwise, special
 
 # B2, B4, ..., B20.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)

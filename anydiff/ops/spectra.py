@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, function, op, shapes
-from anydiff.ops._families import to_float
-from anydiff.ops._lapack import lapack_op, matrix_sizes, on_finite, square_shape
+from anydiff.ops.common.families import to_float
+from anydiff.ops.common.lapack import lapack_op, matrix_sizes, on_finite, square_shape
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.diagonals import symmetric_from_lower
 from anydiff.ops.factorizations import complement

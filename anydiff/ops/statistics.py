@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from anydiff.ir import ALL_DTYPES, FLOATS, ArgumentError, Axes, Builder, Variable, op, shapes
-from anydiff.ops._families import composite, to_float
+from anydiff.ops.common.families import composite, to_float
 from anydiff.ops.distances import polar
 from anydiff.ops.reductions import count_over
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anydiff.ir import Array
-from anydiff.ops._families import pointwise
+from anydiff.ops.common.families import pointwise
 
 
 @pointwise("sin{f}({0})", cost=40)

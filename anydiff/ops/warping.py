@@ -7,7 +7,7 @@ import operator
 from typing import Any, NamedTuple
 
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, Builder, ShapeError, Size, Variable, dims, op, shapes
-from anydiff.ops._families import composite
+from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range

@@ -6,7 +6,7 @@ import math
 
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import activations as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 derived_from_body(ops.relu6, ops.hard_tanh, ops.hard_sigmoid, ops.hard_swish, ops.leaky_relu, ops.prelu)
 derived_from_body(ops.selu, ops.celu, ops.softplus, ops.glu)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import attention as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 derived_from_body(ops.dot_product_attention, ops.multi_head_attention)
 

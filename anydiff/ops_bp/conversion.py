@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import FLOATS, Builder, Variable, derivative, no_derivative
 from anydiff.ops import conversion as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 no_derivative(ops.stop_gradient)
 

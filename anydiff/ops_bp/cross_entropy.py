@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import cross_entropy as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 derived_from_body(ops.sigmoid_cross_entropy, ops.softmax_cross_entropy, ops.sparse_softmax_cross_entropy)
 derived_from_body(ops.weighted_cross_entropy, ops.log_loss, ops.kl_divergence)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, derivative
 from anydiff.ops import determinants as ops
-from anydiff.ops_bp._families import float_derivative, summed_to
+from anydiff.ops_bp.common.families import float_derivative, summed_to
 
 
 @float_derivative(ops.det, "da")

@@ -7,7 +7,7 @@ import math
 from anydiff.ir import Axes, Builder, Variable, shapes
 from anydiff.ops import exponentials as ops
 from anydiff.ops.reductions import spread
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 
 @float_derivative(ops.exp, "dx")

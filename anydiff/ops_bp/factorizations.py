@@ -10,7 +10,7 @@ from anydiff.ir import Builder, Shape, Variable, derived_from_body, no_derivativ
 from anydiff.ops import factorizations as ops
 from anydiff.ops.diagonals import on_diagonal, symmetric_from_lower
 from anydiff.ops.slicing import WHOLE, Span
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 no_derivative(ops.reflection_signs)
 derived_from_body(ops.complete_qr)

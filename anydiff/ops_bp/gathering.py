@@ -5,7 +5,7 @@ from __future__ import annotations
 from anydiff.ir import FLOATS, INTEGERS, Builder, Variable, derivative, derived_from_body, dims, no_derivative
 from anydiff.ops import gathering as ops
 from anydiff.ops.cumulative import shifted
-from anydiff.ops_bp._families import summed_to
+from anydiff.ops_bp.common.families import summed_to
 
 _DTYPES = {"T": FLOATS, "I": INTEGERS}
 

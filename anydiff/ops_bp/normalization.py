@@ -7,7 +7,7 @@ from typing import Any
 from anydiff.ir import FLOATS, Builder, Variable, derivative, derived_from_body
 from anydiff.ops import normalization as ops
 from anydiff.ops.reductions import count_over
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 derived_from_body(ops.group_norm, ops.instance_norm, ops.rms_norm)
 

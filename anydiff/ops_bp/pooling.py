@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Ints, Op, Variable, derived_from_body, no_derivative
 from anydiff.ops import pooling as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 no_derivative(ops.max_pool_indices)
 derived_from_body(ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import products as ops
-from anydiff.ops_bp._families import float_derivative, summed_to
+from anydiff.ops_bp.common.families import float_derivative, summed_to
 
 derived_from_body(ops.linear)
 

@@ -6,7 +6,7 @@ from anydiff.ir import Builder, Variable, derivative, no_derivative
 from anydiff.ops import reductions as ops
 from anydiff.ops.normalization import other_axes
 from anydiff.ops.reductions import count_over, spread
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 no_derivative(ops.any, ops.all, ops.argmax, ops.argmin)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import FLOATS, Builder, Op, Variable, derivative, derived_from_body
 from anydiff.ops import segments as ops
-from anydiff.ops._families import Declare
+from anydiff.ops.common.families import Declare
 
 derived_from_body(ops.segment_sum, ops.segment_mean, ops.segment_prod)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import slicing as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 derived_from_body(ops.flip, ops.pad)
 

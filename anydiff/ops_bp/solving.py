@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from anydiff.ir import Builder, Variable, derivative, derived_from_body
 from anydiff.ops import solving as ops
-from anydiff.ops_bp._families import float_derivative, summed_to
+from anydiff.ops_bp.common.families import float_derivative, summed_to
 
 derived_from_body(ops.lstsq)
 

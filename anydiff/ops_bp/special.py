@@ -6,7 +6,7 @@ import math
 
 from anydiff.ir import Builder, Variable
 from anydiff.ops import special as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import spectra as ops
 from anydiff.ops.diagonals import on_diagonal
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 from anydiff.ops_bp.factorizations import lower_with_half_diagonal
 
 derived_from_body(ops.full_svd)

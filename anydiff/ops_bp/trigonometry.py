@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Variable
 from anydiff.ops import trigonometry as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 
 @float_derivative(ops.sin, "dx")

@@ -6,7 +6,7 @@ from typing import Any
 
 from anydiff.ir import Builder, Variable
 from anydiff.ops import windows as ops
-from anydiff.ops_bp._families import float_derivative
+from anydiff.ops_bp.common.families import float_derivative
 
 
 @float_derivative(ops.sliding_windows, "dx")

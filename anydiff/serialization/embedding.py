@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from anydiff._graph import Graph
+from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Variable
-from anydiff.ir.errors import FormatError, UnsupportedOpError
 from anydiff.ir.node import upstream
-from anydiff.ir.source import warn
-from anydiff.serialization.files import raw_bytes
 from anydiff.serialization.onnx_common import DERIVATIVES_KEY, GRAPH_KEY, metadata_of
 from anydiff.serialization.saving import empty_tensor, parse_graph, schema
 from anydiff.serialization.saving.reading import read_graph
 from anydiff.serialization.saving.user_ops import users_rules
 from anydiff.serialization.saving.writing import GraphWriter
+from anydiff.support.errors import FormatError, UnsupportedOpError
+from anydiff.support.files import raw_bytes
+from anydiff.support.source import warn
 
 _MOST_BYTES = 2**30
 

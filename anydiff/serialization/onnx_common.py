@@ -9,7 +9,7 @@ import onnx
 from onnx import GraphProto, NodeProto, TensorProto
 
 from anydiff.ir import ALL_DTYPES, DType
-from anydiff.ir.errors import FormatError, UnsupportedOpError
+from anydiff.support.errors import FormatError, UnsupportedOpError
 
 # A newer opset may change what an op means, so it is refused until the rules have been checked against it.
 _CHECKED_OPSET = 29

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anydiff._substitution import substitute
-from anydiff.autodiff.transforms import loss_gradients
 from anydiff.ir import ArgumentError, Builder, Variable, dtypes
 from anydiff.training.terms import Analysis, Mean, Terms, added, is_empty
+from anydiff.transforms.derivatives import loss_gradients
+from anydiff.transforms.substitution import substitute
 
 Values = dict[Variable, Variable]
 

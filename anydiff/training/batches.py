@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anydiff._feeds import about, find_placeholder
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, Builder, Variable, dtypes, shapes
-from anydiff.ir.errors import Error, FeedError
 from anydiff.ir.operands import exact_cast, host_array
+from anydiff.runtime.feeds import about, find_placeholder
+from anydiff.support.errors import Error, FeedError
 from anydiff.training.batch_dims import BATCH_NAMES, dim_names, example_axes
 from anydiff.training.fingerprints import Digest, Fingerprint, sample
 

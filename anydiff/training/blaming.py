@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from anydiff._feeds import bind_sizes, read_feeds
-from anydiff._running import program_for, sizes_needed
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Bindings, Program, Step, Value, flatten
 from anydiff.executors.pruning import prune
 from anydiff.ir import Variable, dtypes, forms
-from anydiff.ir.errors import NotFiniteError
 from anydiff.ir.node import Function, Node, upstream
+from anydiff.runtime.feeds import bind_sizes, read_feeds
+from anydiff.runtime.running import program_for, sizes_needed
+from anydiff.support.errors import NotFiniteError
 from anydiff.training.finiteness import MESSAGE
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
 
 
 class _Cause(NamedTuple):

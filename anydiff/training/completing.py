@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from anydiff.executors.program import Program, Step, Value, flatten
 from anydiff.executors.pruning import prune
 from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, dims, dtypes, forms, tracing
-from anydiff.ir.errors import Error
 from anydiff.ir.node import Function, upstream
+from anydiff.support.errors import Error
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.whole_batch_kernels import is_users_kernel, kernels_keep_examples, on_whole_batch
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from anydiff.ir import ArgumentError, Op, Variable, dtypes, shapes
 from anydiff.ir.declare import make_op
-from anydiff.ir.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.ir.inference import infer_from_shapes
+from anydiff.support.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.batches import Batch, Columns, DataSet, share_size
 from anydiff.training.completing import Sharing, complete

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anydiff._substitution import substitute
 from anydiff.ir import ArgumentError, Variable, dtypes
 from anydiff.ir.types import TensorType
 from anydiff.training import metrics
 from anydiff.training.batches import DataSet, holds_arrays
 from anydiff.training.terms import Analysis, added, is_empty
 from anydiff.training.thresholds import natural_threshold
+from anydiff.transforms.substitution import substitute
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
 
 Scores = metrics.Classification | metrics.Regression
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from anydiff._running import key_base
-from anydiff.ir import ArgumentError, Variable, interrupts, shapes
-from anydiff.ir.errors import GradientError
+from anydiff.ir import ArgumentError, Variable, shapes
+from anydiff.runtime.running import key_base
+from anydiff.support import interrupts
+from anydiff.support.errors import GradientError
 from anydiff.training.batches import Batch, DataSet, holds_arrays
 from anydiff.training.evaluating import Evaluation
 from anydiff.training.fingerprints import Digest
@@ -20,7 +21,7 @@ from anydiff.training.progress import Progress
 from anydiff.training.step import TrainStep, free_name, weights_of
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
 
 _HOOKS = ("on_start", "on_step", "on_epoch", "on_end")
 Hooks = dict[str, list[Callable[[Run], Any]]]

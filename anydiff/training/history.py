@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anydiff.ir.errors import ArgumentError, Error, UnknownNameError
+from anydiff.support.errors import ArgumentError, Error, UnknownNameError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

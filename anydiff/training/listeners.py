@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anydiff.ir import ArgumentError, Variable, shapes
-from anydiff.ir.errors import Error, FormatError, UnknownNameError
-from anydiff.serialization.files import PathLike, as_path, replacing, writable_path
+from anydiff.support.errors import Error, FormatError, UnknownNameError
+from anydiff.support.files import PathLike, as_path, replacing, writable_path
 from anydiff.training.fingerprints import Digest
 from anydiff.training.history import History
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
     from anydiff.training.step import TrainStep
 
 _BETTER_WHEN_HIGHER = ("accuracy", "precision", "recall", "f1", "auroc", "r2")

@@ -7,12 +7,12 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from anydiff._running import Runner
-from anydiff._storage import stored_array
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.program import Program
-from anydiff.ir.errors import IndexRangeError
 from anydiff.ops.gathering import zeros_if_all
+from anydiff.runtime.running import Runner
+from anydiff.runtime.storage import stored_array
+from anydiff.support.errors import IndexRangeError
 from anydiff.training import finiteness
 from anydiff.training.blaming import diagnose
 from anydiff.training.updating import Update, build_update

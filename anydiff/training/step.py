@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anydiff._profiling import Profile
-from anydiff._running import Results, key_base
-from anydiff._storage import aligned_empty, stored_array
-from anydiff.autodiff.transforms import float_variable
 from anydiff.executors.interpreter import NDArray
+from anydiff.executors.profiling import Profile
 from anydiff.ir import ArgumentError, DType, DTypeError, Variable, dtypes, shapes
 from anydiff.ir.types import TensorType
 from anydiff.ops.conversion import with_shape
+from anydiff.runtime.running import Results, key_base
+from anydiff.runtime.storage import aligned_empty, stored_array
 from anydiff.schedules import Schedule
-from anydiff.serialization.files import PathLike
+from anydiff.support.files import PathLike
 from anydiff.training.accumulating import Accumulation
 from anydiff.training.runners import Runners
 from anydiff.training.terms import Analysis
 from anydiff.training.updater import Moments, Updater
 from anydiff.training.updating import build_update
+from anydiff.transforms.derivatives import float_variable
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
 
 
 class StepResults(Results):

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
-from anydiff._fields import make_plain
 from anydiff.ir import ArgumentError, Builder, Variable, dtypes, shapes
 from anydiff.ir.types import TensorType
 from anydiff.schedules import Schedule
+from anydiff.support.fields import make_plain
 
 Moments = dict[str, Variable]
 

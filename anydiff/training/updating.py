@@ -7,8 +7,6 @@ import math
 import operator
 from typing import TYPE_CHECKING, NamedTuple
 
-from anydiff._substitution import substitute
-from anydiff.autodiff.transforms import loss_gradients, warn_of_unreached
 from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ir.node import upstream
 from anydiff.schedules import Schedule
@@ -17,6 +15,8 @@ from anydiff.training.accumulating import Accumulation, Values
 from anydiff.training.state_updates import add_updates
 from anydiff.training.terms import Analysis, Terms, added, is_empty
 from anydiff.training.updater import accumulator_names
+from anydiff.transforms.derivatives import loss_gradients, warn_of_unreached
+from anydiff.transforms.substitution import substitute
 
 if TYPE_CHECKING:
     from anydiff.training.step import TrainStep

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anydiff._running import program_for
 from anydiff.executors.program import Program, Value
 from anydiff.ir import ArgumentError, Variable, forms
+from anydiff.runtime.running import program_for
 
 _MOVES = (forms.View, forms.Reshape, forms.Convert, forms.Place)
 _PRODUCTS = (forms.MatMul, forms.Convolution, forms.Gather)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff._cli import main
+from anydiff.cli import main
 
 X = np.random.default_rng(0).standard_normal((6, 3)).astype("float32")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
 from anydiff.executors.cupy import kernels, products, tasks
 
 RANDOM = np.random.default_rng(0)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
 from benchmarks.problems import MODELS, SMALL_SIZES, Problem, first_gradients
 from benchmarks.with_anydiff import AnydiffTrainer
 from tests.ops.test_registry import TABLES, graph

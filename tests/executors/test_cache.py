@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff.executors import cache
+from anydiff.executors.compiler import cache
 from anydiff.executors.native import library, probe
 
 

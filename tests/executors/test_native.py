@@ -13,8 +13,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
 from anydiff.executors.native import library, toolchain
+from anydiff.support import machine
 
 PRODUCT = """
 import hashlib, numpy as np, anydiff as ad
@@ -233,7 +234,7 @@ def test_cgroup_quotas(tmp_path):
     files = {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000", "self": "1:cpu:/x\n0::/a/b"}
     for name, text in (files | {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}).items():
         (tmp_path / name).write_text(text)
-    assert toolchain.cgroup_quotas(tmp_path, tmp_path / "self") == [3]
+    assert machine.cpu_quotas(tmp_path, tmp_path / "self") == [3]
 
 
 @pytest.mark.parametrize("compiler", [{}, {"ANYDIFF_CC": "no-such-compiler"}], ids=["compiled", "on NumPy"])

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
+from anydiff.executors.compiler import chains, cuts, strips
 from anydiff.executors.native import library, toolchain
-from anydiff.executors.planner import chains, cuts, strips
 from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
 
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
 from anydiff.executors.native import toolchain
 from tests.executors.test_passes import kinds, strips_everywhere, weight
 from tests.test_random_graphs import assert_close, for_random_seeds

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import anydiff as ad
-from anydiff._cli.selftest import selftest
+from anydiff.cli.selftest import selftest
 from anydiff.executors.native import library, probe
 from anydiff.executors.native.kernels import NAME, Source
 

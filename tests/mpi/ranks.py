@@ -10,7 +10,7 @@ import pytest
 from mpi4py import MPI
 
 import anydiff as ad
-from anydiff._running import program_for
+from anydiff.runtime.running import program_for
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.completing import Sharing, complete
 from anydiff.training.distributed import _all_reduce_op

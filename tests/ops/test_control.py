@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
 
 
 def check(y, wrt, feeds=None, order=3):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff._op_checking import check_executors_agree
+from anydiff.api.op_checking import check_executors_agree
 from anydiff.ir import dtypes, namespaces
 from anydiff.ir.node import free_variables, upstream
 from anydiff.ir.verifier import verify

@@ -15,8 +15,8 @@ import pytest
 from onnxruntime import OrtValue
 
 import anydiff as ad
-from anydiff._running import key_base, program_for
 from anydiff.ir import dtypes
+from anydiff.runtime.running import key_base, program_for
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
 from anydiff.serialization.onnx_export import OLDEST_OPSET, Export

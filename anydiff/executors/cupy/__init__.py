@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from anydiff._profiling import KernelTime
+from anydiff.executors.compiler.stages import Backend, in_stages
 from anydiff.executors.cupy import device
 from anydiff.executors.cupy.mirror import Mirror
 from anydiff.executors.cupy.planning import counter_places
@@ -14,9 +14,9 @@ from anydiff.executors.cupy.running import Compiled
 from anydiff.executors.cupy.tasks import Target
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Executable, Job
+from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings
-from anydiff.executors.stages import Backend, in_stages
-from anydiff.ir.errors import DeviceError
+from anydiff.support.errors import DeviceError
 
 Result = TypeVar("Result")
 

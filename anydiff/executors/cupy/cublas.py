@@ -8,10 +8,10 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
+from anydiff.executors.compiler.plan import Launch, Strided
 from anydiff.executors.cupy.device import cupy
-from anydiff.executors.planner.plan import Launch, Strided
 from anydiff.ir import dtypes
-from anydiff.ir.errors import DeviceError
+from anydiff.support.errors import DeviceError
 
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from anydiff.executors.compiler.expressions import total_type, unit_literal
+from anydiff.executors.compiler.plan import Accumulation, Strided
 from anydiff.executors.cupy.sweeps import total_dtype
 from anydiff.executors.cupy.tasks import THREADS, Target, Task, Writer, combined, power_of_two, rounded_up, temporary
-from anydiff.executors.expressions import total_type, unit_literal
-from anydiff.executors.planner.plan import Accumulation, Strided
 from anydiff.ir import dtypes
 
 _RUN = 8  # elements of a thread, where threads share a line

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from anydiff.executors.compiler.plan import Buffer, Launch, Strided, all_launches
 from anydiff.executors.cupy.tasks import STATUS
-from anydiff.executors.planner.plan import Buffer, Launch, Strided, all_launches
 
 _MAX_WRITES_COMPARED = 64  # to one buffer, so that time stays linear
 _MAX_OVERLAP_WORK: Any = 1000

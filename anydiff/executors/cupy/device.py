@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir.errors import DeviceError
-from anydiff.ir.forking import in_forked_child
+from anydiff.support.errors import DeviceError
+from anydiff.support.forking import in_forked_child
 
 _NO_DRIVER = (34, 35)  # cudaErrorStubLibrary and cudaErrorInsufficientDriver
 _NO_DEVICE = 100

@@ -14,15 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anydiff.executors import cache
+from anydiff.executors.compiler import cache
+from anydiff.executors.compiler.expressions import functions
+from anydiff.executors.compiler.plan import Buffer, Strided, dense
 from anydiff.executors.cupy.device import cupy
 from anydiff.executors.cupy.tasks import Task
 from anydiff.executors.cupy.waves import Wave
-from anydiff.executors.expressions import functions
-from anydiff.executors.native.toolchain import thread_count
-from anydiff.executors.planner.plan import Buffer, Strided, dense
 from anydiff.ir import dtypes
-from anydiff.ir.errors import DeviceError
+from anydiff.support.errors import DeviceError
+from anydiff.support.machine import thread_count
 
 TICKET = dense(Buffer("status", dtypes.int64, 1), ())  # counts the blocks that have finished
 # A value that two kernels compute must have the same bits in both, or `x == max(x)` could be false everywhere.

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.cupy import cublas, device, kernels
 from anydiff.executors.cupy.planning import DevicePlan
 from anydiff.executors.cupy.tasks import STATUS, THREADS, Target
 from anydiff.executors.cupy.waves import Wave
 from anydiff.executors.interpreter import NDArray
-from anydiff.executors.planner import plan as p
 from anydiff.executors.program import Bindings
-from anydiff.executors.stages import Backend
 
 
 class _Call(NamedTuple):

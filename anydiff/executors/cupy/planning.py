@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.planning import make_plan
 from anydiff.executors.cupy.cumulative import cumulative_tasks
 from anydiff.executors.cupy.products import product_launches
 from anydiff.executors.cupy.scatters import scatter_tasks
@@ -13,8 +15,6 @@ from anydiff.executors.cupy.sweeps import copy_tasks, sweep_tasks
 from anydiff.executors.cupy.tasks import PACK, STATUS, Target, Task, Writer
 from anydiff.executors.cupy.waves import in_waves
 from anydiff.executors.jobs import Job
-from anydiff.executors.planner import make_plan
-from anydiff.executors.planner import plan as p
 from anydiff.executors.program import Bindings
 from anydiff.ir import dtypes
 

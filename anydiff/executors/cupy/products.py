@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anydiff.executors.compiler.expressions import stored_type
+from anydiff.executors.compiler.plan import Contraction, Launch, Strided
+from anydiff.executors.compiler.report import describe
+from anydiff.executors.compiler.strides import coalesce, footprint, memory_order
 from anydiff.executors.cupy.cublas import Gemm
 from anydiff.executors.cupy.sweeps import combining_tasks, copy_tasks
 from anydiff.executors.cupy.tasks import PACK, THREADS, Target, Task, Writer, rounded_up, temporary
-from anydiff.executors.expressions import stored_type
-from anydiff.executors.planner.plan import Contraction, Launch, Strided
-from anydiff.executors.planner.report import describe
-from anydiff.executors.planner.strides import coalesce, footprint, memory_order
 from anydiff.ir import dtypes
 
 # The least multiply-adds for which cuBLAS pays, and the least uses of each element for which a dense copy does.

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from anydiff._profiling import KernelTime
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.memory import ALIGNMENT
+from anydiff.executors.compiler.report import kernel_time, report
+from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.cupy.launching import Launcher
 from anydiff.executors.cupy.planning import counter_places, plan_for
 from anydiff.executors.cupy.tasks import Target, rounded_up
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
-from anydiff.executors.planner import plan as p
-from anydiff.executors.planner.memory import ALIGNMENT
-from anydiff.executors.planner.report import kernel_time, report
+from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings
-from anydiff.executors.stages import Backend
-from anydiff.ir import interrupts
+from anydiff.support import interrupts
 
 _MAX_PLANS = 32
 _PACK_BYTES = 16

@@ -5,10 +5,10 @@ A pick is one position of the indices. It updates a row of the result, whose col
 
 from __future__ import annotations
 
+from anydiff.executors.compiler.expressions import register_type
+from anydiff.executors.compiler.plan import Strided, Sweep
 from anydiff.executors.cupy.sweeps import SweepWriter, total_dtype
 from anydiff.executors.cupy.tasks import THREADS, Target, Task, Writer, combined, rounded_up, temporary
-from anydiff.executors.expressions import register_type
-from anydiff.executors.planner.plan import Strided, Sweep
 from anydiff.ir import dtypes
 
 _CHUNK = 32  # the most picks that one thread goes through

@@ -5,6 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from anydiff.executors.compiler.expressions import register_type, render, stored_type, total_type, unit_literal
+from anydiff.executors.compiler.plan import Compute, Launch, Load, Offsets, Store, Strided, Sweep
+from anydiff.executors.compiler.strides import memory_order
+from anydiff.executors.compiler.sweeps import SweepBuilder
 from anydiff.executors.cupy.tasks import (
     PACK,
     THREADS,
@@ -16,10 +20,6 @@ from anydiff.executors.cupy.tasks import (
     rounded_up,
     temporary,
 )
-from anydiff.executors.expressions import register_type, render, stored_type, total_type, unit_literal
-from anydiff.executors.planner.plan import Compute, Launch, Load, Offsets, Store, Strided, Sweep
-from anydiff.executors.planner.strides import memory_order
-from anydiff.executors.planner.sweeps import SweepBuilder
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anydiff.executors.expressions import stored_type
-from anydiff.executors.planner.algebra import COMBINE
-from anydiff.executors.planner.plan import Buffer, Launch, Strided, dense
-from anydiff.executors.planner.report import describe
+from anydiff.executors.compiler.algebra import COMBINE
+from anydiff.executors.compiler.expressions import stored_type
+from anydiff.executors.compiler.plan import Buffer, Launch, Strided, dense
+from anydiff.executors.compiler.report import describe
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
 

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from anydiff.executors.compiler.plan import Buffer, Launch, Loop, all_launches
 from anydiff.executors.cupy.dependences import dependences
 from anydiff.executors.cupy.tasks import Target, Task
-from anydiff.executors.planner.plan import Buffer, Launch, Loop, all_launches
 
 _MAX_WORDS = 500  # a kernel's arguments may have 4,096 bytes
 _MAX_TASKS = 32

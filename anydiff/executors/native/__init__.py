@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from anydiff.executors.compiler.stages import Backend, in_stages
 from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.running import Compiled, warn_of_numpy
-from anydiff.executors.stages import Backend, in_stages
-from anydiff.ir.errors import DeviceError
+from anydiff.support.errors import DeviceError
 
 
 def compile_job(job: Job, may_interpret: bool = False) -> Executable:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from anydiff.executors.compiler import plan as p
 from anydiff.executors.native import library
 from anydiff.executors.native.errands import Errand, errands
 from anydiff.executors.native.kernels import (
@@ -27,8 +28,8 @@ from anydiff.executors.native.kernels import (
 from anydiff.executors.native.product_code import Packing, Tables, product_call, spare_tiles
 from anydiff.executors.native.sweep_calls import spare_sweeps, sweep_call
 from anydiff.executors.native.sweep_code import accumulation_call
-from anydiff.executors.native.toolchain import MOST_THREADS, Target, Toolchain
-from anydiff.executors.planner import plan as p
+from anydiff.executors.native.toolchain import Target, Toolchain
+from anydiff.support.machine import MAX_THREADS
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
 ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIRST_FREE_SLOT = range(5)
@@ -51,7 +52,7 @@ class Opcode(enum.IntEnum):
 def _runtime() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
     macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
-    macros |= {"MOST_POINTERS": MOST_POINTERS, "MOST_THREADS": MOST_THREADS}
+    macros |= {"MOST_POINTERS": MOST_POINTERS, "MOST_THREADS": MAX_THREADS}
     return from_file("runtime.c", macros)._replace(needs=(threads_header(),))
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from anydiff.executors.compiler.orienting import width_in_place
+from anydiff.executors.compiler.plan import Contraction
+from anydiff.executors.compiler.strides import coalesce
 from anydiff.executors.native.kernels import LEAST_SHARE, PACKING_BYTES, task_count, threads_for
 from anydiff.executors.native.toolchain import Target
-from anydiff.executors.planner.orienting import width_in_place
-from anydiff.executors.planner.plan import Contraction
-from anydiff.executors.planner.strides import coalesce
 
 _MOST_ROWS = 9  # each row needs an address register
 MOST_VECTORS = 4

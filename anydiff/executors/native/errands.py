@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anydiff.executors.planner import plan as p
-from anydiff.executors.planner.strides import footprint
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.strides import footprint
 
 MOST_ERRANDS = 8
 _LEAST_BYTES = 1 << 13

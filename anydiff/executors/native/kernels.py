@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anydiff.executors.planner.plan import Strided
-from anydiff.executors.planner.strips import PRIVATE_BYTES
+from anydiff.executors.compiler.plan import Strided
+from anydiff.executors.compiler.strips import PRIVATE_BYTES
 
 NAME = "AD_THIS_KERNEL"  # stands for a kernel's name in its source, which the name is a hash of
 MOST_POINTERS = 512

@@ -18,12 +18,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from anydiff.executors import cache
-from anydiff.executors.expressions import functions
+from anydiff.executors.compiler import cache
+from anydiff.executors.compiler.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
-from anydiff.executors.native.toolchain import Toolchain, thread_count
-from anydiff.ir.errors import DeviceError
-from anydiff.ir.forking import in_forked_child
+from anydiff.executors.native.toolchain import Toolchain
+from anydiff.support.errors import DeviceError
+from anydiff.support.forking import in_forked_child
+from anydiff.support.machine import thread_count
 
 _LEAST_TEXT_IN_A_UNIT = 6000
 # Python does not look along PATH for the DLLs that a library needs, so MinGW's own are linked in.

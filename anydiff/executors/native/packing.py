@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
-from anydiff._storage import aligned_empty
-from anydiff.executors.capacity import memory_limit
+from anydiff.executors.compiler import plan as p
 from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
 from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing
 from anydiff.executors.native.toolchain import Target
-from anydiff.executors.planner import plan as p
+from anydiff.runtime.storage import aligned_empty
+from anydiff.support.machine import memory_limit
 
 _MOST_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used
 _NEARBY = 400  # launches, within which a packed operand is kept for another product

@@ -14,11 +14,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from anydiff.executors.cache import cache_folder, temporary_folder
+from anydiff.executors.compiler.cache import cache_folder, temporary_folder
 from anydiff.executors.native.kernels import NAME, Source, threads_header
 from anydiff.executors.native.library import addresses
 from anydiff.executors.native.toolchain import Toolchain
-from anydiff.ir.errors import DeviceError
+from anydiff.support.errors import DeviceError
 
 # No -ffast-math: NaN, infinities and the order of sums all matter.
 _FLAGS = ("-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.executors.expressions import stored_type
+from anydiff.executors.compiler.expressions import stored_type
+from anydiff.executors.compiler.plan import Buffer, Contraction, Launch, Strided, dense
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
     DEEPEST_ACROSS,
@@ -35,7 +36,6 @@ from anydiff.executors.native.kernels import (
     from_file,
 )
 from anydiff.executors.native.toolchain import Target
-from anydiff.executors.planner.plan import Buffer, Contraction, Launch, Strided, dense
 from anydiff.ir.dtypes import DType
 
 _Table = np.ndarray[Any, Any]

@@ -14,10 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from anydiff._profiling import KernelTime
-from anydiff._storage import aligned_empty
-from anydiff.executors.capacity import require_memory
-from anydiff.executors.collector import collector_paused
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.collector import collector_paused
+from anydiff.executors.compiler.memory import ALIGNMENT
+from anydiff.executors.compiler.planning import make_plan
+from anydiff.executors.compiler.report import kernel_time, report
+from anydiff.executors.compiler.stages import Backend
+from anydiff.executors.compiler.strips import in_strips
+from anydiff.executors.compiler.summands import accumulated
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Interpreted, Job
 from anydiff.executors.native import assembler
@@ -26,16 +30,12 @@ from anydiff.executors.native.library import BuildError
 from anydiff.executors.native.packing import Kept, pack_ahead
 from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.toolchain import Target, Toolchain
-from anydiff.executors.planner import make_plan
-from anydiff.executors.planner import plan as p
-from anydiff.executors.planner.memory import ALIGNMENT
-from anydiff.executors.planner.report import kernel_time, report
-from anydiff.executors.planner.strips import in_strips
-from anydiff.executors.planner.summands import accumulated
+from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
-from anydiff.executors.stages import Backend
-from anydiff.ir.forking import Protects, fork_safe_lock
-from anydiff.ir.source import warn
+from anydiff.runtime.storage import aligned_empty
+from anydiff.support.forking import Protects, fork_safe_lock
+from anydiff.support.machine import require_memory
+from anydiff.support.source import warn
 
 _MOST_PLANS = 32
 _pointer, _position = ctypes.c_void_p.from_param, ctypes.c_int64.from_param

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
+from anydiff.executors.compiler.plan import Compute, Load, Store, Strided, Sweep
 from anydiff.executors.native.kernels import (
     LEAST_SHARE,
     MOST_POINTERS,
@@ -22,7 +23,6 @@ from anydiff.executors.native.kernels import (
 from anydiff.executors.native.sweep_code import BLOCK, Access, Outline, SweepWriter
 from anydiff.executors.native.toolchain import Target
 from anydiff.executors.native.vector_code import VectorWriter, suits_vectors
-from anydiff.executors.planner.plan import Compute, Load, Store, Strided, Sweep
 from anydiff.ir.dtypes import DType
 
 _MOST_PARTS = 16

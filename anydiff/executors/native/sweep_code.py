@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from anydiff.executors.expressions import register_type, render, stored_type, total_type, unit_literal
+from anydiff.executors.compiler.algebra import COMBINE
+from anydiff.executors.compiler.expressions import register_type, render, stored_type, total_type, unit_literal
+from anydiff.executors.compiler.plan import Accumulation, Compute, Load, Offsets, Store
 from anydiff.executors.native.kernels import NAME, Call, Source, from_file
-from anydiff.executors.planner.algebra import COMBINE
-from anydiff.executors.planner.plan import Accumulation, Compute, Load, Offsets, Store
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 

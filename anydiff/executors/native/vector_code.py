@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from anydiff.executors.compiler.algebra import COMBINE
+from anydiff.executors.compiler.plan import Compute, Load, Store
 from anydiff.executors.native.sweep_code import INNER, Access, Outline, SweepWriter
 from anydiff.executors.native.vector_expressions import vector_form
-from anydiff.executors.planner.algebra import COMBINE
-from anydiff.executors.planner.plan import Compute, Load, Store
 from anydiff.ir import dtypes
 
 _MOST_UNROLLED_VALUES = 64

@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto, helper
 
-import anydiff
-from anydiff._running import key_base
 from anydiff.executors.program import Program, Value, flatten
 from anydiff.executors.pruning import prune
 from anydiff.ir import Variable, dtypes, shapes
-from anydiff.ir.errors import ArgumentError, UnsupportedOpError
 from anydiff.ir.node import Function, free_variables, upstream
-from anydiff.ir.source import warn
 from anydiff.ir.types import TensorType
+from anydiff.runtime.running import key_base
 from anydiff.serialization import embedding
-from anydiff.serialization.files import PathLike
 from anydiff.serialization.onnx_common import NEWEST_OPSET, UPGRADE_ADVICE
 from anydiff.serialization.onnx_export import runtimes, sizes
 from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, text, walk
 from anydiff.serialization.onnx_export.steps import write_program
 from anydiff.serialization.onnx_export.table import body_to_write
 from anydiff.serialization.onnx_export.writer import Subgraph, Wire, Writer, Written
+from anydiff.support.errors import ArgumentError, UnsupportedOpError
+from anydiff.support.files import PathLike
+from anydiff.support.source import warn
+from anydiff.support.version import VERSION
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
     from anydiff.training.step import TrainStep
 
 DEFAULT_OPSET = 18  # the first with bitwise ops, which the random generator needs
@@ -98,7 +98,7 @@ class Export:
             self._assembler.graph("anydiff", Subgraph(inputs, nodes, outputs)),
             opset_imports=[helper.make_opsetid("", int(opset))],
             producer_name="anydiff",
-            producer_version=anydiff.__version__,
+            producer_version=VERSION,
         )
 
     def _write(self, results: Mapping[str, Variable], fed_back: Sequence[Variable], key: Any) -> list[Wire]:

@@ -12,10 +12,10 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Size, dtypes
-from anydiff.ir.errors import ArgumentError
-from anydiff.serialization.files import PathLike, as_path, raw_bytes, replacing
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, KIND_KEY
 from anydiff.serialization.onnx_export.writer import Subgraph, Wire, Written
+from anydiff.support.errors import ArgumentError
+from anydiff.support.files import PathLike, as_path, raw_bytes, replacing
 
 _MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the tensors' own fields
 _MOST_INLINE_BYTES = 1024  # a larger constant is an initializer, and a larger initializer may be external

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anydiff.ir import Dim, Shape, dims
 from anydiff.ir.dims import Formula, Symbol, Symbolic
-from anydiff.ir.errors import FeedError
+from anydiff.support.errors import FeedError
 
 if TYPE_CHECKING:
     from anydiff.serialization.onnx_export.writer import Wire, Writer

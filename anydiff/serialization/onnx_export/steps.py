@@ -10,13 +10,13 @@ import numpy as np
 from anydiff.executors.interpreter import split_loop_inputs
 from anydiff.executors.program import Program, Step, Value
 from anydiff.ir import Dim, dtypes, forms, trees
-from anydiff.ir.errors import SignatureError, UnsupportedOpError
 from anydiff.ir.node import refill
 from anydiff.ir.record import with_lists
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_export import rules, sizes  # noqa: F401  (importing the rules fills the table)
 from anydiff.serialization.onnx_export.table import rule_for
 from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
+from anydiff.support.errors import SignatureError, UnsupportedOpError
 
 _COUNTER, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
 _KNOWN_AS = {"singular_values": "svd", "pseudo_inverse": "lstsq"}  # what the user called to get these

@@ -16,10 +16,10 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.ir import DType, DTypeLike, Shape, Size, dtypes
 from anydiff.ir.attributes import freeze, key_of
 from anydiff.ir.dims import Symbol, Symbolic
-from anydiff.ir.errors import ArgumentError, DTypeError, UnsupportedOpError
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, NEWEST_OPSET, dtype_of, type_name
 from anydiff.serialization.onnx_export import runtimes, sizes
+from anydiff.support.errors import ArgumentError, DTypeError, UnsupportedOpError
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # two of these are never the same value
 _MOST_COMPARED_BYTES = 4096

@@ -6,17 +6,17 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from anydiff._graph import Graph
-from anydiff.ir.errors import UnsupportedOpError
-from anydiff.ir.source import user_line
+from anydiff.api.graph import Graph
 from anydiff.serialization import embedding
-from anydiff.serialization.files import naming
 from anydiff.serialization.onnx_common import all_nodes
 from anydiff.serialization.onnx_import.functions import unsupported_ops
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.reading import check_structure, opset_of, read_model, with_functions_inlined
 from anydiff.serialization.onnx_import.tensors import Tensors
 from anydiff.serialization.onnx_import.top_level import build_graph
+from anydiff.support.errors import UnsupportedOpError
+from anydiff.support.files import naming
+from anydiff.support.source import user_line
 
 
 def survey(source: Any) -> tuple[int | None, Mapping[str, int], Mapping[str, int]]:

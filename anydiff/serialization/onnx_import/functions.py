@@ -10,10 +10,10 @@ import onnx
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from anydiff.ir import Variable
-from anydiff.ir.errors import UnsupportedOpError
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, STANDARD_DOMAINS, all_nodes
 from anydiff.serialization.onnx_import.reading import function_key, opset_of
 from anydiff.serialization.onnx_import.table import RULES
+from anydiff.support.errors import UnsupportedOpError
 
 OLDEST_OPSET = 7
 

@@ -13,12 +13,11 @@ import numpy as np
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
-from anydiff._storage import aligned_empty
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Variable, dtypes
-from anydiff.ir.errors import Error, FormatError, UnsupportedOpError
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind
+from anydiff.runtime.storage import aligned_empty
 from anydiff.serialization.onnx_common import all_nodes, names_read, subgraphs
 from anydiff.serialization.onnx_import import functions, rules  # noqa: F401  (importing them fills the table)
 from anydiff.serialization.onnx_import.kinds import Kinds
@@ -26,9 +25,10 @@ from anydiff.serialization.onnx_import.reading import describe, function_key, in
 from anydiff.serialization.onnx_import.static import UNKNOWN, Evaluator
 from anydiff.serialization.onnx_import.table import RULES, Call, NeedsValue
 from anydiff.serialization.onnx_import.tensors import Tensors
+from anydiff.support.errors import Error, FormatError, UnsupportedOpError
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
 
 # What Python and NumPy raise when a rule is given attributes or operands that make no sense.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, MemoryError)

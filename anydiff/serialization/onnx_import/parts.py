@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from anydiff._graph import Graph
-from anydiff._running import program_for
+from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Program
 from anydiff.ir import Builder, Variable, derivative, dtypes, kernel_op
-from anydiff.ir.errors import FormatError, ShapeError
 from anydiff.ir.node import Position
 from anydiff.ir.types import TensorType
+from anydiff.runtime.running import program_for
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.reading import check_structure, in_order, read_model, with_functions_inlined
 from anydiff.serialization.onnx_import.tensors import Tensors
+from anydiff.support.errors import FormatError, ShapeError
 
 _MOST_VARIANTS = 16  # of one part, for one set of input types
 

@@ -14,8 +14,6 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto
 
-from anydiff.ir.errors import ArgumentError, FormatError
-from anydiff.serialization.files import MAGIC, open_to_read
 from anydiff.serialization.onnx_common import (
     NEWEST_OPSET,
     STANDARD_DOMAINS,
@@ -25,6 +23,8 @@ from anydiff.serialization.onnx_common import (
     names_read,
     subgraphs,
 )
+from anydiff.support.errors import ArgumentError, FormatError
+from anydiff.support.files import MAGIC, open_to_read
 
 MOST_NESTING = 24  # of subgraphs and of function calls
 _MOST_INLINED_BYTES = 2**28

@@ -18,9 +18,9 @@ import numpy as np
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Variable, dims, dtypes, forms
-from anydiff.ir.errors import Error
 from anydiff.ir.node import Function, Node, refill, symbols_in, upstream
 from anydiff.ir.record import with_lists
+from anydiff.support.errors import Error
 
 UNKNOWN = object()
 _MOST_ELEMENTS = 4096

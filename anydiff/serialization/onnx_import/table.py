@@ -10,9 +10,9 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, DType, Size, Variable
-from anydiff.ir.errors import FormatError, UnsupportedOpError
 from anydiff.serialization.onnx_common import dtype_of
 from anydiff.serialization.onnx_import.tensors import MOST_RANK
+from anydiff.support.errors import FormatError, UnsupportedOpError
 
 if TYPE_CHECKING:
     from anydiff.serialization.onnx_import.importer import Importer, Scope

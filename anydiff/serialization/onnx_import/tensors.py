@@ -12,8 +12,8 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import shapes
-from anydiff.ir.errors import FormatError
 from anydiff.serialization.onnx_common import dtype_of
+from anydiff.support.errors import FormatError
 
 MOST_RANK = 32
 _MOST_SPARSE_ELEMENTS = 2**28  # once made dense

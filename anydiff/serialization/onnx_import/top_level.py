@@ -10,14 +10,14 @@ import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from anydiff.ir import ALL_DTYPES, DType, Variable
-from anydiff.ir.errors import ArgumentError, FormatError, UnsupportedOpError
-from anydiff.ir.source import warn
 from anydiff.serialization.onnx_common import all_nodes, defined_names, dtype_of, names_read, type_name
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.parts import onnx_part
 from anydiff.serialization.onnx_import.reading import describe, in_order
 from anydiff.serialization.onnx_import.table import RULES, NeedsValue
 from anydiff.serialization.onnx_import.tensors import checked_shape
+from anydiff.support.errors import ArgumentError, FormatError, UnsupportedOpError
+from anydiff.support.source import warn
 
 # A dtype, and for each axis a size or None.
 Declared = tuple[DType, tuple[int | None, ...]]

@@ -11,15 +11,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from anydiff._graph import Graph
-from anydiff._storage import aligned_empty
+from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import dtypes, shapes
-from anydiff.ir.errors import FormatError
-from anydiff.serialization.files import MAGIC, PathLike, naming, open_to_read, raw_bytes, replacing
+from anydiff.runtime.storage import aligned_empty
 from anydiff.serialization.saving import schema
 from anydiff.serialization.saving.reading import read_graph
 from anydiff.serialization.saving.writing import GraphWriter
+from anydiff.support.errors import FormatError
+from anydiff.support.files import MAGIC, PathLike, naming, open_to_read, raw_bytes, replacing
 
 # The tags of File's fields, and its two fixed32s.
 _VERSION_TAG, _CHECKSUM_TAG, _GRAPH_TAG, _DATA_TAG = 2 << 3 | 5, 3 << 3 | 5, 4 << 3 | 2, 5 << 3 | 2

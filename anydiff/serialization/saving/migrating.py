@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from anydiff._graph import Graph
+from anydiff.api.graph import Graph
 from anydiff.ir import Variable
 from anydiff.ir.types import TensorType
 

@@ -8,21 +8,21 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from anydiff._graph import Graph
+from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Op, Variable, derivatives, dtypes, registry, shapes, tracing
 from anydiff.ir.attributes import key_of
-from anydiff.ir.errors import Error, FormatError, UnsupportedOpError
 from anydiff.ir.frame import Frame
 from anydiff.ir.node import Function, Node, Request, Slots, map_slots, positions, present, refill
 from anydiff.ir.record import with_lists
-from anydiff.ir.source import Source
 from anydiff.ir.types import TensorType
 from anydiff.ir.verifier import verify_types
 from anydiff.serialization.saving import schema, user_ops
 from anydiff.serialization.saving.migrating import add_moments_of_version_2
 from anydiff.serialization.saving.schema import decoded
 from anydiff.serialization.saving.values import read_symbols, read_values
+from anydiff.support.errors import Error, FormatError, UnsupportedOpError
+from anydiff.support.source import Source
 from anydiff.training.step import Place, TrainStep
 from anydiff.training.updater import Updater
 

@@ -12,11 +12,11 @@ from anydiff.ir import Builder, Dim, Op, Size, Variable, derivatives, dtypes, re
 from anydiff.ir.attributes import key_of, substitute_sizes
 from anydiff.ir.declare import make_op
 from anydiff.ir.dims import Symbol
-from anydiff.ir.errors import UnsupportedOpError
 from anydiff.ir.node import Function, Node, Slots, map_slots, positions, present, refill, upstream
 from anydiff.ir.record import with_lists
 from anydiff.ir.replay import Replay
 from anydiff.serialization.saving.schema import decoded
+from anydiff.support.errors import UnsupportedOpError
 
 _MOST_ORDER = 3
 _MOST_OUTPUTS_COMBINED = 4

@@ -14,8 +14,8 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ALL_DTYPES, Dim, dims, dtypes
 from anydiff.ir.attributes import key_of
 from anydiff.ir.dims import Formula, Symbol, Symbolic
-from anydiff.ir.errors import FormatError, UnsupportedOpError
 from anydiff.serialization.saving.schema import decoded, encoded
+from anydiff.support.errors import FormatError, UnsupportedOpError
 from anydiff.training import updaters
 from anydiff.training.updater import Updater
 

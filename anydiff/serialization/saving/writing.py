@@ -6,18 +6,18 @@ import os
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import anydiff
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Op, Variable, dtypes, tracing
-from anydiff.ir.errors import UnsupportedOpError
 from anydiff.ir.node import Function, Node, Slots, free_variables, upstream
-from anydiff.ir.source import Source
 from anydiff.serialization.saving import schema, user_ops
 from anydiff.serialization.saving.schema import encoded
 from anydiff.serialization.saving.values import ValueWriter, is_plain
+from anydiff.support.errors import UnsupportedOpError
+from anydiff.support.source import Source
+from anydiff.support.version import VERSION
 
 if TYPE_CHECKING:
-    from anydiff._graph import Graph
+    from anydiff.api.graph import Graph
     from anydiff.training.step import TrainStep
 
 Numbers = dict[Variable, int]
@@ -28,7 +28,7 @@ class GraphWriter:
 
     def __init__(self, sd: Graph, outputs: Sequence[Variable] | None = None) -> None:
         self._sd = sd
-        self.message = schema.Graph(written_by=anydiff.__version__, runs=sd._runs, streams=sd._root.streams)
+        self.message = schema.Graph(written_by=VERSION, runs=sd._runs, streams=sd._root.streams)
         self.arrays: list[NDArray] = []  # of the message's tensors
         self._places: dict[Hashable, int] = {}
         self._values = ValueWriter(self.message, self._tensor)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from anydiff.ir import ArgumentError, shapes
-from anydiff.ir.errors import Error
+from anydiff.support.errors import Error
 from anydiff.training.metrics.classification import Classification, ClassificationScorer
 from anydiff.training.metrics.regression import Regression, RegressionScorer
 from anydiff.training.metrics.rows import as_rows, is_one_hot

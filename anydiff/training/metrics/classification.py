@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import shapes
-from anydiff.ir.errors import ArgumentError, IndexRangeError, ShapeError
+from anydiff.support.errors import ArgumentError, IndexRangeError, ShapeError
 from anydiff.training.metrics.auroc import KeptScores
 from anydiff.training.metrics.report import MOST_LINES, Report, breakdown, table
 from anydiff.training.metrics.rows import Array, as_numbers, as_rows, describe, is_one_hot

@@ -7,7 +7,7 @@ from typing import Any
 from anydiff.ir import Ints, Shape, Variable, shapes
 from anydiff.ops.convolution import padding_pairs
 from anydiff.ops.windows import window_count
-from anydiff.serialization.onnx_export.rules._structure import (
+from anydiff.serialization.onnx_export.rules.structure import (
     are_known,
     cropped,
     filled,

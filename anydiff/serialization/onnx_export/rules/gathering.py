@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
-from anydiff.serialization.onnx_export.rules._structure import counting, filled, nan_where, require_opset, shaped
+from anydiff.serialization.onnx_export.rules.structure import counting, filled, nan_where, require_opset, shaped
 from anydiff.serialization.onnx_export.table import lowers, writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from anydiff.ir import Shape, Variable, dtypes, shapes
 from anydiff.ops.normalization import FOLLOW
-from anydiff.serialization.onnx_export.rules._structure import any_over, are_known, filled, reduced
+from anydiff.serialization.onnx_export.rules.structure import any_over, are_known, filled, reduced
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 

@@ -8,7 +8,7 @@ from anydiff.ir import DType, Shape
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_common import OP_KEY
 from anydiff.serialization.onnx_export import sizes
-from anydiff.serialization.onnx_export.rules._structure import counting, transposed
+from anydiff.serialization.onnx_export.rules.structure import counting, transposed
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
 

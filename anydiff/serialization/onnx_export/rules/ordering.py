@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from anydiff.ir import Size, dims, dtypes, shapes
-from anydiff.ir.errors import UnsupportedOpError
-from anydiff.serialization.onnx_export.rules._structure import HIGHEST, any_over, has_ordering_key, ordering_key
+from anydiff.serialization.onnx_export.rules.structure import HIGHEST, any_over, has_ordering_key, ordering_key
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.support.errors import UnsupportedOpError
 
 
 def _has_key(onnx: Writer, x: Wire, **settings: object) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from anydiff.ir import Builder, Ints, Variable, dims, dtypes, shapes
 from anydiff.ops.patches import Windows, as_sizes
 from anydiff.ops.pooling import pooling_windows
-from anydiff.serialization.onnx_export.rules._structure import (
+from anydiff.serialization.onnx_export.rules.structure import (
     are_known,
     cropped,
     nan_where,

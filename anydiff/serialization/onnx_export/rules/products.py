@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import dtypes
-from anydiff.serialization.onnx_export.rules._structure import matrix_product, reduced, transposed
+from anydiff.serialization.onnx_export.rules.structure import matrix_product, reduced, transposed
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import Size, Variable, dtypes
-from anydiff.serialization.onnx_export.rules._structure import are_known, counting, nan_where, padded
 from anydiff.serialization.onnx_export.rules.gathering import check_index
+from anydiff.serialization.onnx_export.rules.structure import are_known, counting, nan_where, padded
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.writer import Wire, Writer
 

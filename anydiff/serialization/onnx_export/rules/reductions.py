@@ -7,7 +7,7 @@ from typing import Any
 
 from anydiff.ir import Builder, DType, Shape, Size, Variable, dims, dtypes, shapes
 from anydiff.ops.slicing import slice_along
-from anydiff.serialization.onnx_export.rules._structure import (
+from anydiff.serialization.onnx_export.rules.structure import (
     any_over,
     filled,
     flip_sign_bit,

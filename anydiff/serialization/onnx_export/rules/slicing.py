@@ -8,7 +8,7 @@ from anydiff.ir import Builder, Shape, Size, Variable, dims, dtypes
 from anydiff.ops.creation import positions_along
 from anydiff.ops.slicing import Span
 from anydiff.ops.windows import window_count
-from anydiff.serialization.onnx_export.rules._structure import (
+from anydiff.serialization.onnx_export.rules.structure import (
     HIGHEST,
     LOWEST,
     are_known,

@@ -9,7 +9,7 @@ import operator
 import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
-from anydiff.ops._families import special
+from anydiff.ops.common.families import special
 from anydiff.ops.special import _BERNOULLI, _SHIFT, polynomial
 from anydiff.serialization.onnx_export.rules.arithmetic import same_as
 from anydiff.serialization.onnx_export.table import lowers

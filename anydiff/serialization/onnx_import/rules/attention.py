@@ -8,13 +8,13 @@ import operator
 from typing import Any
 
 from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
 from anydiff.ops.normalization import part_size
 from anydiff.serialization.onnx_import.rules.activations import widened
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 
 def _unpacked(x: Variable, heads: int, what: str) -> Variable:

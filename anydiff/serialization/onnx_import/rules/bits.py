@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 
 from anydiff.ir import Builder, DType, Variable, dtypes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 
 @rule("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")

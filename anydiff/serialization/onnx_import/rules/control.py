@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from anydiff.ir import Builder, Variable, shapes, trees
-from anydiff.ir.errors import FormatError, ShapeError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.serialization.onnx_import.rules.subgraphs import (
@@ -17,6 +16,7 @@ from anydiff.serialization.onnx_import.rules.subgraphs import (
     stacked,
 )
 from anydiff.serialization.onnx_import.table import Call, NeedsValue, rule
+from anydiff.support.errors import FormatError, ShapeError
 
 
 @rule("If")

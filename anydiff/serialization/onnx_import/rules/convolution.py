@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from anydiff.ir import Builder, Shape, Size, Variable, dims, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.patches import Windows
 from anydiff.ops.slicing import pad_with
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 OUR_RANKS = (1, 2, 3)  # the numbers of spatial axes that `sd.cnn` has ops for
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.diagonals import diagonal_numbers
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 
 @rule("Range")

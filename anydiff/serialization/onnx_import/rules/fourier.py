@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from anydiff.ir import Builder, Size, Variable, dims, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.patches import without_margins
 from anydiff.ops.slicing import pad_with
 from anydiff.serialization.onnx_import.table import Call, rule, same_rank
+from anydiff.support.errors import FormatError
 
 _RADIX = 64  # a longer transform is split into ones of at most this length
 _LONGEST_DIRECT = 512  # of a transform that cannot be split, and yet is done as one matrix

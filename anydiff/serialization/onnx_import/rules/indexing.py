@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
-from anydiff.ir.errors import FormatError
-from anydiff.ops._families import to_wide_integer
+from anydiff.ops.common.families import to_wide_integer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range, indices_along
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 
 @rule("Gather")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from anydiff.ir import Builder, Variable, shapes, trees
-from anydiff.ir.errors import FormatError
 from anydiff.serialization.onnx_import.rules.subgraphs import (
     MOST_UNROLLED_TRIPS,
     Body,
@@ -15,6 +14,7 @@ from anydiff.serialization.onnx_import.rules.subgraphs import (
     stacked,
 )
 from anydiff.serialization.onnx_import.table import Call, NeedsValue, rule
+from anydiff.support.errors import FormatError
 
 
 @rule("Loop")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from anydiff.ir import Builder, Variable, shapes
-from anydiff.ops._losses import weighted
+from anydiff.ops.common.losses import weighted
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.serialization.onnx_import.rules.activations import precise_log_softmax, widened

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from anydiff.ir import Builder, DType, Size, Variable, dims, dtypes, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.serialization.onnx_import.rules.convolution import conv
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 _MOST_FLOAT32_TERMS = 2**24 // 255**2  # a sum of so many products of bytes is exact in float32
 

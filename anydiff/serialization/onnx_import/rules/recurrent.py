@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from anydiff.ir import Builder, Shape, Variable, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.recurrent import Advance, States, over_time, without_padding
 from anydiff.serialization.onnx_import.rules.activations import SOFTPLUS_IS_LINEAR, hard_sigmoid_of, widened
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 Activation = Callable[[Variable], Variable]
 

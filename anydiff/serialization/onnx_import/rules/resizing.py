@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.ops.resizing import RADIUS, cubic_weight, pixels_at
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 _CROP = "tf_crop_and_resize"
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")

@@ -6,9 +6,9 @@ import itertools
 from typing import Any
 
 from anydiff.ir import Builder, Variable, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 _MOST_PIECES = 4096  # each is a node of its own
 

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Sequence
 
 from anydiff.ir import Builder, Dim, Size, Variable, dims, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.ops.slicing import WHOLE, Span, slice_along
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
 from anydiff.serialization.onnx_import.rules.shapes import axes_of
 from anydiff.serialization.onnx_import.table import Call, rule, same_rank
+from anydiff.support.errors import FormatError
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 

@@ -8,12 +8,12 @@ from typing import Any
 from onnx import GraphProto, ValueInfoProto
 
 from anydiff.ir import Builder, Size, Variable, trees
-from anydiff.ir.errors import FormatError
 from anydiff.ir.replay import call
 from anydiff.ir.tracing import Region
 from anydiff.ops.conversion import with_shape
 from anydiff.serialization.onnx_common import dtype_of
 from anydiff.serialization.onnx_import.table import Call
+from anydiff.support.errors import FormatError
 
 # For all the loops of a model together, since those that lie one inside another multiply.
 MOST_UNROLLED_TRIPS = 1024

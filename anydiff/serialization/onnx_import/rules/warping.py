@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dims, dtypes, shapes
-from anydiff.ir.errors import FormatError
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.resizing import neighbours
 from anydiff.ops.warping import Taps, weighted_pixels
 from anydiff.serialization.onnx_import.rules.convolution import groups_of, kernel_of, windows_of, with_bias
 from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.support.errors import FormatError
 
 
 @rule("GridSample")

@@ -1,7 +1,0 @@
-"""Pictures of a graph: DOT for Graphviz, SVG that needs no other program, and HTML for notebooks."""
-
-from anydiff._pictures.dot import to_dot
-from anydiff._pictures.notebook import to_html
-from anydiff._pictures.svg import to_svg
-
-__all__ = ["to_dot", "to_html", "to_svg"]

@@ -1,0 +1,1 @@
+"""What users call first: `Graph`, loading, copying and the checkers."""

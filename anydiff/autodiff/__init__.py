@@ -1,1 +1,0 @@
-"""Building derivatives out of `_bp` ops."""

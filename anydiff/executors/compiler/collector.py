@@ -1,0 +1,37 @@
+"""Pausing Python's collector of cycles while a plan is made.
+
+A plan is tens of thousands of new objects. They would set off passes over the whole heap that free next to nothing.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from anydiff.support.forking import in_forked_child
+
+_is_paused_here = False
+
+
+def _resume() -> None:
+    global _is_paused_here
+    if _is_paused_here:
+        _is_paused_here = False
+        gc.enable()
+
+
+in_forked_child(_resume)  # it has no thread that would end the pause
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """One that the program turned off stays off. Of pauses that overlap, the first to end ends all."""
+    global _is_paused_here
+    try:
+        if gc.isenabled():
+            _is_paused_here = True
+            gc.disable()
+        yield
+    finally:
+        _resume()

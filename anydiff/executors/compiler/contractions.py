@@ -1,0 +1,196 @@
+"""Matrix products, convolutions and their adjoints, as products of views. No patch matrix is ever written."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from anydiff.executors.compiler.algebra import Algebra
+from anydiff.executors.compiler.tensors import Extents, View, Walk
+from anydiff.ir import dtypes
+from anydiff.ir.forms import IndexMap
+
+_FEW_CHANNELS = 8  # fewer leave most of a vector idle
+_MOST_WASTE = 2  # the multiply-adds done, over those needed
+
+
+def matmul(algebra: Algebra, a: View, b: View, shape: Extents, trans_a: bool, trans_b: bool) -> View:
+    def arranged(view: View, inner: int, slot: int, batch: Extents) -> View:
+        """As (*batch, rows, columns, inner), moving along only one of rows and columns."""
+        rank = len(view.shape)
+        own: list[int | None] = [None, None]
+        own[slot] = None if rank == 1 else 2 * rank - 3 - inner
+        lead: list[int | None] = list(range(rank - 2))
+        return view.select([*[None] * (len(batch) - len(lead)), *lead, *own, inner])
+
+    batch = shape[: max(len(a.shape), len(b.shape), 2) - 2]
+    left = arranged(a, max(len(a.shape) - 1 - trans_a, 0), 0, batch)
+    right = arranged(b, max(len(b.shape) - 2 + trans_b, 0), 1, batch)
+    full = (*batch, left.shape[-3], right.shape[-2], left.shape[-1])
+    return algebra.reshape(algebra.product(left.broadcast(full), right.broadcast(full), 1), shape)
+
+
+class _Space:
+    """Named groups of dims, over which a product's operands are laid out."""
+
+    def __init__(self, **groups: Sequence[int]) -> None:
+        self._groups = groups
+        self.shape = tuple(size for sizes in groups.values() for size in sizes)
+
+    def walks(self, **moves: Sequence[Walk]) -> list[Walk]:
+        return [walk for name, sizes in self._groups.items() for walk in moves.get(name, [None] * len(sizes))]
+
+    def view(self, view: View, starts: Sequence[int] = (), **moves: Sequence[Walk]) -> View:
+        return view.reindex(self.shape, self.walks(**moves), starts)
+
+
+def _spatial(steps: Sequence[int]) -> list[Walk]:
+    return list(enumerate(steps, 2))
+
+
+def _channels_second(algebra: Algebra, result: View, shape: Extents) -> View:
+    """A result computed as (batch, ..., group, channel), as (batch, channels, ...)."""
+    merged = algebra.reshape(result, (shape[0], *shape[2:], shape[1]))
+    return merged.select([0, len(shape) - 1, *range(1, len(shape) - 1)])
+
+
+class Geometry(NamedTuple):
+    stride: Extents
+    padding: tuple[tuple[int, int], ...]
+    dilation: Extents
+    groups: int
+
+    def windows(self, algebra: Algebra, space: _Space, x: View) -> View:
+        padded = algebra.pad(x, [(0, 0), (0, 0), *self.padding])
+        return space.view(
+            padded,
+            batch=[(0, 1)],
+            group=[(1, x.shape[1] // self.groups)],
+            inward=[(1, 1)],
+            positions=_spatial(self.stride),
+            taps=_spatial(self.dilation),
+        )
+
+    def outputs(self, space: _Space, y: View, starts: Sequence[int] = (), **more: Any) -> View:
+        positions = _spatial([1] * len(self.stride))
+        group = [(1, y.shape[1] // self.groups)]
+        return space.view(y, starts, batch=[(0, 1)], group=group, outward=[(1, 1)], positions=positions, **more)
+
+    def filters(self, space: _Space, weight: View, starts: Sequence[int] = (), steps: Sequence[int] = ()) -> View:
+        taps = _spatial(steps or [1] * len(self.stride))
+        group = [(0, weight.shape[0] // self.groups)]
+        return space.view(weight, starts, group=group, outward=[(0, 1)], inward=[(1, 1)], taps=taps)
+
+    def space(self, order: str, y: Extents, weight: Extents, **changes: Sequence[int]) -> _Space:
+        sizes = {
+            "batch": y[:1],
+            "positions": y[2:],
+            "group": (self.groups,),
+            "outward": (weight[0] // self.groups,),
+            "inward": weight[1:2],
+            "taps": weight[2:],
+        }
+        return _Space(**{name: changes.get(name, sizes[name]) for name in order.split()})
+
+
+def convolve(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
+    space = geometry.space("batch positions group outward taps inward", shape, weight.shape)
+    result = algebra.product(geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 1)
+    return _channels_second(algebra, result, shape)
+
+
+def convolve_weight(algebra: Algebra, x: View, y: View, shape: Extents, geometry: Geometry) -> View:
+    space = geometry.space("group outward taps inward batch positions", y.shape, shape)
+    result = algebra.product(geometry.windows(algebra, space, x), geometry.outputs(space, y), len(shape) - 1)
+    return _channels_second(algebra, result, shape)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the input positions `first`, `first + stride`, ...: the same taps reach them all.
+
+    Position number j gets tap `first_tap + u * tap_step` from window `window + j - u * window_step`.
+    """
+
+    first: int
+    length: int
+    first_tap: int
+    taps: int
+    tap_step: int
+    window: int
+    window_step: int
+
+
+def _phases(size: int, kernel: int, stride: int, before: int, dilation: int) -> Iterator[_Phase]:
+    common = math.gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        taps = [tap for tap in range(kernel) if (first + before - tap * dilation) % stride == 0]
+        if taps:
+            window = (first + before - taps[0] * dilation) // stride
+            count = len(range(first, size, stride))
+            yield _Phase(first, count, taps[0], len(taps), stride // common, window, dilation // common)
+
+
+def _margins(phases: Sequence[_Phase], windows: int) -> tuple[int, int]:
+    """How many windows of zeros must be added at each end, for every phase to find all of its own."""
+    before = max([0] + [(p.taps - 1) * p.window_step - p.window for p in phases])
+    return before, max([0] + [p.window + p.length - windows for p in phases])
+
+
+def _interleaved(phases: Sequence[_Phase], stride: Extents, lead: int) -> IndexMap:
+    walks = tuple(enumerate((1,) * lead + stride))
+    return IndexMap(walks, (0,) * lead + tuple(phase.first for phase in phases))
+
+
+def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geometry: Geometry) -> View:
+    """One convolution for each phase of the stride, so that nothing is multiplied by the zeros between samples."""
+    stride, dilation, befores = geometry.stride, geometry.dilation, [before for before, _ in geometry.padding]
+    axes = [list(_phases(*axis)) for axis in zip(shape[2:], weight.shape[2:], stride, befores, dilation, strict=True)]
+    done = math.prod(sum(phase.length * phase.taps for phase in phases) for phases in axes)
+    needed = math.prod(y.shape[2:] + weight.shape[2:])
+    if done > _MOST_WASTE * needed or (weight.shape[1] < _FEW_CHANNELS <= weight.shape[0] // geometry.groups):
+        space = geometry.space("batch positions taps group inward outward", y.shape, weight.shape)
+        patches = algebra.product(geometry.outputs(space, y), geometry.filters(space, weight), 1)
+        patches = _channels_second(algebra, patches, (*shape[:2], *y.shape[2:], *weight.shape[2:]))
+        return overlap_add(algebra, patches, shape, stride, dilation, befores)
+    margins = list(map(_margins, axes, y.shape[2:]))
+    padded, pieces = algebra.pad(y, [(0, 0), (0, 0), *margins]), []
+    for phases in itertools.product(*axes):
+        counts, taps = [phase.length for phase in phases], [phase.taps for phase in phases]
+        space = geometry.space(
+            "batch positions group inward taps outward", y.shape, weight.shape, positions=counts, taps=taps
+        )
+        starts = [0, 0] + [phase.window + before for phase, (before, _) in zip(phases, margins, strict=True)]
+        windows = geometry.outputs(space, padded, starts, taps=_spatial([-phase.window_step for phase in phases]))
+        filters = geometry.filters(space, weight, [0, 0] + [p.first_tap for p in phases], [p.tap_step for p in phases])
+        piece = _channels_second(algebra, algebra.product(windows, filters, len(shape) - 1), (*shape[:2], *counts))
+        pieces.append((piece, _interleaved(phases, stride, 2)))
+    return algebra.assemble(shape, dtypes.widened(y.dtype), pieces)
+
+
+def overlap_add(
+    algebra: Algebra, patches: View, shape: Extents, stride: Extents, dilation: Extents, befores: Sequence[int]
+) -> View:
+    """The sum of `patches`, (..., *windows, *taps), each at its place, less the first `befores` on each axis."""
+    rank, lead = len(stride), len(shape) - len(stride)
+    windows, kernel = patches.shape[lead : lead + rank], patches.shape[lead + rank :]
+    spans = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
+    same: list[Walk] = [(dim, 1) for dim in range(len(shape))]
+    if all(count == 1 or span <= step for count, span, step in zip(windows, spans, stride, strict=True)):
+        reach = zip(shape[lead:], befores, windows, stride, spans, strict=True)
+        padded = (*shape[:lead], *(max(size + before, (n - 1) * s + span) for size, before, n, s, span in reach))
+        where = IndexMap((*same[:lead], *enumerate(stride, lead), *enumerate(dilation, lead)), (0,) * len(shape))
+        placed = algebra.assemble(padded, patches.dtype, [(patches, where)])
+        return placed.reindex(shape, same, [0] * lead + list(befores))
+    axes = [list(_phases(*axis)) for axis in zip(shape[lead:], kernel, stride, befores, dilation, strict=True)]
+    margins = list(map(_margins, axes, windows))
+    patches, pieces = algebra.pad(patches, [(0, 0)] * lead + margins + [(0, 0)] * rank), []
+    for phases in itertools.product(*axes):
+        counts, terms = (*shape[:lead], *(phase.length for phase in phases)), []
+        for tap in itertools.product(*(range(phase.taps) for phase in phases)):
+            at = [p.window + margin[0] - u * p.window_step for p, margin, u in zip(phases, margins, tap, strict=True)]
+            which = [p.first_tap + u * p.tap_step for p, u in zip(phases, tap, strict=True)]
+            terms.append(patches.reindex(counts, same, [0] * lead + at + which))
+        pieces.append((algebra.combine("add", terms), _interleaved(phases, stride, lead)))
+    return algebra.assemble(shape, patches.dtype, pieces)

@@ -1,0 +1,68 @@
+"""A plan as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.profiling import KernelTime, list_names
+from anydiff.ir.printer import table
+from anydiff.ir.shapes import show
+
+
+def report(plan: p.Plan) -> str:
+    numbers = {buffer: number for number, buffer in enumerate(plan.buffers)}
+    kernels = [("kernel", "over", "reads", "writes", "for"), *_rows(plan.launches, numbers, "")]
+    buffers = [("buffer", "type", "offset")]
+    buffers += [(f"t{number}", f"{b.dtype.name}[{b.size}]", str(b.offset)) for b, number in numbers.items()]
+    unshared = sum(buffer.nbytes for buffer in plan.buffers)
+    totals = (
+        f"{len(kernels) - 1} kernels and {len(numbers)} buffers. Memory: an arena of {plan.arena_bytes:,} bytes "
+        f"({unshared:,} if no buffers shared any)"
+    )
+    return "\n\n".join([table(kernels), table(buffers), totals])
+
+
+def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: str) -> Iterator[tuple[str, ...]]:
+    def names(places: Sequence[p.Strided]) -> str:
+        buffers = (place.buffer.storage for place in places)
+        labels = {"input": "in", "output": "out"}
+        texts = (
+            f"t{numbers[b]}" if b in numbers else f"{labels[b.kind]}{b.index}"
+            for b in buffers
+            if b in numbers or b.kind in labels
+        )
+        return " ".join(dict.fromkeys(texts))
+
+    for launch in launches:
+        kind, extent = describe(launch)
+        yield indent + kind, extent, names(launch.reads), names(launch.writes), list_names(owners(launch))
+        for block in [launch.body] if isinstance(launch, p.Strips) else launch.blocks:
+            yield from _rows(block, numbers, indent + "  ")
+
+
+def owners(launch: p.Launch) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(step.origin._label for step in launch.origins))
+
+
+def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:
+    return KernelTime(*describe(launch), owners(launch), seconds)
+
+
+def describe(launch: p.Launch) -> tuple[str, str]:
+    if launch.label is not None:
+        return launch.label
+    if isinstance(launch, p.Sweep):
+        count = sum(isinstance(value, p.Compute) and value.expression != "{0}" for value in launch.values)
+        kind = "scatter" if launch.scatters else "reduce" if any(launch.reduced) else "map" if count else "copy"
+        return f"{kind} of {count} ops" if count else kind, show(launch.shape)
+    if isinstance(launch, p.Contraction):
+        batch, rows, inner, columns = map(launch.extent, (launch.batch, launch.rows, launch.inner, launch.columns))
+        return "product", f"{batch} x " * (batch > 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
+    if isinstance(launch, p.Loop):
+        return ("scan", f"{launch.trips} trips") if launch.flag is None else ("while", "")
+    if isinstance(launch, p.Strips):
+        return "strips", f"{launch.count} of them"
+    if isinstance(launch, p.Interpret):
+        return f"{launch.step.node.op.name} in Python", ""
+    return type(launch).__name__.lower(), show(launch.reads[0].shape)

@@ -1,0 +1,1 @@
+"""A graph's core and its stored values, feeds, and compiled functions."""

@@ -1,0 +1,125 @@
+"""Gradients, Jacobians and their products, as variables. All of them come from the one reverse sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from anydiff.ir import ArgumentError, Builder, DTypeError, Operand, Variable, dtypes
+from anydiff.ir.node import Node
+from anydiff.ops.conversion import with_shape
+from anydiff.support.errors import GradientError
+from anydiff.support.source import warn
+
+
+def float_variable(sd: Builder, variable: Variable | str, what: str) -> Variable:
+    found = sd._resolve(variable)
+    if not dtypes.is_float(found.dtype):
+        raise DTypeError(f'{what} must be a float variable, but "{found.name}" is {found.dtype}')
+    return found
+
+
+def _several(sd: Builder, x: Any, what: str) -> list[Variable]:
+    return [float_variable(sd, item, what) for item in (x if isinstance(x, list | tuple) else [x])]
+
+
+def require_used(sd: Builder, y: Any, x: Any, other_advice: str = "") -> None:
+    """A derivative counts as computed from all that its function was, even if it has become constant."""
+    pending, asked = _several(sd, y, "y"), _several(sd, x, "x")
+    unseen, nodes = {variable for variable in asked if variable._node is not None}, set[Node]()
+    while pending and unseen:
+        variable = pending.pop()
+        unseen.discard(variable)
+        node: Any = variable._node
+        while isinstance(node, Node) and node not in nodes:
+            nodes.add(node)
+            pending += node.inputs
+            node = node._serves
+            pending += node.outputs if isinstance(node, Node) else ()
+    for variable in filter(unseen.__contains__, asked):
+        raise GradientError(
+            f"y was not computed from {variable._describe()}, so its derivative would be zeros. Differentiate by a "
+            f"variable that y was made from, and index the result{other_advice}"
+        )
+
+
+def _like(x: Any, results: list[Any]) -> Any:
+    return results if isinstance(x, list | tuple) else results[0]
+
+
+def _directions(sd: Builder, x: Any, dx: Any, what: str) -> list[tuple[Variable, Variable]]:
+    """Each variable in `x` with its direction in `dx`, which is ones if None, in the variable's type."""
+    variables = _several(sd, x, what)
+    given = [None] * len(variables) if dx is None else dx if isinstance(x, list | tuple) else [dx]
+    if not isinstance(given, list | tuple) or len(given) != len(variables):
+        raise ArgumentError(f"{what} is a list of {len(variables)}, so d{what} must be too")
+    pairs = []
+    for variable, direction in zip(variables, given, strict=True):
+        seed = sd.ones_like(variable) if direction is None else sd.as_variable(direction, variable.dtype)
+        pairs.append((variable, seed if seed.shape == variable.shape else sd.broadcast_to(seed, variable.shape)))
+    return pairs
+
+
+def _pulled_back(sd: Builder, seeds: Sequence[tuple[Variable, Variable]], wrt: list[Variable]) -> list[Variable]:
+    given = {seed for _, seed in seeds}
+    return [
+        sd.zeros_like(x) if gradient is None else sd.identity(gradient) if gradient in given else gradient
+        for x, gradient in zip(wrt, sd._backpropagate(seeds, wrt), strict=True)
+    ]
+
+
+def grad(sd: Builder, y: Any, x: Any, dy: Operand | None = None) -> Any:
+    return _like(x, _pulled_back(sd, _directions(sd, y, dy, "y"), _several(sd, x, "x")))
+
+
+def jvp(sd: Builder, y: Any, x: Any, dx: Any) -> Any:
+    # The gradient is linear in dy, and its derivative with respect to dy is the Jacobian itself.
+    outputs, moves = _several(sd, y, "y"), _directions(sd, x, dx, "x")
+    probes = [sd.zeros_like(output) for output in outputs]
+    gradients = sd._backpropagate(list(zip(outputs, probes, strict=True)), [variable for variable, _ in moves])
+    seeds = [(g, move) for g, (_, move) in zip(gradients, moves, strict=True) if g is not None]
+    return _like(y, _pulled_back(sd, seeds, probes))
+
+
+def hvp(sd: Builder, y: Any, x: Any, dx: Any) -> Any:
+    moves = _directions(sd, x, dx, "x")
+    wrt = [variable for variable, _ in moves]
+    seeds = [(g, move) for g, (_, move) in zip(grad(sd, y, wrt), moves, strict=True)]
+    return _like(x, _pulled_back(sd, seeds, wrt))
+
+
+def jacobian(sd: Builder, y: Variable | str, x: Any) -> Any:
+    output, wrt = float_variable(sd, y, "y"), _several(sd, x, "x")
+    if not output.shape:
+        return grad(sd, output, x)
+
+    def row(_: None, place: Variable) -> tuple[None, list[Variable]]:
+        # Selecting the element, instead of weighing by a one-hot, keeps the others' infinities out of its row.
+        return None, grad(sd, sd.where(sd._core.iota(output.shape) == place, output, 0), wrt)
+
+    _, rows = sd.scan(row, None, sd._core.iota((output.size,)))
+    blocks = [
+        with_shape(sd, block, (output.size, *v.shape), "a row").reshape(output.shape + v.shape)
+        for block, v in zip(rows, wrt, strict=True)
+    ]
+    return _like(x, blocks)
+
+
+def hessian(sd: Builder, y: Variable | str, x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return [jacobian(sd, first, x) for first in jacobian(sd, y, x)]
+    return jacobian(sd, jacobian(sd, y, x), x)
+
+
+def loss_gradients(sd: Builder, losses: list[Variable], wrt: list[Variable]) -> tuple[list[Variable], list[Variable]]:
+    """Unlisted gradients of the sum of `losses`, and those of `wrt` that it does not depend on."""
+    with sd._unlisted():
+        found = sd._backpropagate(_directions(sd, losses, None, "a loss"), _several(sd, wrt, "each of wrt"))
+        gradients = [sd.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
+    return gradients, [x for x, gradient in zip(wrt, found, strict=True) if gradient is None]
+
+
+def warn_of_unreached(unreached: list[Variable]) -> None:
+    if unreached:
+        names = ", ".join(f'"{variable.name}"' for variable in unreached)
+        warn(f"the loss has no derivative with respect to {names}, so the gradient there is zeros")

@@ -1,0 +1,169 @@
+"""Reverse-mode differentiation: the work that every `_bp` op would otherwise repeat.
+
+The driver prunes to what was asked, accumulates, undoes broadcasts and carries guards. A guard
+is a boolean that says where a gradient is live. Outside it the gradient is exactly 0, and stays
+0 through elementwise ops, so the NaN of a branch that `where` did not select goes no further.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anydiff.ir import Builder, Op, Shape, Variable, dtypes
+from anydiff.ir.node import Node, Position, Slots, map_slots, positions, upstream
+from anydiff.ir.record import with_lists
+from anydiff.ir.replay import expand
+from anydiff.support.errors import ArgumentError, GradientError
+from anydiff.transforms.rules import apply_rule
+
+
+class _Flow(NamedTuple):
+    gradient: Variable
+    live: Variable | None  # broadcasts to the gradient's shape; None is live everywhere
+
+
+def backpropagate(
+    sd: Builder, seeds: Sequence[tuple[Variable, Variable]], wrt: Sequence[Variable]
+) -> list[Variable | None]:
+    """The gradients at `wrt`, given (variable, its gradient) pairs. None where nothing arrives."""
+    if not wrt:
+        return []
+    for literal in (x for x in wrt if x._is_literal):  # equal ones are shared, and bodies read them directly
+        raise ArgumentError(f"{literal._describe()} is a literal, which has no gradient; wrap it in sd.identity first")
+    oldest = min(x._serial for x in wrt)
+    sweep = _Sweep(sd, wrt)
+    sweep.add_nodes(upstream((y for y, _ in seeds), within=lambda node: node._serial > oldest))
+    for y, dy in seeds:
+        sweep.accumulate(y, _Flow(dy, None))
+    sweep.run()
+    return [sweep.flows[x].gradient if x in sweep.flows else None for x in wrt]
+
+
+class _Sweep:
+    def __init__(self, sd: Builder, wrt: Sequence[Variable]) -> None:
+        self._sd = sd
+        self._active = set(wrt)  # the variables that depend on `wrt`
+        self._pending: list[Node] = []
+        self._wanted: dict[Node, dict[Position, Variable]] = {}
+        self.flows: dict[Variable, _Flow] = {}
+
+    def add_nodes(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            ports = self._sd._gradient_ports(node.op)
+            wanted = {at: x for at, x in positions(node._arguments) if x in self._active and at[0] in ports}
+            if wanted:
+                self._active.update(y for y in node.outputs if dtypes.is_float(y.dtype))
+                self._wanted[node] = wanted
+                self._pending.append(node)
+
+    def accumulate(self, x: Variable, flow: _Flow) -> None:
+        earlier = self.flows.get(x)
+        if earlier is not None:
+            flow = _Flow(earlier.gradient + flow.gradient, _either(earlier.live, flow.live))
+        if x in self._active:
+            self.flows[x] = flow
+
+    def run(self) -> None:
+        while self._pending:
+            node = self._pending.pop()
+            arriving = {at: self.flows[y] for at, y in positions(node._results) if y in self.flows}
+            if arriving:
+                with (
+                    self._sd._setting("_source", node._source or self._sd._source),
+                    self._sd._setting("_serving", node),
+                ):
+                    self._visit(node, arriving)
+
+    def _visit(self, node: Node, arriving: dict[Position, _Flow]) -> None:
+        rule = self._sd._derivative_of(node.op)
+        if rule is None:
+            reason = f"{node.op.name} has no derivative; declare {node.op.name}_bp with ad.derivative"
+            raise node._blame(GradientError(reason))
+        guarded = any(flow.live is not None for flow in arriving.values())
+        if rule._derived and _is_see_through(node, guarded):
+            self._visit_body(node)
+        elif node._elementwise:
+            self._visit_elementwise(node, rule, arriving)
+        else:
+            gradients = self._apply(node, rule, node._arguments, arriving)
+            live = next(iter(arriving.values())).live if node.op._traits.guard else None
+            for at, gradient in gradients.items():
+                self._deliver(node, rule, at, gradient, live)
+
+    def _visit_body(self, node: Node) -> None:
+        """Differentiate a copy of the node's body in its place, so that guards pass through."""
+        assert node._body is not None
+        copies, results = expand(self._sd, node._body, node.inputs)
+        self.add_nodes(copies)
+        for y, result in zip(node.outputs, results, strict=True):
+            if y in self.flows:
+                self.accumulate(result, self.flows[y])
+
+    def _visit_elementwise(self, node: Node, rule: Op, arriving: dict[Position, _Flow]) -> None:
+        sd, shape, wanted = self._sd, node.outputs[0].shape, self._wanted[node]
+        arguments = map_slots(
+            node._arguments,
+            lambda at, x: sd.broadcast_to(x, shape) if at in wanted and x.shape != shape else x,
+        )
+        groups: dict[Variable | None, dict[Position, _Flow]] = {}
+        for at, flow in arriving.items():
+            groups.setdefault(flow.live, {})[at] = flow
+        for live, group in groups.items():
+            for at, gradient in self._apply(node, rule, arguments, group).items():
+                if live is not None and not _keeps_zeros(node, rule):
+                    gradient = sd.where(live, gradient, 0)
+                if wanted[at].shape != shape:
+                    gradient = sd.sum_to(gradient, wanted[at].shape)
+                self._deliver(node, rule, at, gradient, live)
+
+    def _apply(
+        self, node: Node, rule: Op, arguments: Slots, arriving: dict[Position, _Flow]
+    ) -> dict[Position, Variable]:
+        gradients = {at: flow.gradient for at, flow in arriving.items()}
+        return apply_rule(self._sd, node, rule, arguments, gradients, frozenset(self._wanted[node]))
+
+    def _deliver(self, node: Node, rule: Op, at: Position, gradient: Variable, live: Variable | None) -> None:
+        x = self._wanted[node][at]
+        if x._node not in self._wanted or not _can_use_guard(x._node):
+            live = None
+        elif _keeps_zeros(node, rule):
+            assert node.op._traits.guard is not None
+            arguments = with_lists(node._arguments).values()
+            live = node.op._traits.guard(self._sd, live, at[0], *arguments, **node.attributes)
+        elif not node._elementwise:
+            live = None
+        self.accumulate(x, _Flow(gradient, None if live is None else _anywhere(self._sd, live, x.shape)))
+
+
+def _keeps_zeros(node: Node, rule: Op) -> bool:
+    """Whether the op says how guards pass through it. That holds for its own derivative only."""
+    return node.op._traits.guard is not None and rule is node.op._default_derivative
+
+
+def _is_see_through(node: Node, guarded: bool) -> bool:
+    """The `_bp` of a `where`, a sum or a broadcast is itself one. A user's body may be made of such ops too."""
+    forward = node.op._forward
+    if forward is not None and forward._traits.guard is not None and node.op._builtin:
+        return guarded or forward._traits.elementwise
+    return guarded and not node.op._builtin and not node._elementwise
+
+
+def _can_use_guard(node: Node) -> bool:
+    return node._elementwise or node.op._traits.guard is not None or _is_see_through(node, guarded=True)
+
+
+def _either(a: Variable | None, b: Variable | None) -> Variable | None:
+    return None if a is None or b is None else a if a is b else a | b
+
+
+def _anywhere(sd: Builder, live: Variable, shape: Shape) -> Variable:
+    """`live`, for an operand of `shape` that was broadcast: live where any of its copies is."""
+    padded = (1,) * (live.ndim - len(shape)) + shape[max(len(shape) - live.ndim, 0) :]
+    if live.ndim <= len(shape) and all(ours in (1, theirs) for ours, theirs in zip(live.shape, padded, strict=True)):
+        return live
+    target = [1 if ours == 1 else theirs for ours, theirs in zip(live.shape, padded, strict=True)]
+    target = target[max(live.ndim - len(shape), 0) :]
+    # At run time either of two dims may be 1, so first bring them to their common size.
+    counts = sd.ones(target, "float32") * live
+    return sd.sum_to(counts, target) > 0

@@ -1,0 +1,77 @@
+"""Adding one `_bp` node, and checking what it gives before anything else can trip over it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from anydiff.ir import Builder, Op, Variable, dtypes, shapes
+from anydiff.ir.node import Node, Position, Request, Slots, describe_slots, map_slots, positions
+from anydiff.support.errors import Error, GradientError
+
+
+def apply_rule(
+    sd: Builder,
+    node: Node,
+    rule: Op,
+    arguments: Slots,
+    arriving: Mapping[Position, Variable],
+    wanted: frozenset[Position],
+) -> dict[Position, Variable]:
+    """The `wanted` gradients of `node`'s `arguments`, given those `arriving` at its outputs."""
+    try:
+        picked = {name: _pick(sd, node, rule, name, arguments, arriving) for name in rule.inputs}
+        attributes = {name: node.attributes[name] for name in rule.attributes}
+        request = Request(wanted, node._elementwise, node._request)
+        results = sd._add_node(rule, picked, attributes, key=node._key, request=request)._results
+        if not rule._builtin and not rule._derived:
+            _check_counts(rule, arguments, results)
+        gradients = {(rule._gradient_of[port], place): value for (port, place), value in positions(results)}
+        inputs = dict(positions(arguments))
+        for at in () if rule._builtin or rule._derived else sorted(wanted - set(gradients)):
+            raise GradientError(f"it gave no gradient for input {_label(node, at)}, which is {inputs[at]._type}")
+        return {at: _checked(sd, node, rule, at, inputs[at], gradient) for at, gradient in gradients.items()}
+    except Error as error:
+        if isinstance(error, GradientError) and error._subject is not None:
+            raise  # an inner op's rule is at fault, and has been named
+        reason = str(error).replace("\n", "\n  ")
+        subject = f'{rule.name}, the derivative of {node.op.name} "{node.name}"'
+        raise GradientError(reason)._locate(subject, describe_slots(node._arguments), sd._source) from None
+
+
+def _pick(sd: Builder, node: Node, rule: Op, name: str, arguments: Slots, arriving: Mapping[Position, Variable]) -> Any:
+    role, port = rule._picks[name]
+    if role != "gradient":
+        return (arguments if role == "input" else node._results)[port]
+    declared = rule.inputs[name]
+    takes_absent = declared.optional or (declared.variadic and (rule._builtin or rule._derived))
+
+    def gradient(at: Position, output: Variable) -> Variable | None:
+        if at in arriving or takes_absent or not dtypes.is_float(output.dtype):
+            return arriving.get(at)
+        return sd.zeros_like(output)
+
+    return map_slots({port: node._results[port]}, gradient)[port]
+
+
+def _check_counts(rule: Op, arguments: Slots, results: Slots) -> None:
+    for name, port in rule._gradient_of.items():
+        if type(results[name]) is tuple and len(results[name]) != len(arguments[port]):
+            raise GradientError(
+                f"expected {len(arguments[port])} gradients for input {port}, but got {len(results[name])}"
+            )
+
+
+def _label(node: Node, at: Position) -> str:
+    return f"{at[0]}[{at[1]}]" if node.op.inputs[at[0]].variadic else at[0]
+
+
+def _checked(sd: Builder, node: Node, rule: Op, at: Position, x: Variable, gradient: Variable) -> Variable:
+    if gradient._type == x._type:
+        return gradient
+    # Dims in the wrong order might happen to be fed equal sizes, and then nothing would notice.
+    transposed = not rule._builtin and not rule._derived and Counter(gradient.shape) == Counter(x.shape)
+    if gradient.dtype != x.dtype or transposed or shapes.shapes_differ(gradient.shape, x.shape):
+        raise GradientError(f"the gradient of input {_label(node, at)} must be {x._type}, but is {gradient._type}")
+    return sd.ensure_shape(gradient, x.shape, f"the gradient that {rule.name} gives for input {_label(node, at)}")
