@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anydiff.autodiff.rules import apply_rule
-from anydiff.ir import Builder, Op, Shape, Variable, dtypes
+from anydiff.autodiff.usage import Usage, anywhere
+from anydiff.ir import Builder, Op, Variable, dtypes
 from anydiff.ir.errors import ArgumentError, GradientError
 from anydiff.ir.node import Node, Position, Slots, map_slots, positions, upstream
 from anydiff.ir.record import with_lists
@@ -36,6 +37,7 @@ def backpropagate(
     sweep.add_nodes(upstream((y for y, _ in seeds), within=lambda node: node._serial > oldest))
     for y, dy in seeds:
         sweep.accumulate(y, _Flow(dy, None))
+        sweep.usage.add(y, None)
     sweep.run()
     return [sweep.flows[x].gradient if x in sweep.flows else None for x in wrt]
 
@@ -47,6 +49,7 @@ class _Sweep:
         self._pending: list[Node] = []
         self._wanted: dict[Node, dict[Position, Variable]] = {}
         self.flows: dict[Variable, _Flow] = {}
+        self.usage = Usage(sd)
 
     def add_nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -81,7 +84,7 @@ class _Sweep:
             reason = f"{node.op.name} has no derivative; declare {node.op.name}_bp with ad.derivative"
             raise node._blame(GradientError(reason))
         guarded = any(flow.live is not None for flow in arriving.values())
-        if rule._derived and _is_see_through(node, guarded):
+        if rule._derived and (_is_see_through(node, guarded) or self._hides_usage(node)):
             self._visit_body(node)
         elif node._elementwise:
             self._visit_elementwise(node, rule, arriving)
@@ -91,14 +94,21 @@ class _Sweep:
             for at, gradient in gradients.items():
                 self._deliver(node, rule, at, gradient, live)
 
+    def _hides_usage(self, node: Node) -> bool:
+        """Whether a rule within a user's body asks what is used, and only a part of the body's results is."""
+        if node.op._builtin or node._new_symbols or not _asks_usage_within(node):
+            return False
+        return any(self.usage.of(y) is not None for y in node.outputs if y in self.flows)
+
     def _visit_body(self, node: Node) -> None:
-        """Differentiate a copy of the node's body in its place, so that guards pass through."""
+        """Differentiate a copy of the node's body in its place, so that guards and usage pass through."""
         assert node._body is not None
         copies, results = expand(self._sd, node._body, node.inputs)
         self.add_nodes(copies)
         for y, result in zip(node.outputs, results, strict=True):
             if y in self.flows:
                 self.accumulate(result, self.flows[y])
+                self.usage.add(result, y)
 
     def _visit_elementwise(self, node: Node, rule: Op, arriving: dict[Position, _Flow]) -> None:
         sd, shape, wanted = self._sd, node.outputs[0].shape, self._wanted[node]
@@ -121,10 +131,11 @@ class _Sweep:
         self, node: Node, rule: Op, arguments: Slots, arriving: dict[Position, _Flow]
     ) -> dict[Position, Variable]:
         gradients = {at: flow.gradient for at, flow in arriving.items()}
-        return apply_rule(self._sd, node, rule, arguments, gradients, frozenset(self._wanted[node]))
+        return apply_rule(self._sd, node, rule, arguments, gradients, frozenset(self._wanted[node]), self.usage.of)
 
     def _deliver(self, node: Node, rule: Op, at: Position, gradient: Variable, live: Variable | None) -> None:
         x = self._wanted[node][at]
+        self.usage.add(x, (node, at))
         if x._node not in self._wanted or not _can_use_guard(x._node):
             live = None
         elif _keeps_zeros(node, rule):
@@ -133,7 +144,7 @@ class _Sweep:
             live = node.op._traits.guard(self._sd, live, at[0], *arguments, **node.attributes)
         elif not node._elementwise:
             live = None
-        self.accumulate(x, _Flow(gradient, None if live is None else _anywhere(self._sd, live, x.shape)))
+        self.accumulate(x, _Flow(gradient, None if live is None else anywhere(self._sd, live, x.shape)))
 
 
 def _keeps_zeros(node: Node, rule: Op) -> bool:
@@ -149,21 +160,19 @@ def _is_see_through(node: Node, guarded: bool) -> bool:
     return guarded and not node.op._builtin and not node._elementwise
 
 
+def _asks_usage_within(node: Node) -> bool:
+    for inner in node._body.nodes if node._body is not None else ():
+        rule = inner.op._default_derivative
+        if rule is not None and any(pick.role == "usage" for pick in rule._picks.values()):
+            return True
+        if not inner.op._builtin and _asks_usage_within(inner):
+            return True
+    return False
+
+
 def _can_use_guard(node: Node) -> bool:
     return node._elementwise or node.op._traits.guard is not None or _is_see_through(node, guarded=True)
 
 
 def _either(a: Variable | None, b: Variable | None) -> Variable | None:
     return None if a is None or b is None else a if a is b else a | b
-
-
-def _anywhere(sd: Builder, live: Variable, shape: Shape) -> Variable:
-    """`live`, for an operand of `shape` that was broadcast: live where any of its copies is."""
-    padded = (1,) * (live.ndim - len(shape)) + shape[max(len(shape) - live.ndim, 0) :]
-    if live.ndim <= len(shape) and all(ours in (1, theirs) for ours, theirs in zip(live.shape, padded, strict=True)):
-        return live
-    target = [1 if ours == 1 else theirs for ours, theirs in zip(live.shape, padded, strict=True)]
-    target = target[max(live.ndim - len(shape), 0) :]
-    # At run time either of two dims may be 1, so first bring them to their common size.
-    counts = sd.ones(target, "float32") * live
-    return sd.sum_to(counts, target) > 0

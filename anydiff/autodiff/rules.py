@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from anydiff.ir import Builder, Op, Variable, dtypes, shapes
@@ -18,10 +18,11 @@ def apply_rule(
     arguments: Slots,
     arriving: Mapping[Position, Variable],
     wanted: frozenset[Position],
+    usage: Callable[[Variable], Variable | None] = lambda _: None,
 ) -> dict[Position, Variable]:
     """The `wanted` gradients of `node`'s `arguments`, given those `arriving` at its outputs."""
     try:
-        picked = {name: _pick(sd, node, rule, name, arguments, arriving) for name in rule.inputs}
+        picked = {name: _pick(sd, node, rule, name, arguments, arriving, usage) for name in rule.inputs}
         attributes = {name: node.attributes[name] for name in rule.attributes}
         request = Request(wanted, node._elementwise, node._request)
         results = sd._add_node(rule, picked, attributes, key=node._key, request=request)._results
@@ -40,8 +41,18 @@ def apply_rule(
         raise GradientError(reason)._locate(subject, describe_slots(node._arguments), sd._source) from None
 
 
-def _pick(sd: Builder, node: Node, rule: Op, name: str, arguments: Slots, arriving: Mapping[Position, Variable]) -> Any:
+def _pick(
+    sd: Builder,
+    node: Node,
+    rule: Op,
+    name: str,
+    arguments: Slots,
+    arriving: Mapping[Position, Variable],
+    usage: Callable[[Variable], Variable | None],
+) -> Any:
     role, port = rule._picks[name]
+    if role == "usage":
+        return usage(node._results[port]) if (port, 0) in arriving else None
     if role != "gradient":
         return (arguments if role == "input" else node._results)[port]
     declared = rule.inputs[name]

@@ -86,7 +86,11 @@ def _link(new: Op, forward: Op, skipped: tuple[str, ...]) -> None:
     offered = {f"d{name}": Pick("gradient", name) for name in forward.outputs}
     offered |= {name: Pick("output", name) for name in forward.outputs}
     offered |= {name: Pick("input", name) for name in forward.inputs}
+    # Our own rules may take, as "bool?", where an output is used. It is absent if that is everywhere.
+    usages = {f"used_{name}": Pick("usage", name) for name in forward.outputs if new._builtin}
     for name, port in new.inputs.items():
+        if name in usages:
+            continue
         if name not in offered:
             raise SignatureError(f"its input {name} is none of {', '.join(reversed(offered))}")
         role, source = offered[name]
@@ -106,13 +110,13 @@ def _link(new: Op, forward: Op, skipped: tuple[str, ...]) -> None:
         )
     for name, port in new.outputs.items():
         _check_port(new, name, port, forward, forward.inputs[expected[name]], is_gradient=True)
-    if new.outputs and not any(offered[name].role == "gradient" for name in new.inputs):
+    if new.outputs and not any(offered[name].role == "gradient" for name in new.inputs if name in offered):
         names = ", ".join(f"d{name}" for name in forward.outputs)
         raise SignatureError(f"it must take the gradient of an output ({names})")
     for unknown in set(new.attributes) - set(forward.attributes):
         raise SignatureError(f"it takes {unknown}, which is neither a declared input nor an attribute")
     new._forward = forward
-    new._picks = {name: offered[name] for name in new.inputs}
+    new._picks = {name: usages.get(name) or offered[name] for name in new.inputs}
     new._gradient_of = {name: expected[name] for name in new.outputs}
 
 

@@ -16,6 +16,8 @@ class Namespace:
     def __init__(self, graph: Any) -> None: ...
 
 class CoreOps(Namespace):
+    def accumulate(self, total: Operand, term: Operand, *, name: str | None = None) -> Variable:
+        """`total + term` in float64. A cast between them would hide a loop's sum of products from the planner."""
     def attention_weights(self, scores: Operand, *, name: str | None = None) -> Variable:
         """The softmax along the last axis, except that a row of -inf gives zeros."""
     def check_index(self, indices: Operand, size: Size, wrap: bool = True, message: str = "", *, name: str | None = None) -> Variable:
@@ -34,6 +36,11 @@ class CoreOps(Namespace):
         """The adjoint of `convolve` in `weight`, whose `kernel` size is given."""
     def count_up(self, count: Operand, *, name: str | None = None) -> Variable:
         """0 to `count - 1`: the way from a computed number to a size."""
+    def eigh_resolvent(self, a: Operand, w: Operand, v: Operand, b: Operand, used: Operand, *, name: str | None = None) -> Variable:
+        """`pinv(w[j] * I - a) @ b[:, j]` as column j where `used[j]`, and else 0.
+
+        `w` and `v` must be `eigh` of the symmetric `a`. The result is smooth in `a` even where the other
+        vectors are not, so the whole gradient goes to `a`."""
     def einstein_sum(self, operands: Sequence[Operand], subscripts: str, *, name: str | None = None) -> Variable:
         """`einsum`, with its operands in a list."""
     def full_svd(self, a: Operand, *, name: str | None = None) -> tuple[Variable, Variable, Variable]:
@@ -84,6 +91,11 @@ class CoreOps(Namespace):
         """The indices that sort `x` along `axis`. Equal elements keep their order, and NaN comes last."""
     def strided_slice(self, x: Operand, spans: Any, *, name: str | None = None) -> Variable:
         """`x[start:stop:step, ...]`, with one span for each axis."""
+    def svd_resolvent(self, a: Operand, u: Operand, s: Operand, v: Operand, b: Operand, used: Operand, *, name: str | None = None) -> tuple[Variable, Variable]:
+        """`eigh_resolvent` of `[[0, a], [a.mT, 0]]` at `s`, on `b` above zeros. It gives `y` above `z`.
+
+        `u`, `s` and `v.mT` must be the reduced `svd` of `a`. Column j leaves out the eigenvalue `-s[j]` too,
+        which adds nothing to a gradient but would cancel badly where it is small."""
     def true_positions(self, mask: Operand, *, name: str | None = None) -> Variable:
         """The indices of the true elements, with one row for each axis."""
     def unslice(self, x: Operand, shape: ShapeLike, spans: Any, *, name: str | None = None) -> Variable:
@@ -130,7 +142,9 @@ class RandomOps(Namespace):
 
         So the bounds count standard deviations, and either may be infinite. Differentiable in `loc` and `scale`."""
     def uniform(self, shape: ShapeLike, low: Operand = 0.0, high: Operand = 1.0, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:
-        """Uniform numbers from `low` up to `high`, differentiable in both."""
+        """Uniform numbers from `low` up to `high`, differentiable in both.
+
+        The bounds are rounded to `dtype`. No draw is `high`, unless that is `low` too."""
 
 class LinalgOps(Namespace):
     def band_part(self, x: Operand, num_lower: int, num_upper: int, *, name: str | None = None) -> Variable:
@@ -162,9 +176,13 @@ class LinalgOps(Namespace):
         Each vector's largest element is positive: the first, of those within 1% of the largest.
         A matrix that is not finite gives NaN.
 
-        Where eigenvalues repeat, the gradient of `w` alone is finite, and is the true one for a function
-        that treats them alike. A gradient through `v`, or a higher one of `w`, is then NaN or infinite,
-        and it loses its accuracy as two eigenvalues come within rounding of each other."""
+        An eigenvalue that does not repeat has derivatives of every order, and so has its vector, even if
+        others repeat. Pick them out before any matrix product, loop or branch, which uses all that it is
+        given: `x @ v[:, -1]`, not `(x @ v)[:, -1]`.
+
+        The gradient of a repeated value is finite, and is the true one for a function that treats the
+        equal values alike. Its higher derivatives, and any through its vector, are NaN or infinite. They
+        lose their accuracy as a value that is used comes within rounding of another."""
     def inv(self, a: Operand, *, name: str | None = None) -> Variable:
         """The inverse of each matrix, or NaN for one that is not finite.
 
@@ -212,9 +230,13 @@ class LinalgOps(Namespace):
         With `hermitian`, only the lower triangle is read. The columns of `u` that have a singular value
         are signed as by `eigh`. A matrix that is not finite gives NaN.
 
-        Where singular values repeat or are 0, the gradient of `s` alone is finite: `u @ diag(ds) @ vh`.
-        A gradient through `u` or `vh`, or a higher one of `s`, is NaN or infinite where they repeat, and
-        also at a 0 if the matrix is not square. It loses its accuracy within rounding of such a matrix."""
+        A singular value that neither repeats nor is 0 has derivatives of every order, and so have its
+        vectors, whatever the others are. Pick them out as for `eigh`. If `full_matrices` adds just one
+        vector, that has them at full rank. If it adds more, each uses all the vectors on its side.
+
+        The gradient of `s` alone is always finite: `u @ diag(ds) @ vh`. A value's higher derivatives, and
+        any through its vectors, are NaN or infinite where it repeats, and can be where it is 0 if the
+        matrix is not square. They lose their accuracy within rounding of such a matrix."""
     def trace(self, x: Operand, offset: int = 0, axis1: int = -2, axis2: int = -1, *, name: str | None = None) -> Variable:
         """The sum of `diagonal`, with its arguments. Integers and bool are summed in 64 bits."""
     def triangular_solve(self, a: Operand, b: Operand, *, lower: bool = False, trans: bool = False, unit_diagonal: bool = False, name: str | None = None) -> Variable:
@@ -359,7 +381,7 @@ class LossOps(Namespace):
         """The cross-entropy of logits against probabilities of the same shape, as in PyTorch.
 
         The classes lie along `axis`, by default 1 (0 for a vector). `weights` has one value for each
-        class. A class whose probability is 0 adds nothing, even if its logit is -inf."""
+        class. A class whose probability or weight is 0 adds nothing, so a target of all zeros is ignored."""
     def sparse_softmax_cross_entropy(self, prediction: Operand, target: Operand, *, weights: Operand | None = None, reduction: str = "mean", ignore_index: int = -100, label_smoothing: float = 0.0, axis: int | None = None, name: str | None = None) -> Variable:
         """The cross-entropy of logits against class numbers, as in PyTorch.
 

@@ -37,7 +37,7 @@ class Port(str):
 class Pick(NamedTuple):
     """Where one of a derivative op's inputs comes from in the forward node."""
 
-    role: Literal["input", "output", "gradient"]
+    role: Literal["input", "output", "gradient", "usage"]
     port: str
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import scipy.linalg
 
 import anydiff as ad
-from tests.sampling import case, floats, refuses, table
+from tests.sampling import case, floats, positive, refuses, table
 
 SHAPES = [(4, 2), (2, 4), (2, 3, 3), (1, 1), (3, 1), (2, 0), (0, 2), (0, 3, 2)]
 
@@ -84,4 +84,57 @@ table(
     refuses(ad.ShapeError, "a must be square", floats(2, 3), hermitian=True),
     call=lambda sd, *args, **kwargs: sd.linalg.svd(*args, **kwargs),
     check=check_svd,
+)
+
+
+def reflection(x):
+    """An orthogonal matrix that moves with the column `x`, for arrays and variables alike."""
+    outer = x @ x.mT
+    return outer * (-2 / (x * x).sum(-2, keepdims=True)) + np.eye(outer.shape[-1], dtype=x.dtype)
+
+
+def eigh_resolvent(sd, x, w, b, used):
+    v = reflection(x)
+    return sd._core.eigh_resolvent((v * w[..., None, :]) @ v.mT, w, v, b, used)
+
+
+def resolved(a, shifts, b, used):
+    columns = [np.linalg.pinv(shift * np.eye(len(a)) - a, rtol=1e-9) @ b[:, j] for j, shift in enumerate(shifts)]
+    return np.stack(columns, -1) * used
+
+
+def eigh_resolvent_reference(x, w, b, used):
+    return resolved((reflection(x) * w) @ reflection(x).T, w, b, used)
+
+
+table(
+    "eigh_resolvent",
+    eigh_resolvent_reference,
+    case(positive(3, 1), np.array([-1.0, 0.5, 2]), floats(3, 3), np.array([True, False, True])).declared(),
+    case(positive(3, 1), np.array([1.0, 1, 3]), floats(3, 3), np.array([False, False, True])).declared(),
+    call=eigh_resolvent,
+)
+
+
+def svd_resolvent(sd, left, s, right, b, used):
+    u, v = reflection(left)[:, : s.shape[0]], reflection(right)[:, : s.shape[0]]
+    return sd._core.svd_resolvent((u * s) @ v.mT, u, s, v, b, used)
+
+
+def svd_resolvent_reference(left, s, right, b, used):
+    u, v = reflection(left)[:, : len(s)], reflection(right)[:, : len(s)]
+    a, rows, columns = (u * s) @ v.T, len(u), len(v)
+    joined = np.block([[np.zeros((rows, rows)), a], [a.T, np.zeros((columns, columns))]])
+    both = resolved(joined, s, np.vstack([b - u * (u * b).sum(0), np.zeros_like(v)]), used)
+    return both[:rows], both[rows:]
+
+
+table(
+    "svd_resolvent",
+    svd_resolvent_reference,
+    case(positive(3, 1), np.array([2.0, 1]), positive(2, 1), floats(3, 2), np.array([True, True])).declared(),
+    case(
+        positive(3, 1), np.array([2.0, 0.5, 0.5]), positive(4, 1), floats(3, 3), np.array([True, False, False])
+    ).declared(),
+    call=svd_resolvent,
 )
