@@ -75,7 +75,7 @@ def training(executor: str) -> None:
         sd = Graph(0, each)
         table, labels = _weight(sd, 20, 9), sd.placeholder("labels", ("batch",), "int64")
         loss = sd.loss.sparse_softmax_cross_entropy(sd.nn.dropout(table[labels]) @ table.T, labels)
-        step = sd.train_step(loss(0.1))
+        step = sd.train_step(loss, Nesterovs(0.1))
         for size in (7, 20, 7):
             step({labels: np.arange(size)})
         try:

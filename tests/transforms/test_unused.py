@@ -30,3 +30,10 @@ def test_a_derivative_that_has_become_constant_gives_zeros(dy):
     assert [
         v.eval().sum() for v in (second, sd.grad(second, x), sd.grad(x, other), sd.grad(x.astype(int) * 1.0, x))
     ] == [0] * 4
+
+
+@pytest.mark.parametrize(("dtype", "uses"), [("bfloat16", 304), ("float16", 8)])
+def test_a_narrow_weights_gradient_does_not_stall_over_its_uses(dtype, uses):
+    sd = ad.Graph(executor="numpy")
+    w, first = sd.var("w", 1, dtype=dtype), 0 if dtype == "bfloat16" else 2048
+    assert sd.grad([w * 1 for _ in range(uses)] + [w * first], w).eval() == first + uses
