@@ -13,6 +13,7 @@ from anydiff.api.graph import Graph
 from anydiff.api.op_checking import check_executors_agree
 from anydiff.ir import Variable
 from anydiff.support.errors import DeviceError, Error, IndexRangeError
+from anydiff.training.updaters import Nesterovs
 
 
 def _weight(sd: Graph, *shape: int, dtype: str = "float32") -> Variable:
