@@ -37,10 +37,15 @@ def write(sd: Graph, file: BinaryIO) -> None:
     for tensor, array in zip(writer.message.tensors, writer.arrays, strict=True):
         tensor.checksum = zlib.crc32(raw_bytes(array))
     graph = writer.message.SerializeToString(deterministic=True)
-    file.write(MAGIC + _HEADER.pack(_VERSION_TAG, schema.VERSION, _CHECKSUM_TAG, zlib.crc32(graph)))
+    file.write(MAGIC + _HEADER.pack(_VERSION_TAG, schema.VERSION, _CHECKSUM_TAG, _checksum(graph, schema.VERSION)))
     _write_field(file, _GRAPH_TAG, memoryview(graph))
     for array in writer.arrays:
         _write_field(file, _DATA_TAG, raw_bytes(array))
+
+
+def _checksum(graph: bytes, version: int) -> int:
+    """It covers the version, or a damaged one could pass for an older one."""
+    return zlib.crc32(graph, version - 1)
 
 
 def _write_field(file: BinaryIO, tag: int, data: memoryview) -> None:
@@ -60,7 +65,7 @@ def load(path: PathLike, executor: str) -> Graph:
 def read(file: BinaryIO, executor: str) -> Graph:
     version, checksum = _read_header(file)
     data = file.read(_field_size(file, _GRAPH_TAG, "its graph"))
-    if zlib.crc32(data) != checksum:
+    if _checksum(data, version) != checksum:
         raise FormatError("it is corrupt: its graph does not match its checksum")
     message = parse_graph(data)
     arrays = [_read_tensor(file, tensor, _TensorName(message, place)) for place, tensor in enumerate(message.tensors)]
