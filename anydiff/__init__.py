@@ -4,9 +4,9 @@ The names in `__all__` are the public API. Everything in the subpackages is inte
 """
 
 from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
-from anydiff.api.files import from_onnx, load, onnx_rule
 from anydiff.api.gradient_checking import check_gradients
-from anydiff.api.graph import Graph
+from anydiff.api.graph import Graph, load
+from anydiff.api.onnx_files import from_onnx, onnx_rule
 from anydiff.api.op_checking import check_op
 from anydiff.executors.profiling import Profile
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, Dim, Op, Variable, derivative, kernel_op, op

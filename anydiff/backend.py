@@ -1,8 +1,89 @@
 """The interface of `onnx.backend`: `anydiff.backend.prepare(model).run(inputs)`."""
 
-from anydiff.api.backend import Backend, BackendRep
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx.backend import base
+
+from anydiff.api.graph import Graph
+from anydiff.api.onnx_files import from_onnx
+from anydiff.serialization.onnx_common import NEWEST_OPSET
+from anydiff.serialization.onnx_import.functions import unsupported_ops
+from anydiff.support.errors import DeviceError, Error, FeedError
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class BackendRep(base.BackendRep):
+    """A prepared model. `graph` is what was imported."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`inputs` is a list in the model's order, a dict by name, or one array."""
+        sd = self.graph
+        if not isinstance(inputs, Mapping):
+            arrays = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+            if len(arrays) != len(sd.inputs):
+                listed = ", ".join(x.name for x in sd.inputs)
+                raise FeedError(f"the model takes {len(sd.inputs)} inputs ({listed}), but is given {len(arrays)}")
+            inputs = dict(zip(sd.inputs, arrays, strict=True))
+        results, names = sd.output(inputs, sd.outputs), [output.name for output in sd.outputs]
+        return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
+
+
+class Backend(base.Backend):
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        try:
+            Graph(0, _executor_for(device, "auto"))
+        except DeviceError:
+            return False
+        return True
+
+    @classmethod
+    def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        try:
+            return not unsupported_ops(model) and bool(cls.prepare(model, device, **kwargs))
+        except Error:
+            return False
+
+    @classmethod
+    def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """`executor=` chooses among those for the CPU."""
+        return BackendRep(from_onnx(model, _executor_for(device, kwargs.get("executor", "auto"))))
+
+    @classmethod
+    def run_model(cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls, node: NodeProto, inputs: Any, device: str = "CPU", outputs_info: Sequence[Any] | None = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """`opset_version=` is by default the newest."""
+        names = [name for name in node.input if name]
+        pairs = inputs.items() if isinstance(inputs, Mapping) else zip(names, inputs, strict=True)
+        feeds = {name: np.asarray(array) for name, array in pairs}
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in feeds.items()
+        ]
+        graph = helper.make_graph([node], "node", declared, [ValueInfoProto(name=name) for name in node.output if name])
+        opsets = [helper.make_opsetid("", kwargs.get("opset_version", NEWEST_OPSET))]
+        return cls.run_model(helper.make_model(graph, opset_imports=opsets), feeds, device, **kwargs)
+
+
+def _executor_for(device: str, on_cpu: str) -> str:
+    if device not in ("CPU", "CUDA", "CUDA:0"):
+        raise DeviceError(f'the device must be "CPU" or "CUDA", not {device!r}')
+    return on_cpu if device == "CPU" else "cupy"
+
 
 is_compatible = Backend.is_compatible
 prepare = Backend.prepare

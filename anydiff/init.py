@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from anydiff.ir import ArgumentError, ShapeError, shapes
+from anydiff.runtime.fans import ScaledByFans as _ScaledByFans
 
 __all__ = [
     "Constant",
@@ -44,7 +45,7 @@ def _fans(shape: _Shape, in_axis: int | None) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class _Scaled:
+class _Scaled(_ScaledByFans):
     """Zero mean, and a variance of `gain ** 2 * scale / fan`."""
 
     gain: float = 1.0
@@ -53,11 +54,8 @@ class _Scaled:
     _averages_fans: ClassVar[bool] = False
     _uniform: ClassVar[bool] = False
 
-    def __call__(self, shape: _Shape, generator: np.random.Generator) -> _Array:
-        return self._drawn(shape, generator, _fans(shape, self.in_axis))
-
-    def _drawn(self, shape: _Shape, generator: np.random.Generator, fans: tuple[int, int]) -> _Array:
-        fan_in, fan_out = fans
+    def __call__(self, shape: _Shape, generator: np.random.Generator, fans: tuple[int, int] | None = None) -> _Array:
+        fan_in, fan_out = fans or _fans(shape, self.in_axis)
         fan = (fan_in + fan_out) / 2 if self._averages_fans else fan_in
         deviation = self.gain * math.sqrt(self._scale / max(fan, 1))
         if self._uniform:

@@ -35,7 +35,7 @@ _JAX = {
 }
 _FEWEST_STEPS = 5
 # Much longer on one batch and gradients become subnormal, whose slowness on a CPU would be all that is measured.
-_MOST_STEPS = {"cpu": 300, "gpu": 4000}
+_MAX_STEPS = {"cpu": 300, "gpu": 4000}
 
 
 class Measurement(NamedTuple):
@@ -91,8 +91,8 @@ def started(framework: str, problem: Problem) -> tuple[Trainer, float]:
 
 
 def step_seconds(trainer: Trainer, seconds: float, device: str) -> float:
-    _step_times(trainer, seconds / 4, _MOST_STEPS[device] // 4)  # warm-up
-    return statistics.median(_step_times(trainer, seconds, _MOST_STEPS[device]))
+    _step_times(trainer, seconds / 4, _MAX_STEPS[device] // 4)  # warm-up
+    return statistics.median(_step_times(trainer, seconds, _MAX_STEPS[device]))
 
 
 def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: float, path: str, device: str) -> None:

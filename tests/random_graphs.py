@@ -9,11 +9,12 @@ import random
 import numpy as np
 
 import anydiff as ad
+from anydiff.ir.variable import type_of
 
 SMALL = (1, 1, 2, 2, 3, 3, 4, 5, 7)
 LARGE = (1, 2, 3, 8, 13, 16, 17, 31, 33, 64, 67, 130, 259, 1024, 1031, 2053, 4099)
-MOST_RANK = 4
-MOST_DEPTH = 2
+MAX_RANK = 4
+MAX_DEPTH = 2
 
 
 class RandomGraph:
@@ -54,7 +55,7 @@ class RandomGraph:
 
     def shape_of(self, x):
         """The shape that `x` has with these feeds."""
-        return x._type.substitute(self._sizes).shape
+        return type_of(x).substitute(self._sizes).shape
 
     def _concrete(self, shape):
         return self.shape_of(self.sd.zeros(shape))
@@ -65,11 +66,11 @@ class RandomGraph:
         moves += [self._matmul, self._convolve] * (1 + self._large) + [self._noise, self._pool]
         # In float32, some element of a large array would be within rounding of a threshold.
         moves += [self._where, self._where, self._extreme, self._sort, self._mask] if self._dtype == "float64" else []
-        moves += [self._scan, self._if_cond, self._while_loop] if self._depth < MOST_DEPTH else []
+        moves += [self._scan, self._if_cond, self._while_loop] if self._depth < MAX_DEPTH else []
         for _ in range(steps):
             made = self.random.choice(moves)(self.pick())
             for x in made if isinstance(made, list) else [made]:
-                if x.ndim <= MOST_RANK and math.prod(max(size, 1) for size in self.shape_of(x)) <= self._most:
+                if x.ndim <= MAX_RANK and math.prod(max(size, 1) for size in self.shape_of(x)) <= self._most:
                     self._values.append(x)
 
     def pick(self):

@@ -11,6 +11,7 @@ import numpy as np
 
 import anydiff as ad
 from anydiff.ir import dtypes, trees
+from anydiff.ir.record import allowed_dtypes, spec
 
 TABLES = {}
 _generator = np.random.default_rng(0)
@@ -132,7 +133,7 @@ def gradients(sd, results, feeds):
 
 def retyped(table, letter, dtype):
     """The first case with its inputs of type `letter` in `dtype`, or None if it has no such arrays."""
-    bound = table.op._signature.bind(*table.cases[0].args, **table.cases[0].kwargs)
+    bound = spec(table.op).signature.bind(*table.cases[0].args, **table.cases[0].kwargs)
 
     def converted(value):
         if isinstance(value, list):
@@ -155,7 +156,7 @@ def retyped(table, letter, dtype):
 def dtype_cases(table):
     """(case, whether its dtype is accepted) for every dtype of every input type."""
     for letter, port in {port.base: port for port in table.op.inputs.values()}.items():
-        allowed, promote = table.op._allowed(port), table.op._traits.promote or (lambda dtype: dtype)
+        allowed, promote = allowed_dtypes(table.op, port), spec(table.op).traits.promote or (lambda dtype: dtype)
         for dtype in ad.ALL_DTYPES:
             widens = len(allowed) == 1 and {dtype, allowed[0]} <= set(ad.INTEGERS) and np.can_cast(dtype, allowed[0])
             if (case := retyped(table, letter, dtype)) is not None:

@@ -97,7 +97,10 @@ def test_each_kind_has_its_own_colour(model):
 def test_a_steps_loss_is_marked_and_its_states_share_a_box(model):
     model.train_step(model["loss"].mean(), ad.Adam(0.1), name="adam")
     boxes = shown(model)
-    states = [f"{state.name} {state._type}" for state in model.variables("state", scope="adam")]
+    states = [
+        f"{state.name} {state.dtype}[{', '.join(map(str, state.shape))}]"
+        for state in model.variables("state", scope="adam")
+    ]
     assert "mean (loss)" in boxes and boxes[f"{len(states)} states that no op here reads"] == states
 
 

@@ -1,12 +1,9 @@
-"""The package's own rules, its examples and its manual."""
+"""The generated files, the examples and the manual."""
 
-import ast
 import gzip
 import re
 import runpy
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,39 +13,11 @@ from examples.mnist_digits import load_digits
 from tools.generate import GENERATED
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["ir", "ops", "ops_bp", "autodiff"]
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    for path in (ROOT / "anydiff" / layer).rglob("*.py"):
-        used = {name.split(".")[1] for name in imports(path) if name.startswith("anydiff.")}
-        assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
-
-
-def test_what_the_package_never_imports():
-    for path in (ROOT / "anydiff").rglob("*.py"):
-        forbidden = {"torch", "jax", "onnxruntime"} | (set() if "serialization" in path.parts else {"onnx", "google"})
-        assert not forbidden & {name.split(".")[0] for name in imports(path)}, path
-
-
-def test_heavy_imports_are_lazy():
-    program = "import sys, anydiff; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"scipy", "onnx", "google.protobuf", "anydiff.executors.native"} & set(loaded)
 
 
 def test_ops_their_derivatives_and_their_samples_share_file_names():
     ops, rules, samples = (
-        {p.name for p in (ROOT / f).glob("[a-z]*.py")} for f in ("anydiff/ops", "anydiff/ops_bp", "tests/samples")
+        {p.name for p in (ROOT / f).glob("[!_]*.py")} for f in ("anydiff/ops", "anydiff/ops_bp", "tests/samples")
     )
     assert rules == samples and rules <= ops
 

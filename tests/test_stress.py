@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose
 
 import anydiff as ad
 from anydiff.executors.native import library
+from anydiff.ir import core
 from anydiff.support import forking, machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -117,13 +118,13 @@ def test_a_child_does_not_wait_for_its_parents_readers():
         w.value = 2
         assert w.value == 2
 
-    with stuck(sd._values.reading):
+    with stuck(core(sd).values.lock.reading):
         in_child(check)
 
 
 @pytest.mark.parametrize("busy", ["storing", "building"])
 def test_a_child_refuses_a_graph_that_was_left_half_changed(busy, monkeypatch):
-    monkeypatch.setattr(forking, "_MOST_SECONDS_WAITED", 0.05)
+    monkeypatch.setattr(forking, "_MAX_SECONDS_WAITED", 0.05)
     sd = ad.Graph(executor="numpy")
     w, other = sd.var("w", 1.0), ad.Graph(executor="numpy").var("w", 3.0)
 
@@ -135,7 +136,7 @@ def test_a_child_refuses_a_graph_that_was_left_half_changed(busy, monkeypatch):
             w.eval()
         assert other.eval() == 3
 
-    with stuck(build if busy == "building" else sd._values.writing):
+    with stuck(build if busy == "building" else core(sd).values.lock.writing):
         in_child(check)
     assert w.eval() == 1
 

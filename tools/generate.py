@@ -55,7 +55,7 @@ def methods(namespace: str) -> Iterator[tuple[str, Any]]:
 
 
 def parameters(method: Any, *, typed: bool) -> str:
-    ports = method._op.inputs if method._op else {}
+    ports = method.op.inputs if method.op else {}
     texts, seen_star = [], False
     for parameter in list(inspect.signature(method).parameters.values())[1 : None if typed else -1]:
         if parameter.kind is parameter.KEYWORD_ONLY and not seen_star:
@@ -73,9 +73,9 @@ def parameters(method: Any, *, typed: bool) -> str:
 
 
 def result_type(method: Any) -> str:
-    if method._op is None:
+    if method.op is None:
         return str(method.__annotations__["return"])
-    ports = method._op.outputs.values()
+    ports = method.op.outputs.values()
     items = ["list[Variable]" if p.variadic else "Variable" + " | None" * p.optional for p in ports]
     return items[0] if len(items) == 1 else f"tuple[{', '.join(items)}]"
 
@@ -85,7 +85,9 @@ def stub() -> str:
     for namespace, cls in reversed(namespaces.CLASSES.items()):
         lines.append(f"class {cls.__name__}(Namespace):")
         if namespace == "sd":
-            lines += [f"    {name}: {c.__name__}" for name, c in namespaces.CLASSES.items() if name != "sd"]
+            lines += [
+                f"    {name}: {c.__name__}" for name, c in namespaces.CLASSES.items() if name not in ("sd", "internal")
+            ]
         for name, method in methods(namespace):
             lines.append(f"    def {name}(self, {parameters(method, typed=True)}) -> {result_type(method)}:")
             lines.append(textwrap.indent(f'"""{inspect.getdoc(method)}"""', " " * 8))
@@ -110,7 +112,7 @@ def reference() -> str:
     lines = [REFERENCE_HEADER]
     for namespace in namespaces.CLASSES:
         prefix = "sd" if namespace == "sd" else f"sd.{namespace}"
-        entries = [] if namespace.startswith("_") else list(methods(namespace))
+        entries = [] if namespace == "internal" else list(methods(namespace))
         lines += [f"## {prefix}", ""] if entries else []
         for name, method in entries:
             lines += [
@@ -119,7 +121,7 @@ def reference() -> str:
                 str(inspect.getdoc(method)),
                 "",
             ]
-            lines += [types_line(method._op), ""] if method._op else []
+            lines += [types_line(method.op), ""] if method.op else []
     return "\n".join(lines)
 
 

@@ -4,56 +4,68 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from anydiff.ir import Variable
+from anydiff.ir import Variable, core
 from anydiff.ir.frame import Frame
 from anydiff.ir.node import Function, Node, map_slots, upstream
 from anydiff.ir.tracing import cache_body, has_cached_body, new_frame
-from anydiff.ir.variable import serials
-from anydiff.runtime.storage import aligned_empty
+from anydiff.ir.variable import (
+    frame_of,
+    holds_state,
+    is_fixed,
+    is_literal,
+    producer,
+    serials,
+    set_holds_state,
+    set_producer,
+    source_of,
+    stored_array,
+    type_of,
+)
+from anydiff.runtime.graph import BaseGraph
+from anydiff.support.alignment import aligned_empty
+from anydiff.training.step import TrainStep, state_of
 
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
 
-
-def copy_into(new: Graph, old: Graph) -> None:
-    new.tf32, new._forks = old.tf32, old._forks
-    new._derivatives = dict(old._derivatives)
-    new._runs, new._root.streams = old._runs, old._root.streams
+def copy_into(new: BaseGraph, old: BaseGraph) -> None:
+    new.tf32, core(new).forks = old.tf32, core(old).forks
+    core(new).derivatives = dict(core(old).derivatives)
+    core(new).runs, core(new).root.streams = core(old).runs, core(old).root.streams
     twins = _Twins(new, old)
-    for leaf in (variable for variable in old._names if variable._node is None):
+    for leaf in (variable for variable in core(old).names if producer(variable) is None):
         twins.variable(leaf)
-    twins.add_nodes(upstream(old._names))
-    for variable in old._names:
-        new._names.add(twins.variable(variable), generated=not old._names.was_chosen(variable))
-    new._nodes = [twins.nodes[node] for node in old._nodes]
-    sources = old._root.size_sources.items()
-    new._root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if v._node in twins.nodes}
-    new._losses = [twins.variable(loss) for loss in old._losses]
-    new._outputs = [twins.variable(output) for output in old._outputs]
-    for name, step in old._steps.items():
-        new._steps[name] = step._copy(new, twins.variable)
+    twins.add_nodes(upstream(core(old).names))
+    for variable in core(old).names:
+        core(new).names.add(twins.variable(variable), generated=not core(old).names.was_chosen(variable))
+    core(new).nodes = [twins.nodes[node] for node in core(old).nodes]
+    sources = core(old).root.size_sources.items()
+    core(new).root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if producer(v) in twins.nodes}
+    core(new).losses = [twins.variable(loss) for loss in core(old).losses]
+    core(new).outputs = [twins.variable(output) for output in core(old).outputs]
+    for name, step in core(old).steps.items():
+        core(new).steps[name] = TrainStep(state_of(step).copy(new, twins.variable))
 
 
 class _Twins:
-    def __init__(self, new: Graph, old: Graph) -> None:
+    def __init__(self, new: BaseGraph, old: BaseGraph) -> None:
         self._new, self._old = new, old
         self.nodes: dict[Node, Node] = {}
-        self._variables = {old._training: new._training, old._run_key: new._run_key}
+        self._variables = {core(old).training: core(new).training, core(old).run_key: core(new).run_key}
         self._functions: dict[Function, Function] = {}
-        self._frames: dict[Frame | None, Frame | None] = {None: None, old._root: new._root}
+        self._frames: dict[Frame | None, Frame | None] = {None: None, core(old).root: core(new).root}
 
     def variable(self, old: Variable) -> Variable:
         if old not in self._variables:
-            if old._frame not in self._frames:
-                self._frames[old._frame] = new_frame(self._new)
-            twin = self._variables[old] = Variable(self._new, old._name, old._kind, old._type, self._frames[old._frame])
-            twin._source, twin._holds_state, twin._array = old._source, old._holds_state, old._array
-            if old._array is not None and not old._is_literal:
-                twin._array = aligned_empty(old._array.shape, old.dtype)
-                twin._array[...] = old._array
-                twin._array.flags.writeable = not old._is_fixed
+            if frame_of(old) not in self._frames:
+                self._frames[frame_of(old)] = new_frame(self._new)
+            array, frame = stored_array(old), self._frames[frame_of(old)]
+            if array is not None and not is_literal(old):
+                given, array = array, aligned_empty(array.shape, old.dtype)
+                array[...] = given
+                array.flags.writeable = not is_fixed(old)
+            twin = Variable(self._new, old.name, old.kind, type_of(old), frame, array=array, source=source_of(old))
+            set_holds_state(twin, holds_state(old))
+            self._variables[old] = twin
         return self._variables[old]
 
     def add_nodes(self, nodes: Iterable[Node]) -> None:
@@ -68,17 +80,17 @@ class _Twins:
             attributes={
                 name: self._function(v) if isinstance(v, Function) else v for name, v in old.attributes.items()
             },
-            _arguments=map_slots(old._arguments, lambda _, variable: self.variable(variable)),
-            _key=None if old._key is None else self.variable(old._key),
-            _body=None if old._body is None else self._function(old._body),
-            _sized_by=tuple(map(self.variable, old._sized_by)),
-            _serves=self.nodes.get(old._serves) if isinstance(old._serves, Node) else None,
-            _serial=next(serials),
+            arguments=map_slots(old.arguments, lambda _, variable: self.variable(variable)),
+            key=None if old.key is None else self.variable(old.key),
+            body=None if old.body is None else self._function(old.body),
+            sized_by=tuple(map(self.variable, old.sized_by)),
+            serves=self.nodes.get(old.serves) if isinstance(old.serves, Node) else None,
+            serial=next(serials),
         )
         twin.outputs = tuple(map(self.variable, old.outputs))
-        twin._results = map_slots(old._results, lambda _, variable: self.variable(variable))
+        twin.results = map_slots(old.results, lambda _, variable: self.variable(variable))
         for output in twin.outputs:
-            output._node = twin
+            set_producer(output, twin)
         if has_cached_body(self._old, old):
             cache_body(self._new, twin)
         return twin

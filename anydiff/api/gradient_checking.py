@@ -11,11 +11,14 @@ from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Program, Step
 from anydiff.executors.pruning import split_at_input
-from anydiff.ir import ArgumentError, Variable, dtypes, forms, shapes
+from anydiff.ir import ArgumentError, Variable, core, dtypes, forms, shapes
+from anydiff.ir.cloning import expand
 from anydiff.ir.node import Node, map_slots, positions, upstream
-from anydiff.ir.replay import expand
+from anydiff.ir.record import spec
+from anydiff.ir.variable import has_value, set_name
 from anydiff.runtime.feeds import bind_sizes, read_feeds, require_fed
-from anydiff.runtime.running import key_base, program_for, sizes_needed
+from anydiff.runtime.graph_core import key_base
+from anydiff.runtime.running import program_for, sizes_needed
 from anydiff.support.errors import GradientError
 from anydiff.support.source import warn
 from anydiff.transforms.derivatives import float_variable
@@ -23,7 +26,7 @@ from anydiff.transforms.derivatives import float_variable
 _TOLERANCE = 1e-5  # relative to the size of the derivative
 _ROUNDING = 1e-9  # relative to the size of the function: what a central difference loses to rounding
 _STEPS = (1e-5, 1e-7, 1e-3, 1e-9)  # the later ones are for functions that bend sharply, or are far from 0
-_MOST_SINGLE_ELEMENTS = 3
+_MAX_SINGLE_ELEMENTS = 3
 _RANDOM_DIRECTIONS = 3
 _PROBE_STREAMS = 2**40  # far from the streams that the graph uses
 
@@ -44,16 +47,19 @@ def check_gradients(y: Any, wrt: Any, feeds: Any = None, order: int = 1, *, trai
     if not isinstance(sd, Graph):
         raise ArgumentError("y or wrt must be a variable, so that the graph is known")
     (order,) = shapes.as_ints(order, 1, "order")
-    outputs = [float_variable(sd, output, "y") for output in sd._all(y)]
-    inputs = [float_variable(sd, x, "each of wrt") for x in (sd.variables("variable") if wrt is None else sd._all(wrt))]
+    outputs = [float_variable(sd, output, "y") for output in core(sd).resolve_all(y)]
+    inputs = [
+        float_variable(sd, x, "each of wrt")
+        for x in (sd.variables("variable") if wrt is None else core(sd).resolve_all(wrt))
+    ]
     if not outputs or not inputs:
         raise ArgumentError(f"there is nothing to check: {'wrt' if outputs else 'y'} holds no variable")
-    with sd._unlisted():
-        streams, sd._root.streams = sd._root.streams, sd._root.streams + _PROBE_STREAMS
+    with core(sd).unlisted():
+        streams, core(sd).root.streams = core(sd).root.streams, core(sd).root.streams + _PROBE_STREAMS
         try:
             _Checker(sd, feeds, training, order).check(outputs, inputs)
         finally:
-            sd._root.streams = streams
+            core(sd).root.streams = streams
 
 
 class _Checker:
@@ -75,7 +81,7 @@ class _Checker:
         for order in range(1, self._order + 1):
             probes = [sd.random.normal(output.shape, dtype=output.dtype) for output in outputs]
             terms = [output * probe for output, probe in zip(outputs, probes, strict=True)]
-            found = sd._backpropagate(list(zip(outputs, probes, strict=True)), wrt)
+            found = core(sd).backpropagate(list(zip(outputs, probes, strict=True)), wrt)
             gradients = [sd.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
             values = self._evaluate([*wrt, *gradients, *terms])
             magnitude = max(magnitude, sum(float(np.abs(t[np.isfinite(t)]).sum()) for t in values[2 * len(wrt) :]))
@@ -88,7 +94,7 @@ class _Checker:
                 return
             if order == 1:  # a `_bp` op is a function of the arriving gradient too, which jvp relies on
                 for probe in probes:
-                    probe._name = "the output's gradient"
+                    set_name(probe, "the output's gradient")
                 wrt += probes
 
     def _program(
@@ -97,7 +103,7 @@ class _Checker:
         """The program, and its inputs with their values."""
         program, inputs = program_for(outputs, self._training, list(cut_at))
         key = np.array(key_base(self._sd.seed, "check"), np.uint64)
-        known = {v: v.value for v in inputs if v._array is not None} | {**self._fed, self._sd._run_key: key, **cut_at}
+        known = {v: v.value for v in inputs if has_value(v)} | {**self._fed, core(self._sd).run_key: key, **cut_at}
         require_fed(inputs, known)
         bind_sizes(self._sd, {p: array.shape for p, array in self._fed.items()}, sizes_needed(program))
         return program, {variable: known[variable] for variable in inputs}
@@ -133,7 +139,7 @@ class _Checker:
         return run
 
     def _directions(self, shape: tuple[int, ...], size: int) -> Iterator[NDArray]:
-        if size <= _MOST_SINGLE_ELEMENTS:
+        if size <= _MAX_SINGLE_ELEMENTS:
             yield from np.eye(size).reshape((size, *shape))
         else:
             yield from self._generator.standard_normal((_RANDOM_DIRECTIONS, *shape))
@@ -185,17 +191,17 @@ class _Checker:
         """Check each op alone, on the values that it has in the graph."""
         sd = self._sd
         for node in nodes:
-            ports = sd._gradient_ports(node.op)
-            moving = {at: v for at, v in positions(node._arguments) if at[0] in ports and v in active}
+            ports = core(sd).gradient_ports(node.op)
+            moving = {at: v for at, v in positions(node.arguments) if at[0] in ports and v in active}
             if not moving:
                 continue
             active.update(output for output in node.outputs if dtypes.is_float(output.dtype))
             # Each input gets a variable of its own: in my_mul(x, x), two mistakes could cancel.
             own = {at: sd.identity(variable) for at, variable in moving.items()}
             for (port, _), variable in own.items():
-                variable._name = port
-            arguments = map_slots(node._arguments, lambda at, variable, own=own: own.get(at, variable))  # type: ignore[misc]
-            alone = sd._add_node(node.op, arguments, node.attributes, key=node._key, request=node._request)
+                set_name(variable, port)
+            arguments = map_slots(node.arguments, lambda at, variable, own=own: own.get(at, variable))  # type: ignore[misc]
+            alone = core(sd).add_node(node.op, arguments, node.attributes, key=node.key, request=node.request)
             outputs = [output for output in alone.outputs if dtypes.is_float(output.dtype)]
             mismatch = next(self._mismatches(outputs, list(own.values()), lenient=True), None)
             if mismatch is not None:
@@ -204,24 +210,24 @@ class _Checker:
 
     def _within(self, node: Node, active: set[Variable]) -> GradientError | None:
         """If the node's derivative comes from its body, the op at fault is in there."""
-        rule, inputs = self._sd._derivative_of(node.op), node.inputs
-        if node._regions:
-            form = node.op._traits.form
+        rule, inputs = core(self._sd).derivative_of(node.op), node.inputs
+        if node.regions:
+            form = node.spec.traits.form
             assert isinstance(form, forms.Control)
-            bodies = node._regions[-1:] if form.kind == "while" else node._regions
-            sequences = node._arguments.get("sequences", ())
+            bodies = node.regions[-1:] if form.kind == "while" else node.regions
+            sequences = node.arguments.get("sequences", ())
             firsts = {sequence: sequence[-1 if node.attributes["reverse"] else 0] for sequence in sequences}
             inputs = tuple(firsts.get(variable, variable) for variable in inputs[form.kind == "branch" :])
             active = {variable for variable in inputs if dtypes.is_float(variable.dtype)}
         else:
-            bodies = [node._body] if node._body is not None and rule is not None and rule._derived else []
+            bodies = [node.body] if node.body is not None and rule is not None and spec(rule).derived else []
         found = (self._culprit(expand(self._sd, body, inputs)[0], set(active)) for body in bodies)
         return next(filter(None, found), None)
 
     def _blame(self, node: Node, problem: str) -> GradientError:
-        rule = self._sd._derivative_of(node.op)
+        rule = core(self._sd).derivative_of(node.op)
         error = GradientError(f"{rule.name if rule else 'its derivative'} is wrong: {problem}")
-        node._blame(error, self._sizes)
+        node.blame(error, self._sizes)
         return error
 
 
@@ -230,9 +236,11 @@ def _is_held(step: Step) -> bool:
     if not isinstance(step.form, forms.Reshape) or not step.form.blocks_gradient:
         return False
     op = step.origin.op
-    while op._forward is not None and (op._derived or isinstance(op._forward._traits.form, forms.Control)):
-        op = op._forward
-    return op._forward is None
+    while (forward := spec(op).forward) is not None and (
+        spec(op).derived or isinstance(spec(forward).traits.form, forms.Control)
+    ):
+        op = forward
+    return spec(op).forward is None
 
 
 def _has_kink(sides: Sequence[tuple[float, float]], magnitude: float) -> bool:

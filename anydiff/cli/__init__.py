@@ -12,7 +12,7 @@ from typing import Any
 from anydiff.cli import commands
 from anydiff.cli import selftest as _selftest
 from anydiff.executors.choice import EXECUTORS
-from anydiff.support.errors import Error
+from anydiff.support.errors import Error, details
 from anydiff.support.version import VERSION
 
 _INPUTS_HELP = "an .npz file of arrays under the inputs' names, NAME=FILE.npy, or .npy files in the inputs' order"
@@ -77,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except (Error, OSError, MemoryError) as error:
         if isinstance(error, Error):
-            error._source = None  # that would be a line of this program
+            details(error).source = None  # that would be a line of this program
         print(f"anydiff: {type(error).__name__}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.api.files import from_onnx, load
 from anydiff.api.gradient_checking import check_gradients
-from anydiff.api.graph import Graph
+from anydiff.api.graph import Graph, load
+from anydiff.api.onnx_files import from_onnx
 from anydiff.cli.arrays import input_files, read_inputs, write_results
 from anydiff.cli.targets import check_target, is_ours, suffix
 from anydiff.ir import Variable, dtypes
 from anydiff.ir.printer import printable, table
+from anydiff.ir.variable import type_of
 from anydiff.support.errors import ArgumentError
 from anydiff.support.files import replacing, writable_path
 
@@ -66,7 +67,7 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 def _description(sd: Graph) -> str:
     groups = (("input", sd.inputs), ("output", sd.outputs), ("loss", sd.loss_variables))
-    rows = [(role, printable(v.name), printable(str(v._type))) for role, group in groups for v in group]
+    rows = [(role, printable(v.name), printable(str(type_of(v)))) for role, group in groups for v in group]
     lines = [table(rows)] if rows else []
     for kind, title in (("variable", "weights"), ("state", "states"), ("constant", "constants")):
         stored = sd.variables(kind)

@@ -12,7 +12,7 @@ from anydiff.ir import dtypes, forms
 from anydiff.ir.dims import Dim
 from anydiff.ir.dtypes import DType
 from anydiff.ir.node import present, refill
-from anydiff.ir.record import with_lists
+from anydiff.ir.record import kernel_of, spec, with_lists
 from anydiff.ir.shapes import same_size
 from anydiff.ir.types import TensorType
 from anydiff.support.errors import Error, SignatureError
@@ -92,20 +92,19 @@ class Interpreter:
 
     def _kernel(self, step: Step, inputs: list[NDArray], types: Sequence[TensorType]) -> list[NDArray]:
         op, attributes = step.node.op, step.attributes(self.sizes)
-        assert op._kernel is not None
         if self._wide and isinstance(attributes.get("dtype"), np.dtype):
             attributes = {**attributes, "dtype": self._dtype(attributes["dtype"])}
-        if op._traits.runs_programs:
+        if spec(op).traits.runs_programs:
             attributes = {**attributes, "run": lambda program, arrays: self._run_inner(program, arrays, {})}
         inputs = [
             array.astype(dtypes.float32) if array.itemsize == 2 and _is_widened(step, array) else array
             for array in inputs
         ]
-        inputs = inputs if op._builtin else list(map(_read_only, inputs))
-        if op._is_plain:
-            returned = op._kernel(self._xp, **dict(zip(op.inputs, inputs, strict=True)), **attributes)
+        inputs = inputs if spec(op).builtin else list(map(_read_only, inputs))
+        if spec(op).is_plain:
+            returned = kernel_of(op)(self._xp, **dict(zip(op.inputs, inputs, strict=True)), **attributes)
             return [self._conform(step, self._xp.asarray(returned), types[0], step.outputs[0])]
-        returned = op._kernel(self._xp, **with_lists(refill(step.node._arguments, inputs)), **attributes)
+        returned = kernel_of(op)(self._xp, **with_lists(refill(step.node.arguments, inputs)), **attributes)
         return list(
             map(self._conform, [step] * len(types), _output_arrays(self._xp, step, returned), types, step.outputs)
         )
@@ -156,7 +155,7 @@ def scan_trips(step: Step, sequences: Sequence[tuple[int, ...]], sizes: Bindings
 
 
 def _is_widened(step: Step, array: NDArray) -> bool:
-    return dtypes.is_narrow(array.dtype) and not step.node.op._traits.runs_programs
+    return dtypes.is_narrow(array.dtype) and not step.node.spec.traits.runs_programs
 
 
 def _read_only(array: NDArray) -> NDArray:

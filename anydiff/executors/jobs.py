@@ -65,9 +65,7 @@ class Stopwatch(Interpreter):
 
     def times(self) -> list[KernelTime]:
         return [
-            KernelTime(
-                step.node.op.name, str(step.outputs[0].type.substitute(self.sizes)), (step.origin._label,), spent
-            )
+            KernelTime(step.node.op.name, str(step.outputs[0].type.substitute(self.sizes)), (step.origin.label,), spent)
             for step, spent in self._seconds.items()
         ]
 
@@ -99,7 +97,7 @@ class Interpreted:
         rows = [("primitive", "result", "for")]
         for step in self._job.program.steps:
             types = ", ".join(str(output.type.substitute(sizes)) for output in step.outputs)
-            rows.append((step.node.op.name, printable(types), printable(step.origin._label)))
+            rows.append((step.node.op.name, printable(types), printable(step.origin.label)))
         return f"{table(rows)}\n\n{len(rows) - 1} NumPy kernels; each buffer is freed after its last use"
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import forms
+from anydiff.ir import core, forms
 from anydiff.ir.attributes import key_of, substitute_sizes
 from anydiff.ir.dims import Symbol
 from anydiff.ir.node import Function, Node, present, refill, symbols_in
+from anydiff.ir.record import spec, undifferentiated
 from anydiff.ir.types import TensorType
-from anydiff.ir.variable import Variable
-from anydiff.support.errors import Error
+from anydiff.ir.variable import Variable, holds_state, stored_array, type_of
+from anydiff.support.errors import Error, details
 from anydiff.support.forking import cached_property
 
 Bindings = dict[Symbol, int]
@@ -47,11 +48,11 @@ class Step:
 
     @property
     def form(self) -> forms.Form | None:
-        return self.node.op._traits.form
+        return self.node.spec.traits.form
 
     @property
     def finds_sizes(self) -> bool:
-        return bool(self.node._new_symbols)
+        return bool(self.node.new_symbols)
 
     def passed_to(self, body: Program) -> Iterator[tuple[Value, Value]]:
         """Each of its inputs, with what stands for it in the body."""
@@ -66,13 +67,13 @@ class Step:
             return [output.type for output in self.outputs]
         if self.bodies:
             return [output.type.substitute(sizes) for output in self.outputs]
-        assert self.node.op._infer is not None
+        assert self.node.spec.infer is not None
         types = [TensorType(value.type.dtype, shape) for value, shape in zip(self.inputs, input_shapes, strict=True)]
-        return present(self.node.op._infer(refill(self.node._arguments, types), self.attributes(sizes)))
+        return present(self.node.spec.infer(refill(self.node.arguments, types), self.attributes(sizes)))
 
     def blame(self, error: Error, sizes: Bindings) -> Error:
         """`error` under the user's node, with the shapes of this run."""
-        return error if error._subject is not None else self.origin._blame(error, sizes)
+        return error if details(error).subject is not None else self.origin.blame(error, sizes)
 
 
 @dataclass(eq=False)
@@ -99,7 +100,7 @@ def flatten(
     function: Function,
     training: bool,
     origin: Node | None = None,
-    body_of: BodyOf = lambda node: node._body,
+    body_of: BodyOf = lambda node: node.body,
     frozen: Container[int] = (),
 ) -> Program:
     """`function` as primitives. Nothing is pruned yet: loops must be merged first, or they would run twice.
@@ -107,10 +108,10 @@ def flatten(
     `body_of` gives what takes each node's place, or None to keep it as a step. `frozen` has the places of a body's
     parameters that stand for frozen states.
     """
-    inputs = tuple(Value(parameter._type) for parameter in function.parameters)
+    inputs = tuple(Value(type_of(parameter)) for parameter in function.parameters)
     flattener = _Flattener(training, body_of)
     for place, (parameter, value) in enumerate(zip(function.parameters, inputs, strict=True)):
-        if place in frozen or (parameter._holds_state and parameter.kind in ("constant", "variable")):
+        if place in frozen or (holds_state(parameter) and parameter.kind in ("constant", "variable")):
             flattener.frozen.add(value)
     outputs = flattener.inline(function, inputs, origin)
     return Program(inputs, tuple(flattener.steps), outputs)
@@ -132,24 +133,24 @@ class _Flattener:
             return values[variable] if variable in values else self._literal(variable)
 
         for node in function.nodes:
-            origin = outer if outer is not None and (outer._body is not None or node._source is None) else node
+            origin = outer if outer is not None and (outer.body is not None or node.source is None) else node
             results = self._results(node, tuple(map(value_of, node.inputs)), origin)
             for variable, result in zip(node.outputs, results, strict=True):
                 values.setdefault(variable, result)
         return tuple(map(value_of, function.results))
 
     def _literal(self, variable: Variable) -> Value:
-        array = np.asarray(self._training) if variable is variable.graph._training else variable._array
+        array = np.asarray(self._training) if variable is core(variable.graph).training else stored_array(variable)
         assert array is not None, f"{variable} is not an input"
         key = key_of(array) if array.size <= 4096 else id(array)
-        return self._literals.setdefault(key, Value(variable._type, array))
+        return self._literals.setdefault(key, Value(type_of(variable), array))
 
     def _results(self, node: Node, inputs: tuple[Value, ...], origin: Node) -> tuple[Value, ...]:
-        ports = tuple(len(slot) if type(slot) is tuple else slot is None for slot in node._arguments.values())
-        what = node._body or (node.op, ports, key_of(tuple(node.attributes.values())), node._new_symbols)
+        ports = tuple(len(slot) if type(slot) is tuple else slot is None for slot in node.arguments.values())
+        what = node.body or (node.op, ports, key_of(tuple(node.attributes.values())), node.new_symbols)
         results = self._done.get((what, inputs))
         if results is None:
-            body = self._body_of(node) if node.outputs else node._body
+            body = self._body_of(node) if node.outputs else node.body
             training = self._training
             self._training = training and not (body and self._keeps_frozen_states(node, inputs))
             results = self.inline(body, inputs, origin) if body else self._step(node, inputs, origin)
@@ -159,21 +160,19 @@ class _Flattener:
 
     def _keeps_frozen_states(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Then it works as in inference, and so do its derivatives: a batch norm uses its stored statistics."""
-        op = node.op
-        while op._forward is not None:
-            op = op._forward
-        return op._traits.updates is not None and not self.frozen.isdisjoint(inputs)
+        op = undifferentiated(node.op)
+        return spec(op).traits.updates is not None and not self.frozen.isdisjoint(inputs)
 
     def _step(self, node: Node, inputs: tuple[Value, ...], origin: Node) -> tuple[Value, ...]:
-        symbols = symbols_in(tuple(node.attributes.values())).union(*(v._type.symbols for v in node.inputs))
-        step = Step(node, origin, inputs, tuple(Value(output._type) for output in node.outputs), symbols)
+        symbols = symbols_in(tuple(node.attributes.values())).union(*(type_of(v).symbols for v in node.inputs))
+        step = Step(node, origin, inputs, tuple(Value(type_of(output)) for output in node.outputs), symbols)
         if isinstance(step.form, forms.Convert) and inputs[0] in self.frozen:
             self.frozen.update(step.outputs)
         if isinstance(step.form, forms.Control):
             frozen = {place for place, value in enumerate(inputs[step.form.kind == "branch" :]) if value in self.frozen}
-            step.bodies = tuple(flatten(body, self._training, origin, self._body_of, frozen) for body in node._regions)
-            step.constants = len(node._arguments.get("constants", ()))
-            step.carries = len(node._arguments.get("init", ()))
+            step.bodies = tuple(flatten(body, self._training, origin, self._body_of, frozen) for body in node.regions)
+            step.constants = len(node.arguments.get("constants", ()))
+            step.carries = len(node.arguments.get("init", ()))
             if step.form.kind == "scan":  # from here on, the history is just more stacked values
                 (body,) = step.bodies
                 body.outputs += body.inputs[step.constants : step.constants + step.carries]

@@ -28,7 +28,7 @@ def _pruned(program: Program, outputs: Iterable[int]) -> tuple[Program, set[int]
     sizes: set[Symbol] = set()
     kept = []
     for step in reversed(program.steps):
-        if needed.isdisjoint(step.outputs) and sizes.isdisjoint(step.node._new_symbols):
+        if needed.isdisjoint(step.outputs) and sizes.isdisjoint(step.node.new_symbols):
             continue
         if isinstance(step.form, forms.Control):
             step = _pruned_branch(step, needed) if step.form.kind == "branch" else _pruned_loop(step, needed)
@@ -88,7 +88,7 @@ def split_at_input(program: Program, moving: Value) -> tuple[Program, Program]:
         else:
             rest.append(step)
             values.update(step.outputs)
-            sizes.update(step.node._new_symbols)
+            sizes.update(step.node.new_symbols)
     read = dict.fromkeys([*(value for step in rest for value in step.inputs), *program.outputs])
     handed = tuple(value for value in read if value not in values and value.constant is None)
     return Program(program.inputs, tuple(fixed), handed), Program((moving, *handed), tuple(rest), program.outputs)

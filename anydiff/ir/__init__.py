@@ -5,6 +5,7 @@ This module gathers the names that files of ops are written with.
 
 from anydiff.ir import dims, forms, shapes
 from anydiff.ir.builder import Builder
+from anydiff.ir.building import core
 from anydiff.ir.declare import function, kernel_op, op
 from anydiff.ir.derivatives import derivative, derived_from_body, no_derivative
 from anydiff.ir.dims import Dim, Shape, Size
@@ -35,6 +36,7 @@ __all__ = [
     "ShapeLike",
     "Size",
     "Variable",
+    "core",
     "derivative",
     "derived_from_body",
     "dims",

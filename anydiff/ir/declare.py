@@ -12,8 +12,8 @@ from typing import Any
 from anydiff.ir import namespaces, registry
 from anydiff.ir.dtypes import DTypeLike, as_dtype, is_dtype_name
 from anydiff.ir.inference import infer_from_shapes
-from anydiff.ir.record import ANY, Op, Port, Traits
-from anydiff.support.errors import DTypeError, Error, SignatureError
+from anydiff.ir.record import ANY, Op, Port, Spec, Traits
+from anydiff.support.errors import DTypeError, Error, SignatureError, located
 from anydiff.support.source import user_line
 
 _PORT = re.compile(r"\w+[?*]?")
@@ -41,7 +41,7 @@ def op(
 
     def declare(body: Callable[..., Any]) -> Op:
         new = make_op(body, inputs, outputs, dtypes, no_gradient, elementwise=elementwise, **traits)
-        new._body = body
+        new._spec.body = body
         return _publish(new, body, namespace)
 
     return declare
@@ -66,11 +66,11 @@ def kernel_op(
 
     def declare(kernel: Callable[..., Any]) -> Op:
         new = make_op(kernel, inputs, outputs, dtypes, no_gradient, elementwise=elementwise, **traits)
-        new._kernel = kernel
+        new._spec.kernel = kernel
         try:
-            new._infer = infer_from_shapes(new, shapes)
+            new._spec.infer = infer_from_shapes(new, shapes)
         except Error as error:
-            raise error._locate(new.name, source=user_line()) from None
+            raise located(error, new.name, source=user_line()) from None
         return _publish(new, kernel, namespace)
 
     return declare
@@ -121,17 +121,19 @@ def make_op(
             _ports(outputs, families),
             MappingProxyType(families),
             (no_gradient,) if isinstance(no_gradient, str) else tuple(no_gradient or ()),
-            _call_signature(definition, inputs),
-            _builtin=definition.__module__.startswith(_OURS),
-            _doc=inspect.cleandoc(definition.__doc__ or ""),
-            _traits=Traits(**traits),
+            Spec(
+                _call_signature(definition, inputs),
+                builtin=definition.__module__.startswith(_OURS),
+                doc=inspect.cleandoc(definition.__doc__ or ""),
+                traits=Traits(**traits),
+            ),
         )
         for unknown in set(new.no_gradient) - set(inputs):
             raise SignatureError(f"no_gradient names {unknown!r}, which is not an input")
         for shared in set(inputs) & set(outputs) if not name.endswith("_bp") else ():
             raise SignatureError(f"{shared!r} is both an input and an output")
     except Error as error:
-        raise error._locate(name, source=user_line()) from None
+        raise located(error, name, source=user_line()) from None
     return new
 
 

@@ -8,12 +8,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from anydiff.ir import registry
+from anydiff.ir.cloning import inline
 from anydiff.ir.declare import make_op
 from anydiff.ir.dtypes import DTypeLike, is_float, list_dtypes
 from anydiff.ir.node import Position, map_slots, positions
-from anydiff.ir.record import Op, Pick, Port
-from anydiff.ir.replay import inline
-from anydiff.support.errors import SignatureError
+from anydiff.ir.record import Op, Pick, Port, Spec, allowed_dtypes, differentiable_inputs
+from anydiff.support.errors import SignatureError, located
 from anydiff.support.source import user_line, warn
 
 if TYPE_CHECKING:
@@ -43,19 +43,19 @@ def derivative(
 
     def declare(body: Callable[..., Any]) -> Op:
         new = make_op(body, inputs, outputs, dtypes, (), target.dtypes)
-        new._body = body
-        if WANTED in new._signature.parameters:
-            others = [p for p in new._signature.parameters.values() if p.name != WANTED]
-            new._signature, new._takes_wanted = inspect.Signature(others), True
+        new._spec.body = body
+        if WANTED in new._spec.signature.parameters:
+            others = [p for p in new._spec.signature.parameters.values() if p.name != WANTED]
+            new._spec.signature, new._spec.takes_wanted = inspect.Signature(others), True
         try:
-            _link(new, target, skipped)
+            link(new, target, skipped)
         except SignatureError as error:
-            raise error._locate(new.name, [f"forward op: {target!r}"], user_line()) from None
+            raise located(error, new.name, [f"forward op: {target!r}"], user_line()) from None
         if new.name == f"{target.name}_bp":
-            if target._builtin and not new._builtin:
+            if target._spec.builtin and not new._spec.builtin:
                 warn(f"{new.name} does not replace the built-in default; choose it with sd.set_derivative")
             else:
-                target._default_derivative = new
+                target._spec.default_derivative = new
                 registry.derivative_revision += 1
         registry.register(new)
         return new
@@ -66,28 +66,28 @@ def derivative(
 def no_derivative(*ops: Op) -> None:
     """Give each op, which has nothing to differentiate, a `_bp` with no outputs."""
     for forward in ops:
-        if forward._differentiable:
-            raise SignatureError(f"{forward.name} must list {forward._differentiable} in no_gradient")
+        if differentiable_inputs(forward):
+            raise SignatureError(f"{forward.name} must list {differentiable_inputs(forward)} in no_gradient")
         empty = _blank_derivative(forward, {}, {}, [], f"{forward.name} has nothing to differentiate.")
-        empty._body = lambda sd: ()
-        forward._default_derivative = empty
+        empty._spec.body = lambda sd: ()
+        forward._spec.default_derivative = empty
         registry.register(empty)
 
 
 def derived_from_body(*ops: Op) -> None:
     """Give each op the `_bp` that differentiates its body."""
     for forward in ops:
-        if forward._body is None or not forward._differentiable:
+        if forward._spec.body is None or not differentiable_inputs(forward):
             raise SignatureError(f"{forward.name} needs a body and a float input for a derivative to be derived")
-        forward._default_derivative = derive(forward)
+        forward._spec.default_derivative = derive(forward)
 
 
-def _link(new: Op, forward: Op, skipped: tuple[str, ...]) -> None:
+def link(new: Op, forward: Op, skipped: tuple[str, ...]) -> None:
     offered = {f"d{name}": Pick("gradient", name) for name in forward.outputs}
     offered |= {name: Pick("output", name) for name in forward.outputs}
     offered |= {name: Pick("input", name) for name in forward.inputs}
     # Our own rules may take, as "bool?", where an output is used. It is absent if that is everywhere.
-    usages = {f"used_{name}": Pick("usage", name) for name in forward.outputs if new._builtin}
+    usages = {f"used_{name}": Pick("usage", name) for name in forward.outputs if new._spec.builtin}
     for name, port in new.inputs.items():
         if name in usages:
             continue
@@ -100,8 +100,8 @@ def _link(new: Op, forward: Op, skipped: tuple[str, ...]) -> None:
             raise SignatureError(f'{name} may be absent, so it must be declared "{port}?"')
     for unknown in set(skipped) - set(forward.inputs):
         raise SignatureError(f"no_gradient names {unknown!r}, which is not an input of {forward.name}")
-    expected = {f"d{name}": name for name in forward._differentiable if name not in skipped}
-    if forward._builtin:  # a rule may give a slope to an op that has none, as straight-through rounding does
+    expected = {f"d{name}": name for name in differentiable_inputs(forward) if name not in skipped}
+    if forward._spec.builtin:  # a rule may give a slope to an op that has none, as straight-through rounding does
         expected |= {f"d{name}": name for name in forward.no_gradient if f"d{name}" in new.outputs}
     if set(new.outputs) != set(expected):
         raise SignatureError(
@@ -115,18 +115,18 @@ def _link(new: Op, forward: Op, skipped: tuple[str, ...]) -> None:
         raise SignatureError(f"it must take the gradient of an output ({names})")
     for unknown in set(new.attributes) - set(forward.attributes):
         raise SignatureError(f"it takes {unknown}, which is neither a declared input nor an attribute")
-    new._forward = forward
-    new._picks = {name: usages.get(name) or offered[name] for name in new.inputs}
-    new._gradient_of = {name: expected[name] for name in new.outputs}
+    new._spec.forward = forward
+    new._spec.picks = {name: usages.get(name) or offered[name] for name in new.inputs}
+    new._spec.gradient_of = {name: expected[name] for name in new.outputs}
 
 
 def _check_port(new: Op, name: str, port: Port, forward: Op, theirs: Port, *, is_gradient: bool) -> None:
     if port.variadic != theirs.variadic:
         raise SignatureError(f'{name} is declared "{port}", but the forward op has "{theirs}" there')
-    possible = [dtype for dtype in forward._allowed(theirs) if is_float(dtype) or not is_gradient]
+    possible = [dtype for dtype in allowed_dtypes(forward, theirs) if is_float(dtype) or not is_gradient]
     if not possible:
         raise SignatureError(f"there is no {name}: only floats have gradients")
-    if not set(possible) & set(new._allowed(port)):
+    if not set(possible) & set(allowed_dtypes(new, port)):
         raise SignatureError(f'{name} is declared "{port}", but will be one of: {list_dtypes(possible)}')
 
 
@@ -141,10 +141,7 @@ def _blank_derivative(
         MappingProxyType(outputs),
         forward.dtypes,
         (),
-        signature,
-        forward._builtin,
-        doc,
-        _forward=forward,
+        Spec(signature, forward._spec.builtin, doc, forward=forward),
     )
 
 
@@ -162,13 +159,13 @@ def derive(forward: Op, *, register: bool = True) -> Op:
     def optional(port: Port) -> Port:
         return port if port.variadic else Port(f"{port.base}?")
 
-    float_outputs = [n for n, port in forward.outputs.items() if any(map(is_float, forward._allowed(port)))]
-    gradient_of = {gradient_name(name): name for name in forward._differentiable}
+    float_outputs = [n for n, port in forward.outputs.items() if any(map(is_float, allowed_dtypes(forward, port)))]
+    gradient_of = {gradient_name(name): name for name in differentiable_inputs(forward)}
     seeds = {gradient_name(name): name for name in float_outputs}
     attributes = forward.attributes
 
     def body(sd: Builder, **values: Any) -> Any:
-        request = sd._frame.request
+        request = sd._core.frame.request
         arguments = {name: _as_slot(values[name]) for name in forward.inputs}
         settings = {name: values[name] for name in attributes}
         results = inline(sd, forward, arguments, settings, request.of_forward if request else None)
@@ -176,7 +173,7 @@ def derive(forward: Op, *, register: bool = True) -> Op:
         pairs = [(result, given[at]) for at, result in positions(results) if at in given]
         asked = {at: x for at, x in positions(arguments) if request is None or at in request.wanted}
         asked = {at: x for at, x in asked.items() if is_float(x.dtype)}
-        found: dict[Position, Any] = dict(zip(asked, sd._backpropagate(pairs, list(asked.values())), strict=True))
+        found: dict[Position, Any] = dict(zip(asked, sd._core.backpropagate(pairs, list(asked.values())), strict=True))
         gradients = map_slots(arguments, lambda at, _: found.get(at))
         ordered = tuple(gradients[name] for name in gradient_of.values())
         return ordered[0] if len(ordered) == 1 else ordered
@@ -188,9 +185,9 @@ def derive(forward: Op, *, register: bool = True) -> Op:
         attributes,
         f"The derivative of the body of {forward.name}.",
     )
-    new._body, new._derived, new._gradient_of = body, True, gradient_of
-    new._picks = {name: Pick("input", name) for name in forward.inputs}
-    new._picks |= {name: Pick("gradient", port) for name, port in seeds.items()}
+    new._spec.body, new._spec.derived, new._spec.gradient_of = body, True, gradient_of
+    new._spec.picks = {name: Pick("input", name) for name in forward.inputs}
+    new._spec.picks |= {name: Pick("gradient", port) for name, port in seeds.items()}
     if register and registry.is_registered(forward):
         registry.register(new)
     return new

@@ -18,25 +18,25 @@ from anydiff.support.errors import ShapeError
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
 Sizes: TypeAlias = "Mapping[Symbol, Size]"
-_Monomial: TypeAlias = "tuple[Symbol | _Call, ...]"
+_Monomial: TypeAlias = "tuple[Symbol | SizeCall, ...]"
 
 _serials = itertools.count()
 
 
-class _Keyed:
+class Keyed:
     """Compared, hashed and ordered by a canonical text."""
 
     key: str
     symbols: frozenset[Symbol]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self.key == other.key
+        return isinstance(other, Keyed) and self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)
 
 
-class Symbol(_Keyed):
+class Symbol(Keyed):
     """One run-time size. Named symbols are equal by name; each unnamed one equals only itself."""
 
     def __init__(self, name: str | None = None, *, from_data: bool = False) -> None:
@@ -49,13 +49,13 @@ class Symbol(_Keyed):
         return sizes[self] if self in sizes else self.dim()
 
     def dim(self) -> Size:
-        return _polynomial({(self,): 1})
+        return polynomial({(self,): 1})
 
     def __str__(self) -> str:
         return "?" if self.name is None else self.name
 
 
-class _Call(_Keyed):
+class SizeCall(Keyed):
     """A function of sizes that has no polynomial form."""
 
     def __init__(self, function: Callable[..., Size], *arguments: Size | None) -> None:
@@ -80,7 +80,7 @@ def _real_operator(function: Callable[[Any, Any], Any], *, reflected: bool = Fal
     return method
 
 
-class Symbolic(_Keyed):
+class Symbolic(Keyed):
     """A number that depends on run-time sizes. Ops take one wherever they take a scalar."""
 
     __array_ufunc__ = None  # so that NumPy scalars leave the arithmetic to us
@@ -170,7 +170,7 @@ class Dim(Symbolic):
         terms = dict(self._terms)
         for factors, coefficient in _terms_of(other).items():
             terms[factors] = terms.get(factors, 0) + coefficient
-        return _polynomial(terms)
+        return polynomial(terms)
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, Integral | Dim):
@@ -179,7 +179,7 @@ class Dim(Symbolic):
         for (left, a), (right, b) in itertools.product(self._terms.items(), _terms_of(other).items()):
             factors = tuple(sorted(left + right, key=lambda factor: factor.key))
             terms[factors] = terms.get(factors, 0) + a * b
-        return _polynomial(terms)
+        return polynomial(terms)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -228,23 +228,23 @@ def _as_size(size: Integral | Dim) -> Size:
 
 
 def _key_of(value: object) -> str:
-    return value.key if isinstance(value, _Keyed) else repr(value)
+    return value.key if isinstance(value, Keyed) else repr(value)
 
 
 def _symbols_of(values: Iterable[object]) -> frozenset[Symbol]:
-    return frozenset().union(*(value.symbols for value in values if isinstance(value, _Keyed)))
+    return frozenset().union(*(value.symbols for value in values if isinstance(value, Keyed)))
 
 
 def _terms_of(size: Any) -> Mapping[_Monomial, int]:
     return size._terms if isinstance(size, Dim) else {(): int(size)}
 
 
-def _lone_factor(size: Size) -> Symbol | _Call | None:
+def _lone_factor(size: Size) -> Symbol | SizeCall | None:
     (factors, coefficient), *others = _terms_of(size).items()
     return factors[0] if not others and coefficient == 1 and len(factors) == 1 else None
 
 
-def _polynomial(terms: Mapping[_Monomial, int]) -> Size:
+def polynomial(terms: Mapping[_Monomial, int]) -> Size:
     terms = {factors: coefficient for factors, coefficient in terms.items() if coefficient}
     if not any(terms):
         return terms.get((), 0)
@@ -254,14 +254,14 @@ def _polynomial(terms: Mapping[_Monomial, int]) -> Size:
 
 
 def _opaque(function: Callable[..., Size], *arguments: Size | None) -> Size:
-    return _polynomial({(_Call(function, *arguments),): 1})
+    return polynomial({(SizeCall(function, *arguments),): 1})
 
 
-def _never_negative(size: Size) -> bool:
-    def safe(factor: Symbol | _Call) -> bool:
+def never_negative(size: Size) -> bool:
+    def safe(factor: Symbol | SizeCall) -> bool:
         if isinstance(factor, Symbol) or factor.function in (broadcast, slice_length):
             return True
-        known = [_never_negative(argument) for argument in factor.arguments if argument is not None]
+        known = [never_negative(argument) for argument in factor.arguments if argument is not None]
         return any(known) if factor.function is maximum else all(known)
 
     return all(c >= 0 and all(map(safe, factors)) for factors, c in _terms_of(size).items())
@@ -287,7 +287,7 @@ def floordiv(size: Size, divisor: Size) -> Size:
             for factor in factors:
                 remaining.remove(factor)
             exact[tuple(remaining)] = coefficient // scale
-    quotient = _polynomial(exact)
+    quotient = polynomial(exact)
     rest = size - quotient * divisor
     if rest == 0:
         return quotient
@@ -305,15 +305,15 @@ def scaled(size: Size, numerator: int, denominator: int) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
-    if _never_negative(a - b):
+    if never_negative(a - b):
         return a
-    return b if _never_negative(b - a) else _opaque(maximum, *sorted((a, b), key=_key_of))
+    return b if never_negative(b - a) else _opaque(maximum, *sorted((a, b), key=_key_of))
 
 
 def minimum(a: Size, b: Size) -> Size:
-    if _never_negative(a - b):
+    if never_negative(a - b):
         return b
-    return a if _never_negative(b - a) else _opaque(minimum, *sorted((a, b), key=_key_of))
+    return a if never_negative(b - a) else _opaque(minimum, *sorted((a, b), key=_key_of))
 
 
 def broadcast(*sizes: Size) -> Size:
@@ -321,7 +321,7 @@ def broadcast(*sizes: Size) -> Size:
     distinct: set[Size] = set()
     for size in sizes:
         factor = _lone_factor(size) if isinstance(size, Dim) else None
-        nested = isinstance(factor, _Call) and factor.function is broadcast
+        nested = isinstance(factor, SizeCall) and factor.function is broadcast
         distinct.update(factor.arguments if nested else [size])  # type: ignore[union-attr, arg-type]
     distinct.discard(1)
     distinct -= {size for size in distinct if any(other in distinct for other in _capped(size))}
@@ -336,7 +336,7 @@ def broadcast(*sizes: Size) -> Size:
 def _capped(size: Size) -> list[Size | None]:
     """[n] if `size` is `minimum(n, limit)`. With a limit above 1, a broadcast of the two is n, or else fails."""
     factor = _lone_factor(size) if isinstance(size, Dim) else None
-    parts = factor.arguments if isinstance(factor, _Call) and factor.function is minimum else ()
+    parts = factor.arguments if isinstance(factor, SizeCall) and factor.function is minimum else ()
     is_capped = any(isinstance(part, int) and part > 1 for part in parts)
     return [part for part in parts if is_capped and isinstance(part, Dim)]
 
@@ -349,9 +349,14 @@ def slice_length(size: Size, start: Size | None, stop: Size | None, step: Size) 
     if start is None and stop is None and isinstance(step, int):
         return floordiv(size + abs(step) - 1, abs(step))
     first = 0 if start is None else start
-    if step == 1 and _never_negative(first):
+    if step == 1 and never_negative(first):
         if stop is None or (isinstance(stop, int) and stop < 0):
             return maximum(size + (stop or 0) - first, 0)
-        if _never_negative(stop):
+        if never_negative(stop):
             return maximum(minimum(stop, size) - first, 0)
     return _opaque(slice_length, size, start, stop, step)
+
+
+def terms_of(size: Dim) -> Any:
+    """The polynomial: each product of factors, with its coefficient."""
+    return size._terms

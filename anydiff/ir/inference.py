@@ -8,7 +8,7 @@ from typing import Any
 
 from anydiff.ir.dtypes import DType, as_dtype, is_dtype_name, list_dtypes
 from anydiff.ir.node import Slots, positions
-from anydiff.ir.record import ANY, Op
+from anydiff.ir.record import ANY, Op, allowed_dtypes
 from anydiff.ir.shapes import as_size
 from anydiff.ir.types import TensorType
 from anydiff.support.errors import DTypeError, SignatureError
@@ -19,8 +19,8 @@ def bind_dtypes(op: Op, arguments: Slots) -> dict[str, DType]:
     bound: dict[str, DType] = {}
     for (name, _), value in positions(arguments):
         port = op.inputs[name]
-        if value.dtype not in op._allowed(port):
-            accepted = list_dtypes(op._allowed(port))
+        if value.dtype not in allowed_dtypes(op, port):
+            accepted = list_dtypes(allowed_dtypes(op, port))
             raise DTypeError(f"{name} is {value.dtype.name}, but must be one of: {accepted}")
         if port.base != ANY and bound.setdefault(port.base, value.dtype) != value.dtype:
             raise DTypeError(f"{name} is {value.dtype.name}, but must be {bound[port.base].name} here")
@@ -63,8 +63,8 @@ def infer_from_shapes(op: Op, rule: Callable[..., Sequence[Any]]) -> Callable[[S
             dtype = bound.get(port.base)
             if dtype is None:
                 dtype = as_dtype(port.base if is_dtype_name(port.base) else attributes["dtype"])
-                if dtype not in op._allowed(port):
-                    raise DTypeError(f"dtype is {dtype}, but must be one of: {list_dtypes(op._allowed(port))}")
+                if dtype not in allowed_dtypes(op, port):
+                    raise DTypeError(f"dtype is {dtype}, but must be one of: {list_dtypes(allowed_dtypes(op, port))}")
             if port.variadic:
                 types[name] = tuple(_tensor_type(dtype, shape) for shape in result)
             else:

@@ -39,7 +39,7 @@ def _nearest_op(name: str) -> str:
         method: f"sd.{method}" if namespace == "sd" else f"sd.{namespace}.{method}"
         for namespace, methods in reversed(CLASSES.items())
         for method in vars(methods)
-        if not namespace.startswith("_")
+        if namespace != "internal"
     }
     return "".join(f"; did you mean {paths[close]}?" for close in difflib.get_close_matches(name, paths, n=1))
 
@@ -48,22 +48,22 @@ ArrayOps = type("ArrayOps", (Namespace,), {})  # the graph's own methods
 CLASSES: dict[str, type] = {
     "sd": ArrayOps,
     **{
-        name: type(f"{name.strip('_').title()}Ops", (Namespace,), {})
-        for name in ("math", "nn", "cnn", "rnn", "loss", "image", "linalg", "random", "bitwise", "_core")
+        name: type(f"{name.title()}Ops", (Namespace,), {})
+        for name in ("math", "nn", "cnn", "rnn", "loss", "image", "linalg", "random", "bitwise", "internal")
     },
 }
 
 
 def add_op(namespace: str, op: Any, definition: Callable[..., Any]) -> None:
     def method(self: Namespace, /, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
-        return self._graph.apply(op, *args, name=name, **kwargs)
+        return self._graph._core.apply(op, args, kwargs, name)
 
     _install(namespace, definition, method, op)
 
 
 def add_function(namespace: str, build: Callable[..., Any]) -> None:
     def method(self: Namespace, /, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
-        return self._graph._call_function(build, args, kwargs, name)
+        return self._graph._core.call_function(build, args, kwargs, name)
 
     _install(namespace, build, method, None)
 
@@ -77,7 +77,7 @@ def _is_taken_by_graphs(name: str) -> bool:
     classes = ArrayOps.__subclasses__()
     for kind in classes:
         classes += kind.__subclasses__()
-    is_instance_attribute = name.startswith("_") or (name in CLASSES and name != "sd")
+    is_instance_attribute = name.startswith("_") or (name in CLASSES and name not in ("sd", "internal"))
     return is_instance_attribute or any(name in vars(kind) for kind in classes if _is_ours(kind))
 
 
@@ -94,5 +94,5 @@ def _install(namespace: str, definition: Callable[..., Any], method: Any, op: An
     first, *rest = inspect.signature(definition).parameters.values()
     name = inspect.Parameter("name", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="str | None")
     method.__signature__ = inspect.Signature([inspect.Parameter("self", first.kind), *rest, name])
-    method._op = op
+    method.op = op
     setattr(CLASSES[namespace], method_name, method)

@@ -15,7 +15,7 @@ def add_function(namespace: str, build: Callable[..., Any]) -> None: ...
 class Namespace:
     def __init__(self, graph: Any) -> None: ...
 
-class CoreOps(Namespace):
+class InternalOps(Namespace):
     def accumulate(self, total: Operand, term: Operand, *, name: str | None = None) -> Variable:
         """`total + term` in float64. A cast between them would hide a loop's sum of products from the planner."""
     def attention_weights(self, scores: Operand, *, name: str | None = None) -> Variable:
@@ -825,7 +825,6 @@ class ArrayOps(Namespace):
     linalg: LinalgOps
     random: RandomOps
     bitwise: BitwiseOps
-    _core: CoreOps
     def all(self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None) -> Variable:
         """Whether every value over `axis` is true, or not zero."""
     def any(self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None) -> Variable:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from anydiff.ir.dims import Sizes, Symbol, Symbolic
 from anydiff.ir.variable import Variable, serials
-from anydiff.support.errors import Error
+from anydiff.support.errors import Error, located
 from anydiff.support.forking import cached_property
 from anydiff.support.source import Source
 
 if TYPE_CHECKING:
-    from anydiff.ir.record import Op
+    from anydiff.ir.record import Op, Spec
 
 # What each port of an op holds: a value, None if it is absent, or a tuple if the port is a list.
 Slots: TypeAlias = dict[str, Any]
@@ -65,44 +65,48 @@ class Node:
     op: Op
     attributes: dict[str, Any]
     inputs: tuple[Variable, ...]  # the arguments that are present, then the random key if there is one
-    _arguments: Slots
-    _key: Variable | None
-    _request: Request | None
-    _source: Source | None
-    _body: Function | None = None
-    _elementwise: bool = False
-    _results: Slots = field(default_factory=dict)
+    arguments: Slots
+    key: Variable | None
+    request: Request | None
+    source: Source | None
+    body: Function | None = None
+    elementwise: bool = False
+    results: Slots = field(default_factory=dict)
     outputs: tuple[Variable, ...] = ()
-    _new_symbols: tuple[Symbol, ...] = ()  # sizes that this node finds in its data
-    _sized_by: tuple[Variable, ...] = ()  # outputs of the nodes that find the sizes in the attributes
-    _serves: Node | Variable | None = None  # the node that it differentiates, or the weight that it updates
-    _serial: int = field(default_factory=serials.__next__)
+    new_symbols: tuple[Symbol, ...] = ()  # sizes that this node finds in its data
+    sized_by: tuple[Variable, ...] = ()  # outputs of the nodes that find the sizes in the attributes
+    serves: Node | Variable | None = None  # the node that it differentiates, or the weight that it updates
+    serial: int = field(default_factory=serials.__next__)
 
     @property
     def name(self) -> str:
         return self.outputs[0].name if self.outputs else self.op.name
 
     @property
-    def _is_named(self) -> bool:
-        return any(output.graph._names.holds(output) for output in self.outputs[:1])
+    def spec(self) -> Spec:
+        return self.op._spec
 
     @property
-    def _label(self) -> str:
+    def is_named(self) -> bool:
+        return any(output.graph._core.names.holds(output) for output in self.outputs[:1])
+
+    @property
+    def label(self) -> str:
         """Its name or, if it has none that the user could know, what it is for."""
         node: Node | Variable = self
         primes = 0
-        while isinstance(node, Node) and node._serves is not None and not node._is_named:
-            node, primes = node._serves, primes + 1
+        while isinstance(node, Node) and node.serves is not None and not node.is_named:
+            node, primes = node.serves, primes + 1
         if isinstance(node, Variable):
             return f"update of {node.name}"
         return "gradient of " * primes + node.name
 
     @property
-    def _regions(self) -> list[Function]:
+    def regions(self) -> list[Function]:
         return [value for value in self.attributes.values() if isinstance(value, Function)]
 
-    def _blame(self, error: Error, sizes: Sizes | None = None) -> Error:
-        return error._locate(f'{self.op.name} "{self._label}"', describe_slots(self._arguments, sizes), self._source)
+    def blame(self, error: Error, sizes: Sizes | None = None) -> Error:
+        return located(error, f'{self.op.name} "{self.label}"', describe_slots(self.arguments, sizes), self.source)
 
     def __repr__(self) -> str:
         return f'<{self.op.name} "{self.name}">'
@@ -118,7 +122,7 @@ class Function:
 
     @cached_property
     def new_symbols(self) -> tuple[Symbol, ...]:
-        return tuple(symbol for node in self.nodes for symbol in node._new_symbols)
+        return tuple(symbol for node in self.nodes for symbol in node.new_symbols)
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -153,15 +157,15 @@ def upstream(
             continue
         found[node] = None
         pending += node.inputs
-        pending += node._sized_by
-    return sorted(found, key=lambda node: node._serial)
+        pending += node.sized_by
+    return sorted(found, key=lambda node: node.serial)
 
 
 def free_variables(results: Iterable[Variable], nodes: Iterable[Node]) -> list[Variable]:
     """What `nodes` and `results` read but do not make, in order of creation."""
     used, made = set(results), set[Variable]()
     for node in nodes:
-        used.update(node.inputs, node._sized_by)
+        used.update(node.inputs, node.sized_by)
         made.update(node.outputs)
     return sorted(used - made, key=lambda variable: variable._serial)
 
@@ -175,3 +179,33 @@ def describe_slots(slots: Mapping[str, Any], sizes: Sizes | None = None) -> list
             if isinstance(value, Variable):
                 lines.append(f"{port}{f'[{place}]' if many else ''}: {value._describe(sizes)}")
     return lines
+
+
+@dataclass(frozen=True, repr=False)
+class OpUse:
+    """A node, as `sd.ops()` shows it."""
+
+    _node: Node
+
+    @property
+    def op(self) -> Op:
+        return self._node.op
+
+    @property
+    def name(self) -> str:
+        return self._node.name
+
+    @property
+    def inputs(self) -> tuple[Variable, ...]:
+        return self._node.inputs
+
+    @property
+    def outputs(self) -> tuple[Variable, ...]:
+        return self._node.outputs
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self._node.attributes
+
+    def __repr__(self) -> str:
+        return repr(self._node)

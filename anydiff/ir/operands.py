@@ -13,14 +13,14 @@ from anydiff.ir import dtypes, weak
 from anydiff.ir.dims import Dim, Symbolic
 from anydiff.ir.dtypes import DType, as_dtype, common_dtype, is_float, kind_of
 from anydiff.ir.node import Position, Slots, map_slots, positions
-from anydiff.ir.record import ANY, Op
+from anydiff.ir.record import ANY, Op, allowed_dtypes
 from anydiff.ir.variable import Variable
 from anydiff.support.errors import ArgumentError, DTypeError, ShapeError
 
 if TYPE_CHECKING:
     from anydiff.ir.builder import Builder
 
-_MOST_RANK = 64  # NumPy's
+_MAX_RANK = 64  # NumPy's
 
 
 def host_array(value: Any) -> np.ndarray[Any, Any]:
@@ -48,7 +48,7 @@ def host_array(value: Any) -> np.ndarray[Any, Any]:
 def _has_masked_elements(value: Any) -> bool:
     """Also inside lists, whose masks NumPy would drop without a word."""
     level = [value]
-    for _ in range(_MOST_RANK + 1):
+    for _ in range(_MAX_RANK + 1):
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(map(np.ma.is_masked, level)):
             return True
@@ -124,7 +124,7 @@ class _Pending:
 
     def __init__(self, sd: Builder, value: Any) -> None:
         if isinstance(value, Variable | str):
-            value = sd._resolve(value)
+            value = sd._core.resolve(value)
         elif isinstance(value, list | tuple) and _holds_graph_values(value):
             value = sd.stack(list(value))
         self.is_variable = isinstance(value, Variable)
@@ -149,14 +149,14 @@ class _Pending:
         if (
             is_default
             and dtype == dtypes.float32
-            and sd._frame.keeps_precision
+            and sd._core.frame.keeps_precision
             and not (self.is_variable and is_float(self.dtype))
         ):
             if not isinstance(self.value, np.ndarray):
                 return weak.marked(self.settle(sd, dtype))
             with np.errstate(over="ignore"):
-                own = sd._literal(self.value.astype(dtype), is_shared=False)
-            return weak.marked(own, sd._literal(self.value.astype(dtypes.float64)))
+                own = sd._core.literal(self.value.astype(dtype), is_shared=False)
+            return weak.marked(own, sd._core.literal(self.value.astype(dtypes.float64)))
         if isinstance(self.value, Variable):
             if self.dtype == dtype:
                 return self.value
@@ -164,11 +164,11 @@ class _Pending:
             converted._holds_state = self.value._holds_state
             return converted
         if isinstance(self.value, Symbolic):
-            return sd._core.size_value(self.value, dtype)
+            return sd._core.ops.size_value(self.value, dtype)
         if is_float(dtype):
             with np.errstate(over="ignore"):
-                return sd._literal(self.value.astype(dtype))
-        return sd._literal(exact_cast(self.value, dtype))
+                return sd._core.literal(self.value.astype(dtype))
+        return sd._core.literal(exact_cast(self.value, dtype))
 
 
 def _shared_dtype(group: list[_Pending], allowed: tuple[DType, ...], *, elementwise: bool) -> DType:
@@ -218,7 +218,7 @@ def gather_slots(op: Op, values: dict[str, Any]) -> Slots:
             value = list(value)
         if value is None and not port.optional:
             raise ArgumentError(f"the input {name} is required, but is None")
-        if port.variadic and op._forward is None and any(item is None for item in value):
+        if port.variadic and op._spec.forward is None and any(item is None for item in value):
             raise ArgumentError(f"{name} must be a list of variables, but holds None")
         slots[name] = value
     return slots
@@ -237,8 +237,8 @@ def coerce(sd: Builder, op: Op, slots: Slots, asked: Any = None) -> Slots:
     settled: dict[Position, Variable] = {}
     for group in groups.values():
         port = op.inputs[next(iter(group))[0]]
-        allowed = op._allowed(port)
-        dtype = _shared_dtype(list(group.values()), allowed, elementwise=op._traits.elementwise)
+        allowed = allowed_dtypes(op, port)
+        dtype = _shared_dtype(list(group.values()), allowed, elementwise=op._spec.traits.elementwise)
         is_default = not any(item.is_typed_float for item in group.values())
         if (
             all(item.is_weak for item in group.values())
@@ -249,8 +249,8 @@ def coerce(sd: Builder, op: Op, slots: Slots, asked: Any = None) -> Slots:
             dtype = dtypes.widened(as_dtype(asked))
         elif len(allowed) == 1 and _converts_quietly(dtype, allowed[0], group.values()):
             dtype = allowed[0]
-        elif op._traits.promote is not None:
-            dtype = op._traits.promote(dtype)
+        elif op._spec.traits.promote is not None:
+            dtype = op._spec.traits.promote(dtype)
         for at, item in group.items():
             settled[at] = item.settle(sd, dtype if dtype in allowed else item.dtype, is_default=is_default)
     return map_slots(slots, lambda at, _: settled[at])

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from anydiff.ir.node import Node, present
 from anydiff.ir.variable import Variable
 
-_MOST_PADDING = 40  # one long name must not widen every row
+_MAX_PADDING = 40  # one long name must not widen every row
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [min(max(map(len, column)), _MOST_PADDING) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _MAX_PADDING) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
@@ -27,8 +27,8 @@ def _label(variable: Variable) -> str:
 
 
 def show_call(node: Node) -> str:
-    defaults = node.op._signature.parameters
-    parts = [_label(variable) for variable in present(node._arguments)]
+    defaults = node.spec.signature.parameters
+    parts = [_label(variable) for variable in present(node.arguments)]
     for name, value in node.attributes.items():
         if repr(value) != repr(defaults[name].default):
             parts.append(f"{name}={getattr(value, 'name', None) or repr(value):.60}")

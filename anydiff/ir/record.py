@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from anydiff.ir.dtypes import ALL_DTYPES, DType, as_dtype, is_dtype_name, is_float
@@ -62,6 +62,29 @@ class Traits:
 
 
 @dataclass(eq=False, repr=False)
+class Spec:
+    """How an op is computed, and how it is tied to its derivative."""
+
+    signature: inspect.Signature  # of the inputs and attributes
+    builtin: bool
+    doc: str = ""
+    body: Callable[..., Any] | None = None
+    kernel: Callable[..., Any] | None = None
+    infer: Callable[..., Any] | None = None  # (op, slots of types, attributes) -> slots of types
+    traits: Traits = field(default_factory=Traits)
+    is_plain: bool = False  # whether it has one output, and no port that is optional or a list
+    default_derivative: Op | None = None
+    onnx_rule: Callable[..., Any] | None = None  # a user's
+    original: Op | None = None  # for an op that was loaded from a file: the user's op of that name, if there is one
+    # The rest describes a derivative op.
+    forward: Op | None = None
+    picks: Mapping[str, Pick] = field(default_factory=dict)
+    gradient_of: Mapping[str, str] = field(default_factory=dict)  # each output's forward input
+    derived: bool = False
+    takes_wanted: bool = False
+
+
+@dataclass(eq=False, repr=False)
 class Op:
     """A registered op. Call it on variables to add a node to their graph."""
 
@@ -70,58 +93,34 @@ class Op:
     outputs: Mapping[str, Port]
     dtypes: Mapping[str, tuple[DType, ...]]
     no_gradient: tuple[str, ...]
-    _signature: inspect.Signature  # of the inputs and attributes
-    _builtin: bool
-    _doc: str = ""
-    _body: Callable[..., Any] | None = None
-    _kernel: Callable[..., Any] | None = None
-    _infer: Callable[..., Any] | None = None  # (op, slots of types, attributes) -> slots of types
-    _traits: Traits = field(default_factory=Traits)
-    _default_derivative: Op | None = None
-    _onnx_rule: Callable[..., Any] | None = None  # a user's
-    _original: Op | None = None  # for an op that was loaded from a file: the user's op of that name, if there is one
-    # The rest describes a derivative op.
-    _forward: Op | None = None
-    _picks: Mapping[str, Pick] = field(default_factory=dict)
-    _gradient_of: Mapping[str, str] = field(default_factory=dict)  # each output's forward input
-    _derived: bool = False
-    _takes_wanted: bool = False
+    _spec: Spec
 
     def __post_init__(self) -> None:
-        self.__doc__ = self._doc
+        self.__doc__ = self._spec.doc
+        ports = (*self.inputs.values(), *self.outputs.values())
+        self._spec.is_plain = len(self.outputs) == 1 and not any(port.optional or port.variadic for port in ports)
 
     @property
     def derivative(self) -> Op | None:
         """The default `_bp` op. An op with a body and no rule gets one derived from the body."""
-        if self._default_derivative is None and self._body is not None:
+        if self._spec.default_derivative is None and self._spec.body is not None:
             from anydiff.ir.derivatives import derive  # it builds ops, so it imports this module
 
-            self._default_derivative = derive(self)
-        return self._default_derivative
+            self._spec.default_derivative = derive(self)
+        return self._spec.default_derivative
 
     @cached_property
     def attributes(self) -> tuple[str, ...]:
         """The names of the arguments that are not inputs."""
-        return tuple(name for name in self._signature.parameters if name not in self.inputs)
+        return tuple(name for name in self._spec.signature.parameters if name not in self.inputs)
 
     @cached_property
     def _differentiable(self) -> tuple[str, ...]:
         return tuple(
             name
             for name, port in self.inputs.items()
-            if name not in self.no_gradient and any(map(is_float, self._allowed(port)))
+            if name not in self.no_gradient and any(map(is_float, allowed_dtypes(self, port)))
         )
-
-    @cached_property
-    def _is_plain(self) -> bool:
-        """Whether it has one output, and no port that is optional or a list."""
-        ports = (*self.inputs.values(), *self.outputs.values())
-        return len(self.outputs) == 1 and not any(port.optional or port.variadic for port in ports)
-
-    def _allowed(self, port: Port) -> tuple[DType, ...]:
-        if port.base == ANY:
-            return ALL_DTYPES
-        return (as_dtype(port.base),) if is_dtype_name(port.base) else self.dtypes[port.base]
 
     def __call__(self, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
         for argument in (*args, *kwargs.values()):
@@ -133,6 +132,37 @@ class Op:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{n}: {p}" for n, p in s.items()) for s in (self.inputs, self.outputs))
         return f"<op {self.name}({inputs}) -> ({outputs})>"
+
+
+def spec(op: Op) -> Spec:
+    return op._spec
+
+
+def differentiable_inputs(op: Op) -> tuple[str, ...]:
+    return op._differentiable
+
+
+def allowed_dtypes(op: Op, port: Port) -> tuple[DType, ...]:
+    if port.base == ANY:
+        return ALL_DTYPES
+    return (as_dtype(port.base),) if is_dtype_name(port.base) else op.dtypes[port.base]
+
+
+def undifferentiated(op: Op) -> Op:
+    """The forward op that `op` is a derivative of, at whatever order, or else `op`."""
+    while op._spec.forward is not None:
+        op = op._spec.forward
+    return op
+
+
+def kernel_of(op: Op) -> Callable[..., Any]:
+    assert op._spec.kernel is not None, f"{op.name} has a body"
+    return op._spec.kernel
+
+
+def variant(op: Op, **changes: Any) -> Op:
+    """An op that is not registered, with the same signature and those changes to its `Spec`."""
+    return replace(op, _spec=replace(op._spec, **changes))
 
 
 def with_lists(arguments: Mapping[str, Any]) -> dict[str, Any]:

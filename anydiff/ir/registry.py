@@ -6,6 +6,7 @@ import sys
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from anydiff.ir.record import Op
 from anydiff.support.errors import SignatureError, UnknownNameError
 from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.source import warn
@@ -13,7 +14,6 @@ from anydiff.support.source import warn
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
-    from anydiff.ir.record import Op
 
 ENTRY_POINT_GROUP = "anydiff.ops"
 
@@ -31,9 +31,9 @@ def register(op: Op) -> None:
     program. The built-in op keeps the name, and the user's is listed as `user.<name>`.
     """
     existing = _ops.get(op.name)
-    if existing is None or not existing._builtin:
+    if existing is None or not existing._spec.builtin:
         _ops[op.name] = op
-    elif op._builtin:
+    elif op._spec.builtin:
         raise SignatureError(f"two built-in ops are named {op.name}")
     else:
         _ops[f"user.{op.name}"] = op
@@ -68,8 +68,8 @@ def registered_ops() -> Mapping[str, Op]:
 def find_op(op: Op | str) -> Op:
     if not isinstance(op, str):
         # A namespace method, such as `sd.nn.relu`, stands for its op.
-        found: Op = getattr(op, "_op", op)
-        if not hasattr(found, "_traits"):
+        found = getattr(op, "op", op) if callable(op) else op
+        if not isinstance(found, Op):
             raise SignatureError(f"{op!r} is not an op; decorate it with ad.op, ad.kernel_op or ad.derivative")
         return found
     if op not in _ops:

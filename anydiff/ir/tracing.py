@@ -22,7 +22,7 @@ from anydiff.ir.node import (
     present,
     upstream,
 )
-from anydiff.ir.record import ANY, Op, with_lists
+from anydiff.ir.record import ANY, Op, allowed_dtypes, with_lists
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Variable
 from anydiff.support.errors import GradientError, SignatureError
@@ -60,38 +60,38 @@ def body_key(op: Op, arguments: Slots, attributes: Mapping[str, Any], request: R
 
 
 def has_cached_body(sd: Builder, node: Node) -> bool:
-    if node._body is None:
+    if node.body is None:
         return False
-    cached = sd._bodies.get(body_key(node.op, node._arguments, node.attributes, node._request))
-    return cached is not None and cached.function is node._body
+    cached = sd._core.bodies.get(body_key(node.op, node.arguments, node.attributes, node.request))
+    return cached is not None and cached.function is node.body
 
 
 def cache_body(sd: Builder, node: Node) -> None:
     """For a node that was copied or loaded. A derivative that traced its body anew would run its loops again."""
-    assert node._body is not None
-    types = map_slots(node._results, lambda _, result: result._type)
-    body = Body(node._body, types, node._key is not None, node._elementwise, node.op._forward is not None)
-    sd._bodies[body_key(node.op, node._arguments, node.attributes, node._request)] = body
+    assert node.body is not None
+    types = map_slots(node.results, lambda _, result: result._type)
+    body = Body(node.body, types, node.key is not None, node.elementwise, node.spec.forward is not None)
+    sd._core.bodies[body_key(node.op, node.arguments, node.attributes, node.request)] = body
 
 
 def body_of(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, Any], request: Request | None) -> Body:
     key = body_key(op, arguments, attributes, request)
-    body = sd._bodies.get(key)
+    body = sd._core.bodies.get(key)
     if body is None:
         body = _trace_body(sd, op, arguments, attributes, request)
         if not body.function.new_symbols:  # each use must find its own sizes
-            sd._bodies[key] = body
+            sd._core.bodies[key] = body
     return body
 
 
 def _trace_body(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, Any], request: Request | None) -> Body:
-    assert op._body is not None
+    assert op._spec.body is not None
     bound = bind_dtypes(op, arguments)
     frame = new_frame(sd, request=request)
-    frame.keeps_precision = not op._builtin  # our own formulas choose their dtypes
+    frame.keeps_precision = not op._spec.builtin  # our own formulas choose their dtypes
     parameters = map_slots(arguments, lambda at, v: parameter(sd, frame, at[0], v._type, holds_state=v._holds_state))
     # Our own formulas run in float32 when given a narrower float, and round once at the end.
-    narrow = {base for base, dtype in bound.items() if is_narrow(dtype) and op._builtin and not op._derived}
+    narrow = {base for base, dtype in bound.items() if is_narrow(dtype) and op._spec.builtin and not op._spec.derived}
 
     def widen(at: Position, value: Variable) -> Variable:
         return sd.cast(value, dtypes.float32) if op.inputs[at[0]].base in narrow else value
@@ -101,18 +101,18 @@ def _trace_body(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, 
         keeps_dtype = isinstance(value, Variable) and base not in narrow
         return sd.as_variable(value, None if keeps_dtype else bound.get(base))
 
-    with sd._setting("_frame", frame), sd._setting("_source", None), sd._setting("_serving", None):
-        wanted = {"wanted": request.wanted if request else None} if op._takes_wanted else {}
-        returned = op._body(sd, **with_lists(map_slots(parameters, widen)), **attributes, **wanted)
-        slots = _gradient_slots(op, returned, arguments, request) if op._forward else _output_slots(op, returned)
+    with sd._core.setting(frame=frame, source=None, serving=None):
+        wanted = {"wanted": request.wanted if request else None} if op._spec.takes_wanted else {}
+        returned = op._spec.body(sd, **with_lists(map_slots(parameters, widen)), **attributes, **wanted)
+        slots = _gradient_slots(op, returned, arguments, request) if op._spec.forward else _output_slots(op, returned)
         results = map_slots(slots, finish)
     if request is None:  # otherwise the gradient driver checks them, and can say more
         _check_output_dtypes(op, results, bound)
     inputs = present(parameters) + (() if frame.key is None else (frame.key,))
     function = Function(inputs, tuple(upstream(present(results))), present(results))
-    elementwise = request.elementwise if request else op._traits.elementwise or _is_elementwise(function)
+    elementwise = request.elementwise if request else op._spec.traits.elementwise or _is_elementwise(function)
     types = map_slots(results, lambda _, result: result._type)
-    return Body(function, types, frame.key is not None, elementwise, op._forward is not None)
+    return Body(function, types, frame.key is not None, elementwise, op._spec.forward is not None)
 
 
 def _as_tuple(op: Op, returned: Any) -> tuple[Any, ...]:
@@ -145,13 +145,13 @@ def _gradient_slots(op: Op, returned: Any, arguments: Slots, request: Request | 
     values = _as_tuple(op, returned) if op.outputs else ()
     names = list(op.outputs)
     if len(values) != len(names):
-        names = [name for name in names if arguments.get(op._gradient_of[name], True) is not None]
+        names = [name for name in names if arguments.get(op._spec.gradient_of[name], True) is not None]
     if len(values) != len(names):
         raise GradientError(f"expected {len(op.outputs)} gradients ({', '.join(op.outputs)}), but got {len(values)}")
     slots = dict.fromkeys(op.outputs) | {n: _slot(op, n, v) for n, v in zip(names, values, strict=True)}
 
     def asked(at: Position, gradient: Any) -> Any:
-        port = op._gradient_of[at[0]]
+        port = op._spec.gradient_of[at[0]]
         is_wanted = arguments.get(port, True) is not None if request is None else (port, at[1]) in request.wanted
         return gradient if is_wanted else None
 
@@ -161,7 +161,7 @@ def _gradient_slots(op: Op, returned: Any, arguments: Slots, request: Request | 
 def _check_output_dtypes(op: Op, results: Slots, bound: Mapping[str, DType]) -> None:
     for name, port in op.outputs.items():
         tied = port.base in bound and port.base != ANY and not is_dtype_name(port.base)
-        expected = (bound[port.base],) if tied else op._allowed(port)
+        expected = (bound[port.base],) if tied else allowed_dtypes(op, port)
         for result in present({name: results[name]}):
             if result.dtype not in expected:
                 raise SignatureError(f"its output {name} is {result.dtype}, but is declared {list_dtypes(expected)}")
@@ -170,7 +170,7 @@ def _check_output_dtypes(op: Op, results: Slots, bound: Mapping[str, DType]) -> 
 def _is_elementwise(function: Function) -> bool:
     """Only without broadcasting: a body may look at shapes, so it cannot be given broadcast operands unasked."""
     one_shape = len({variable.shape for variable in function.parameters + function.results}) == 1
-    return one_shape and all(node._elementwise for node in function.nodes)
+    return one_shape and all(node.elementwise for node in function.nodes)
 
 
 class Region:
@@ -178,7 +178,7 @@ class Region:
 
     def __init__(self, sd: Builder) -> None:
         self._sd = sd
-        self._frame = new_frame(sd, parent=sd._frame)
+        self._frame = new_frame(sd, parent=sd._core.frame)
         self._results: tuple[Variable, ...] = ()
         self._nodes: tuple[Node, ...] = ()
 
@@ -187,7 +187,7 @@ class Region:
 
     def open(self) -> AbstractContextManager[None]:
         """Nodes made inside go into the region."""
-        return self._sd._setting("_frame", self._frame)
+        return self._sd._core.setting(frame=self._frame)
 
     @property
     def key(self) -> Variable | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
@@ -46,7 +47,7 @@ def _reduction(name: str) -> Callable[..., Variable]:
         if dtype is None:
             result: Variable = reduce(self, axis=axis, keepdims=keepdims, **more)
             return result
-        with sd._transaction():
+        with sd._core.transaction():
             return sd.cast(reduce(sd.as_variable(self, dtype), axis=axis, keepdims=keepdims), dtype, **more)
 
     method.__doc__ = f"`sd.{name}` of this variable, computed in `dtype` if one is given."
@@ -91,7 +92,17 @@ class Variable:
     __array_ufunc__ = None  # so that `array + variable` builds a node
     __pandas_priority__ = 5000  # and `series + variable`
 
-    def __init__(self, graph: Builder, name: str, kind: Kind, type_: TensorType, frame: Frame | None) -> None:
+    def __init__(
+        self,
+        graph: Builder,
+        name: str,
+        kind: Kind,
+        type_: TensorType,
+        frame: Frame | None,
+        *,
+        array: np.ndarray[Any, Any] | None = None,
+        source: Source | None = None,
+    ) -> None:
         self.graph = graph
         self._name = name
         self._kind = kind
@@ -99,33 +110,39 @@ class Variable:
         self._frame = frame  # None: usable in any body, as literals are
         self._serial = next(serials)
         self._node: Node | None = None
-        self._source: Source | None = None
-        self._array: np.ndarray[Any, Any] | None = None
+        self._source = source
+        self._array = array
         self._twins: Twins | None = None  # if it is weak
         self._holds_state = kind == "state"  # also true of a body's parameter that stands for a state
 
     @property
     def name(self) -> str:
+        """Its full name, with its scopes."""
         return self._name
 
     @property
     def kind(self) -> Kind:
+        """One of "placeholder", "variable" (trainable), "state", "constant" or "array" (an op's output)."""
         return self._kind
 
     @property
     def shape(self) -> Shape:
+        """A tuple of numbers, and of `ad.Dim`s for the sizes that are known only at run time."""
         return self._type.shape
 
     @property
     def dtype(self) -> DType:
+        """A NumPy dtype."""
         return self._type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._type.shape)
 
     @property
     def size(self) -> Size:
+        """The number of elements: an `ad.Dim` if that is known only at run time."""
         return dims.product(self.shape)
 
     @property
@@ -133,25 +150,17 @@ class Variable:
         return self._frame is None and self._array is not None
 
     @property
-    def _is_fixed(self) -> bool:
-        return self._array is not None and not self._array.flags.writeable
-
-    def _fix(self) -> None:
-        """Its value has gone into a shape or an attribute, where a change would not be seen."""
-        assert self._array is not None
-        self._array.flags.writeable = False
-
-    @property
     def value(self) -> np.ndarray[Any, Any]:
         """A copy of the stored value. Assign to it to store another."""
-        return self.graph._read(self)
+        return self.graph._core.read(self)
 
     @value.setter
     def value(self, value: Any) -> None:
-        self.graph._write(self, value)
+        self.graph._core.write(self, value)
 
     def rename(self, name: str) -> Variable:
-        self.graph._rename(self, name)
+        """Give it another full name, and return it."""
+        self.graph._core.rename(self, name)
         return self
 
     def eval(self, feeds: Any = None, *, training: bool = False) -> np.ndarray[Any, Any]:
@@ -178,7 +187,7 @@ class Variable:
 
     def dot(self, other: Operand, *, name: str | None = None) -> Variable:
         """NumPy's `dot`: a sum over this variable's last axis and the other's last but one."""
-        rank = self.graph._own(other).ndim if isinstance(other, Variable | str) else np.ndim(other)  # type: ignore[arg-type]
+        rank = self.graph._core.own(other).ndim if isinstance(other, Variable | str) else np.ndim(other)  # type: ignore[arg-type]
         if not self.shape or not rank:
             return self.graph.math.multiply(self, other, name=name)
         return self.graph.tensordot(self, other, ((-1,), (-min(rank, 2),)), name=name)
@@ -193,7 +202,7 @@ class Variable:
         return self.graph.bitwise.right_shift(other, self)
 
     def __divmod__(self, other: Operand) -> tuple[Variable, Variable]:
-        with self.graph._transaction():
+        with self.graph._core.transaction():
             return self // other, self % other
 
     def __pos__(self) -> Variable:
@@ -211,7 +220,10 @@ class Variable:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Variable:
         """Its twin in the graph's copy, so that an object which holds a graph and its variables can be copied."""
-        return self.graph._deep_copy_of(self, memo)
+        twin: Any = deepcopy(self.graph, memo)
+        if self._frame is None and self._array is not None:
+            return twin._core.literal(self._array)  # type: ignore[no-any-return]
+        return twin.training if self is self.graph.training else twin[self.name]  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (
@@ -232,26 +244,32 @@ class Variable:
     trace, diagonal = _along_diagonal("trace"), _along_diagonal("diagonal")
 
     def astype(self, dtype: DTypeLike, *, name: str | None = None) -> Variable:
+        """Its values, cast to `dtype`."""
         return self.graph.cast(self, dtype, name=name)
 
     cast = astype
 
     def reshape(self, *shape: Any, name: str | None = None) -> Variable:
+        """Its elements in another shape, given as a tuple or size by size. One size may be -1."""
         return self.graph.reshape(self, shape[0] if len(shape) == 1 else shape, name=name)
 
     def transpose(self, *axes: Any, name: str | None = None) -> Variable:
+        """Its axes in the order given, or else reversed."""
         return self.graph.transpose(self, axes[0] if len(axes) == 1 else axes or None, name=name)
 
     @property
     def T(self) -> Variable:
+        """Its axes reversed."""
         return self.graph.transpose(self)
 
     @property
     def mT(self) -> Variable:
+        """Its last two axes swapped: each matrix in a batch, transposed."""
         return self.graph.swapaxes(self, -1, -2)
 
     def __getitem__(self, index: Any) -> Variable:
-        return self.graph._core.getitem(self, index)
+        """NumPy's indexing: numbers, slices, `None`, `...`, and integer or boolean arrays and variables."""
+        return self.graph._core.ops.getitem(self, index)
 
     @property
     def at(self) -> _At:
@@ -271,6 +289,7 @@ class Variable:
         raise Error(f'"{self.name}" is a variable, not an array; write v.eval(feeds), or v.value if it is stored')
 
     def _no_number(self) -> NoReturn:
+        """An error: a variable has no number until the graph runs. Use `eval` or `value`."""
         raise Error(f'"{self.name}" is a variable, not a number; write v.eval(feeds), or v.value if it is stored')
 
     __float__ = __int__ = item = _no_number
@@ -302,10 +321,11 @@ class _At:
         self._index = index
 
     def __getitem__(self, index: Any) -> _At:
+        """NumPy's indexing: numbers, slices, `None`, `...`, and integer or boolean arrays and variables."""
         return _At(self._variable, index)
 
     def _update(self, updates: Operand, mode: str, name: str | None) -> Variable:
-        return self._variable.graph._core.update_at(self._variable, self._index, updates, mode, name=name)
+        return self._variable.graph._core.ops.update_at(self._variable, self._index, updates, mode, name=name)
 
     def set(self, updates: Operand, *, name: str | None = None) -> Variable:
         """Where an index repeats, the last update wins."""
@@ -316,10 +336,101 @@ class _At:
         return self._update(updates, "add", name)
 
     def mul(self, updates: Operand, *, name: str | None = None) -> Variable:
+        """Multiply the indexed elements. Where an index repeats, every update counts."""
         return self._update(updates, "mul", name)
 
     def min(self, updates: Operand, *, name: str | None = None) -> Variable:
+        """The lesser of each indexed element and its updates."""
         return self._update(updates, "min", name)
 
     def max(self, updates: Operand, *, name: str | None = None) -> Variable:
+        """The greater of each indexed element and its updates."""
         return self._update(updates, "max", name)
+
+
+# What other parts may know of a variable. These are functions so that an editor offers users none of them.
+
+
+def type_of(variable: Variable) -> TensorType:
+    return variable._type
+
+
+def producer(variable: Variable) -> Node | None:
+    """The node that outputs it. A placeholder, a stored value, a literal and a body's parameter have none."""
+    return variable._node
+
+
+def frame_of(variable: Variable) -> Frame | None:
+    """None if any body may read it."""
+    return variable._frame
+
+
+def source_of(variable: Variable) -> Source | None:
+    return variable._source
+
+
+def serial_of(variable: Variable) -> int:
+    return variable._serial
+
+
+def stored_array(variable: Variable) -> np.ndarray[Any, Any] | None:
+    """The array itself, whose address compiled plans hold. A GPU may have newer values."""
+    return variable._array
+
+
+def has_value(variable: Variable) -> bool:
+    """Whether it is a stored value or a literal."""
+    return variable._array is not None
+
+
+def is_literal(variable: Variable) -> bool:
+    return variable._is_literal
+
+
+def is_zero_literal(variable: Variable) -> bool:
+    return variable._frame is None and variable._array is not None and not variable._array.any()
+
+
+def is_fixed(variable: Variable) -> bool:
+    return variable._array is not None and not variable._array.flags.writeable
+
+
+def holds_state(variable: Variable) -> bool:
+    """Whether it is a state, was one before it was frozen, or stands for one in a body."""
+    return variable._holds_state
+
+
+def twins_of(variable: Variable) -> Twins | None:
+    """None unless it is weak: see `weak.py`."""
+    return variable._twins
+
+
+def describe(variable: Variable, sizes: dims.Sizes | None = None) -> str:
+    """Its name and type, as errors show them."""
+    return variable._describe(sizes)
+
+
+# And what they may change.
+
+
+def set_name(variable: Variable, name: str) -> None:
+    """For one that is not among the graph's names."""
+    variable._name = name
+
+
+def set_kind(variable: Variable, kind: Kind) -> None:
+    variable._kind = kind
+
+
+def set_holds_state(variable: Variable, holds: bool) -> None:
+    variable._holds_state = holds
+
+
+def set_producer(variable: Variable, node: Node) -> None:
+    variable._node, variable._source = node, node.source
+
+
+def fix_value(variable: Variable) -> None:
+    """Its value has gone into a shape or an attribute, where a change would not be seen."""
+    assert variable._array is not None
+    variable._array.flags.writeable = False

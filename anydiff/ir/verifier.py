@@ -26,13 +26,13 @@ def _verify(function: Function, done: set[Function]) -> None:
 
     for node in function.nodes:
         try:
-            for variable in node.inputs + node._sized_by:
+            for variable in node.inputs + node.sized_by:
                 require_defined(variable)
             verify_types(node)
         except Error as error:
-            raise node._blame(error) from None
+            raise node.blame(error) from None
         defined.update(node.outputs)
-        for inner in filter(None, [node._body, *node._regions]):
+        for inner in filter(None, [node.body, *node.regions]):
             if inner not in done:
                 done.add(inner)
                 _verify(inner, done)
@@ -41,16 +41,16 @@ def _verify(function: Function, done: set[Function]) -> None:
 
 
 def verify_types(node: Node) -> None:
-    bind_dtypes(node.op, node._arguments)
-    if node._body is not None:
-        if [v._type for v in node._body.parameters] != [v._type for v in node.inputs]:
+    bind_dtypes(node.op, node.arguments)
+    if node.body is not None:
+        if [v._type for v in node.body.parameters] != [v._type for v in node.inputs]:
             raise Error("its body was traced for other input types")
-        inferred = [result._type for result in node._body.results]
+        inferred = [result._type for result in node.body.results]
     else:
-        assert node.op._infer is not None
-        if isinstance(node.op._traits.form, forms.Control):
-            _verify_regions(node, node.op._traits.form.kind)
-        inferred = list(present(node.op._infer(node._arguments, node.attributes)))
+        assert node.spec.infer is not None
+        if isinstance(node.spec.traits.form, forms.Control):
+            _verify_regions(node, node.spec.traits.form.kind)
+        inferred = list(present(node.spec.infer(node.arguments, node.attributes)))
     for type_, output in zip(inferred, node.outputs, strict=True):
         if None not in type_.shape and type_ != output._type:
             raise Error(f"an output is {output._type}, but is inferred as {type_}")
@@ -61,7 +61,7 @@ def _types(variables: Sequence[Variable]) -> list[TensorType]:
 
 
 def _verify_regions(node: Node, kind: str) -> None:
-    slots, regions, flag = node._arguments, node._regions, [TensorType(dtypes.bool_, ())]
+    slots, regions, flag = node.arguments, node.regions, [TensorType(dtypes.bool_, ())]
     if kind == "branch":
         given, (first, second) = _types(slots["operands"]), regions
         results = [(_types([slots["pred"]]), flag), (_types(first.results), _types(second.results))]

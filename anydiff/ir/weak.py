@@ -28,7 +28,7 @@ class Twins:
 
 
 def marked(variable: Variable, exact: Variable | None = None) -> Variable:
-    if variable.graph._frame.keeps_precision:
+    if variable.graph._core.frame.keeps_precision:
         variable._twins = Twins(exact)
     return variable
 
@@ -44,7 +44,7 @@ def _are_weak(arguments: Slots) -> bool:
 def decides(op: Op, attributes: dict[str, Any]) -> bool:
     """Whether rounding its operands could change the result by more than the rounding of its own dtype."""
     is_cast = op.name == "cast" and (attributes["dtype"] == dtypes.float64 or not dtypes.is_float(attributes["dtype"]))
-    return op._builtin and (is_cast or (op._traits.elementwise and list(op.outputs.values()) == ["bool"]))
+    return op._spec.builtin and (is_cast or (op._spec.traits.elementwise and list(op.outputs.values()) == ["bool"]))
 
 
 def widened_if_weak(sd: Builder, arguments: Slots) -> Slots:
@@ -55,8 +55,8 @@ def widened_if_weak(sd: Builder, arguments: Slots) -> Slots:
 
 def mark_outputs(node: Node) -> None:
     """For a node whose dtype was not chosen by its caller."""
-    is_repeatable = node.op._builtin and node._key is None and not node._regions and not node._new_symbols
-    if is_repeatable and _are_weak(node._arguments):
+    is_repeatable = node.spec.builtin and node.key is None and not node.regions and not node.new_symbols
+    if is_repeatable and _are_weak(node.arguments):
         for output in node.outputs:
             if output.dtype == dtypes.float32:
                 marked(output)
@@ -67,10 +67,12 @@ def widened(sd: Builder, variable: Variable) -> Variable:
         return any(output._twins is not None and output._twins.exact is None for output in node.outputs)
 
     for node in upstream([variable], within=is_waiting):
-        with sd._unlisted(), sd._setting("_frame", node.outputs[0]._frame):
-            arguments = map_slots(node._arguments, lambda _, value: _standing_for(sd, value) if value._twins else value)
+        with sd._core.unlisted(), sd._core.setting(frame=node.outputs[0]._frame):
+            arguments = map_slots(node.arguments, lambda _, value: _standing_for(sd, value) if value._twins else value)
             attributes = node.attributes | ({"dtype": dtypes.float64} if "dtype" in node.attributes else {})
-            for output, exact in zip(node.outputs, sd._add_node(node.op, arguments, attributes).outputs, strict=True):
+            for output, exact in zip(
+                node.outputs, sd._core.add_node(node.op, arguments, attributes).outputs, strict=True
+            ):
                 if output._twins is not None:
                     output._twins.exact = _in_float64(sd, exact)
     return _standing_for(sd, variable)
@@ -79,7 +81,7 @@ def widened(sd: Builder, variable: Variable) -> Variable:
 def _in_float64(sd: Builder, value: Variable) -> Variable:
     if value.dtype == dtypes.float64:
         return value
-    return sd._add_node(find_op("cast"), {"x": value}, {"dtype": dtypes.float64}).outputs[0]
+    return sd._core.add_node(find_op("cast"), {"x": value}, {"dtype": dtypes.float64}).outputs[0]
 
 
 def _standing_for(sd: Builder, variable: Variable) -> Variable:
@@ -89,10 +91,10 @@ def _standing_for(sd: Builder, variable: Variable) -> Variable:
     if variable._is_literal:
         return twins.exact
     if twins.widened is None:
-        with sd._unlisted(), sd._setting("_frame", variable._frame):
+        with sd._core.unlisted(), sd._core.setting(frame=variable._frame):
             now = original = _in_float64(sd, variable)
             if node is not None:
-                again = sd._add_node(node.op, node._arguments, node.attributes, like=node).outputs
+                again = sd._core.add_node(node.op, node.arguments, node.attributes, like=node).outputs
                 original = _in_float64(sd, next(b for a, b in zip(node.outputs, again, strict=True) if a is variable))
             zero = sd.where(sd.math.isfinite(now), sd.stop_gradient(now) - now, 0)
             twins.widened = sd.where(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from numbers import Real
 
-from anydiff.ir import NUMBERS, ArgumentError, Builder, ShapeError, Variable, namespaces, shapes
+from anydiff.ir import NUMBERS, ArgumentError, Builder, ShapeError, Variable, core, namespaces, shapes
+from anydiff.ir.record import kernel_of
 from anydiff.ops.common.families import composite
 from anydiff.ops.trigonometry import tanh
 
@@ -18,8 +19,7 @@ GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
-assert tanh._kernel is not None
-namespaces.add_op("nn", tanh, tanh._kernel)
+namespaces.add_op("nn", tanh, kernel_of(tanh))
 
 
 @composite("nn", NUMBERS, elementwise=True)
@@ -170,7 +170,7 @@ def glu(sd: Builder, x: Variable, axis: int = -1) -> Variable:
 
 
 def _below_peak(sd: Builder, x: Variable, axis: int) -> Variable:
-    return x - sd._core.reduce_max(x, shapes.as_axis(axis, x.ndim), keepdims=True)
+    return x - core(sd).ops.reduce_max(x, shapes.as_axis(axis, x.ndim), keepdims=True)
 
 
 @composite("nn")

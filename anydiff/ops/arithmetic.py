@@ -103,7 +103,7 @@ def _small_scaled_power(c: Any, x: Any, b: Any) -> str | None:
     return None if c is None or factors is None else f"{{0}} * ({factors})"
 
 
-@pointwise("{0} == 0 ? 0 : {0} * pow{f}({1}, {2})", cost=40, specialize=_small_scaled_power, namespace="_core")
+@pointwise("{0} == 0 ? 0 : {0} * pow{f}({1}, {2})", cost=40, specialize=_small_scaled_power, namespace="internal")
 def scaled_power(xp: Any, c: Array, x: Array, b: Array) -> Array:
     """`c * x ** b`, and 0 wherever `c` is 0. Derivatives of `power` at any order are of this form."""
     return xp.where(c == 0, 0, c * xp.power(x, b + xp.zeros_like(x)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from anydiff.ir import ALL_DTYPES, FLOATS, Builder, ShapeError, Variable, dims, dtypes, op, shapes
+from anydiff.ir import ALL_DTYPES, FLOATS, Builder, ShapeError, Variable, core, dims, dtypes, op, shapes
 from anydiff.ops.common.families import Declare, composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
@@ -12,7 +12,7 @@ from anydiff.ops.exponentials import finite_peak
 from anydiff.ops.normalization import part_size
 
 
-@composite("_core")
+@composite("internal")
 def attention_weights(sd: Builder, scores: Variable) -> Variable:
     """The softmax along the last axis, except that a row of -inf gives zeros."""
     weights = sd.math.exp(scores - finite_peak(sd, scores, (-1,)))
@@ -71,7 +71,7 @@ def dot_product_attention(
     if is_causal:
         visible = positions_along(sd, k.shape[-2], 1, 2) <= positions_along(sd, q.shape[-2], 0, 2)
         scores = sd.where(visible, scores, -math.inf)
-    return sd._core.attention_weights(scores) @ v
+    return core(sd).ops.attention_weights(scores) @ v
 
 
 def _projected(sd: Builder, x: Variable, weight: Variable, bias: Variable | None, letter: str) -> Variable:

@@ -17,6 +17,7 @@ from anydiff.ir import (
     ShapeError,
     Size,
     Variable,
+    core,
     dims,
     function,
     shapes,
@@ -123,7 +124,7 @@ def _without_repeats(sd: Builder, factor: _Factor) -> _Factor:
             moved = sd.moveaxis(factor.array, axes, tuple(range(len(axes))))
             square = moved.shape[:1] * len(axes) + moved.shape[len(axes) :]
             moved = with_shape(sd, moved, square, f"with its axes {label!r} first, the operand")
-            diagonal = sd._core.gather_at(moved, [sd._core.iota(moved.shape[:1])] * len(axes))
+            diagonal = core(sd).ops.gather_at(moved, [core(sd).ops.iota(moved.shape[:1])] * len(axes))
             factor = _Factor(diagonal, [label, *(other for other in factor.labels if other != label)])
     return factor
 
@@ -155,7 +156,7 @@ def _summed(sd: Builder, factor: _Factor, kept: Collection[Label]) -> _Factor:
     return _Factor(array, [label for label in factor.labels if label in kept])
 
 
-@composite("_core", NUMBERS)
+@composite("internal", NUMBERS)
 def einstein_sum(sd: Builder, operands: list[Variable], subscripts: str) -> Variable:
     """`einsum`, with its operands in a list."""
     inputs, output = _parse(subscripts, [operand.ndim for operand in operands])
@@ -186,4 +187,4 @@ def einsum(sd: Builder, subscripts: str, *operands: Operand) -> Variable:
     Operands are multiplied two at a time, the pair with the smallest result first. Axes under `...`
     broadcast. An axis with a letter broadcasts only if it is declared with size 1.
     """
-    return sd._core.einstein_sum(operands, subscripts)
+    return core(sd).ops.einstein_sum(operands, subscripts)

@@ -18,6 +18,7 @@ from anydiff.ir import (
     ShapeError,
     Size,
     Variable,
+    core,
     dtypes,
     forms,
     function,
@@ -31,6 +32,7 @@ from anydiff.ir.callbacks import require_callable
 from anydiff.ir.node import Function
 from anydiff.ir.tracing import KEY_TYPE, Region
 from anydiff.ir.types import TensorType
+from anydiff.ir.variable import serial_of, twins_of, type_of
 from anydiff.ops.common.families import Declare
 from anydiff.ops.conversion import with_shape
 
@@ -40,7 +42,7 @@ def _scan_types(
 ) -> list[list[TensorType]]:
     for shape in sequences:
         shapes.same_size(length, shape[0], "the lengths of the sequences")
-    types = [result._type for result in body.results]
+    types = [type_of(result) for result in body.results]
     stacked = [TensorType(type_.dtype, (length, *type_.shape)) for type_ in types]
     return [types[: len(init)], stacked[len(init) :], stacked[: len(init)]]
 
@@ -66,7 +68,7 @@ def scan(xp: Any, constants: Any, init: Any, sequences: Any, *, body: Function, 
     "branch",
     {"pred": "bool", "operands": "any*"},
     {"results": "any*"},
-    lambda pred, operands, then_body: [[result._type for result in then_body.results]],
+    lambda pred, operands, then_body: [[type_of(result) for result in then_body.results]],
 )
 def if_cond(xp: Any, pred: Any, operands: Any, *, then_body: Function, else_body: Function) -> None:
     """Both bodies take all the operands, and only the one chosen is run."""
@@ -76,7 +78,7 @@ def if_cond(xp: Any, pred: Any, operands: Any, *, then_body: Function, else_body
     "while",
     {"constants": "any*", "init": "any*"},
     {"carry": "any*", "trips": "int64"},
-    lambda constants, init, body: [[result._type for result in body.results], ()],
+    lambda constants, init, body: [[type_of(result) for result in body.results], ()],
 )
 def while_loop(xp: Any, constants: Any, init: Any, *, condition: Function, body: Function) -> None:
     """Both bodies take (constants, carry). The count of `trips` lets the loop be run again as a scan."""
@@ -102,18 +104,18 @@ def _with_settled_carry(sd: Builder, init: Any, build: Callable[[list[Variable],
             raise ArgumentError(f"the carry starts as {trees.outline(init)}, but becomes {trees.outline(returned)}")
         carry = []
         for place, (value, first) in enumerate(zip(trees.leaves(returned), start, strict=True)):
-            new = operands.unify(sd, [first, value])[1] if not isinstance(value, Variable) else sd._resolve(value)
+            new = operands.unify(sd, [first, value])[1] if not isinstance(value, Variable) else core(sd).resolve(value)
             if new.dtype != first.dtype:
-                if not first._twins and (not operands.is_python_data(given[place]) or chosen[place] is not None):
+                if not twins_of(first) and (not operands.is_python_data(given[place]) or chosen[place] is not None):
                     raise DTypeError(f"carry {place} starts as {first.dtype}, but becomes {new.dtype}")
-                chosen[place] = float if new._twins else new.dtype
+                chosen[place] = float if twins_of(new) else new.dtype
                 raise _WiderCarry
             carry.append(with_shape(sd, new, first.shape, f"after a trip, carry {place}"))
         return carry
 
     while True:
         try:
-            with sd._transaction():
+            with core(sd).transaction():
                 return build(list(map(started, given, chosen)), fit)
         except _WiderCarry:
             continue
@@ -124,9 +126,9 @@ def _parameters(region: Region, name: str, types: Sequence[TensorType]) -> list[
 
 
 def _carry_parameters(region: Region, start: Sequence[Variable]) -> list[Variable]:
-    parameters = _parameters(region, "carry", [first._type for first in start])
+    parameters = _parameters(region, "carry", [type_of(first) for first in start])
     for parameter, first in zip(parameters, start, strict=True):
-        if first._twins:
+        if twins_of(first):
             weak.marked(parameter, region.parameter(parameter.name, TensorType(dtypes.float64, first.shape)))
     return parameters
 
@@ -135,17 +137,19 @@ def _carry_exact_values(
     sd: Builder, start: list[Variable], new: list[Variable], *parameters: list[Variable]
 ) -> dict[int, int]:
     """Add a float64 carry for each weak one that needs it. Returns its place, for those that stay weak."""
-    exact = {place: weak.widened(sd, value) for place, value in enumerate(new) if value._twins and start[place]._twins}
+    exact = {
+        place: weak.widened(sd, value) for place, value in enumerate(new) if twins_of(value) and twins_of(start[place])
+    }
     places = {place: len(new) + number for number, place in enumerate(exact)}
     for place, value in enumerate(new):
         if place in places:
             new[place] = exact[place].astype(dtypes.float32)
-        elif any((twins := own[place]._twins) and twins.widened is not None for own in parameters):
+        elif any((twins := twins_of(own[place])) and twins.widened is not None for own in parameters):
             exact[place] = value.astype(dtypes.float64)
     start += [weak.widened(sd, start[place]) for place in exact]
     new += exact.values()
     for own in parameters:
-        own += [own[place]._twins.exact for place in exact]  # type: ignore[union-attr, misc]
+        own += [twins_of(own[place]).exact for place in exact]  # type: ignore[union-attr, misc]
     return places
 
 
@@ -155,7 +159,7 @@ def _with_twins(results: Sequence[Variable], places: dict[int, int]) -> list[Var
 
 def _closed(region: Region, parameters: Sequence[Variable]) -> Function:
     body = region.close(parameters)
-    if any(not result._type.symbols.isdisjoint(body.new_symbols) for result in body.results):
+    if any(not type_of(result).symbols.isdisjoint(body.new_symbols) for result in body.results):
         raise ShapeError("a result's shape depends on data inside the body, so it cannot leave the body")
     return body
 
@@ -170,7 +174,7 @@ def _predicate(sd: Builder, value: Operand, what: str) -> Variable:
 
 
 def _union(*groups: Sequence[Variable]) -> list[Variable]:
-    return sorted(set().union(*groups), key=lambda variable: variable._serial)
+    return sorted(set().union(*groups), key=lambda variable: serial_of(variable))
 
 
 def build_scan(
@@ -208,14 +212,14 @@ def build_scan(
             if not isinstance(returned, tuple | list) or len(returned) != 2:
                 raise ArgumentError(f"fn must return (carry, y), not {trees.outline(returned)}")
             new, ys = fit(returned[0], carry), [sd.as_variable(y) for y in trees.leaves(returned[1])]
-            exact_ys = dict(zip((place for place, y in enumerate(ys) if y._twins), itertools.count(len(ys))))
+            exact_ys = dict(zip((place for place, y in enumerate(ys) if twins_of(y)), itertools.count(len(ys))))
             ys += [weak.widened(sd, ys[place]) for place in exact_ys]
             exact = _carry_exact_values(sd, start, new, carry)
             captured = region.returns(new + ys)
         keys = []
         if region.key is not None:
             items.append(region.key)
-            keys.append(sd._core.random_bits(sd._fresh_key(), sd._core.iota((trips,)).astype("uint64")))
+            keys.append(core(sd).ops.random_bits(core(sd).fresh_key(), core(sd).ops.iota((trips,)).astype("uint64")))
         body = _closed(region, captured + carry + items)
         last, ys, _ = sd.apply(SCAN, captured, start, sequences + keys, body=body, length=trips, reverse=bool(reverse))
         return trees.rebuild(init, _with_twins(last, exact)), trees.rebuild(returned[1], _with_twins(ys, exact_ys))
@@ -248,14 +252,14 @@ def build_if_cond(sd: Builder, pred: Operand, then_fn: Callable[[], Any], else_f
         with regions[1].open():
             second = sd.as_variable(pair[1])
         dtype = dtypes.common_dtype(strong or [first.dtype, second.dtype])
-        if first._twins and second._twins:
+        if twins_of(first) and twins_of(second):
             are_weak.add(place)
             dtype = dtypes.float64
         for region, value, collected in zip(regions, pair, results, strict=True):
             with region.open():
                 collected.append(with_shape(sd, sd.as_variable(value, dtype), first.shape, f"else_fn's result {place}"))
     captured = _union(*(region.returns(values) for region, values in zip(regions, results, strict=True)))
-    key = [sd._fresh_key()] if any(region.key is not None for region in regions) else []
+    key = [core(sd).fresh_key()] if any(region.key is not None for region in regions) else []
     then_body, else_body = (_closed(region, captured + _key_parameters(region, key)) for region in regions)
     chosen = sd.apply(IF_COND, flag, captured + key, then_body=then_body, else_body=else_body)
     return trees.rebuild(returned[0], [weak.rounded(v) if n in are_weak else v for n, v in enumerate(chosen)])
@@ -287,11 +291,11 @@ def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable
             exact = _carry_exact_values(sd, start, results, tested, carry)
         for drawing in (test, trip):  # each that draws has its key as a carry, which moves on every trip
             if drawing.key is not None:
-                start = [*start, sd._fresh_key()]
+                start = [*start, core(sd).fresh_key()]
                 for region, parameters in ((test, tested), (trip, carry)):
                     parameters.append(drawing.key if region is drawing else region.parameter("key", KEY_TYPE))
                 with trip.open():
-                    results.append(sd._core.random_bits(carry[-1], np.uint64(0)))
+                    results.append(core(sd).ops.random_bits(carry[-1], np.uint64(0)))
         captured = _union(test.returns([flag]), trip.returns(results))
         condition, body = _closed(test, captured + tested), _closed(trip, captured + carry)
         last, _ = sd.apply(WHILE_LOOP, captured, start, condition=condition, body=body)

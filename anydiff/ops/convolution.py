@@ -14,6 +14,7 @@ from anydiff.ir import (
     Shape,
     ShapeError,
     Variable,
+    core,
     dims,
     forms,
     kernel_op,
@@ -67,7 +68,7 @@ def _primitive(result: Any, rule: Any, *inputs: str) -> Declare:
         outputs={"z": "T"},
         dtypes={"T": FLOATS},
         shapes=rule,
-        namespace="_core",
+        namespace="internal",
         form=forms.Convolution(result),
     )
 
@@ -174,7 +175,7 @@ def _conv(rank: int) -> Any:
     ) -> Variable:
         images, geometry = batched(x, rank), _geometry(weight, rank, stride, dilation, groups)
         pairs = padding_pairs(padding, images.shape[2:], weight.shape[2:], geometry["stride"], geometry["dilation"])
-        return _finish(sd, sd._core.convolve(images, weight, padding=pairs, **geometry), bias, x)
+        return _finish(sd, core(sd).ops.convolve(images, weight, padding=pairs, **geometry), bias, x)
 
     conv.__name__ = f"conv{rank}d"
     conv.__doc__ = f"""PyTorch's `conv{rank}d`: `x` is (batch, in, ...) and `weight` is (out, in / groups, ...).
@@ -213,7 +214,7 @@ def _deconv(rank: int) -> Any:
         # With a dilation, output_padding can make room for whole windows that x has no values for.
         missing = [(0, more // s) for more, (_, _, s, _) in zip(extra, steps, strict=True)]
         images = pad_with(sd, images, [(0, 0), (0, 0), *missing])
-        return _finish(sd, sd._core.convolve_input(images, weight, size, padding=pairs, **geometry), bias, x)
+        return _finish(sd, core(sd).ops.convolve_input(images, weight, size, padding=pairs, **geometry), bias, x)
 
     deconv.__name__ = f"deconv{rank}d"
     deconv.__doc__ = f"""PyTorch's `conv_transpose{rank}d`: `x` is (batch, in, ...), `weight` (in, out / groups, ...).

@@ -18,6 +18,7 @@ from anydiff.ir import (
     ShapeLike,
     Size,
     Variable,
+    core,
     dims,
     dtypes,
     forms,
@@ -27,6 +28,7 @@ from anydiff.ir import (
     shapes,
     weak,
 )
+from anydiff.ir.variable import twins_of
 from anydiff.ops.common.families import Declare, composite
 from anydiff.ops.conversion import canonical_dtype
 
@@ -37,7 +39,7 @@ from anydiff.ops.conversion import canonical_dtype
     dtypes={"D": ALL_DTYPES},
     shapes=lambda: [()],
     elementwise=True,
-    namespace="_core",
+    namespace="internal",
     prepare=canonical_dtype,
     form=forms.Fill(),
 )
@@ -50,7 +52,7 @@ def size_value(xp: Any, size: Any, dtype: DTypeLike) -> Array:
     inputs={},
     outputs={"y": "int64"},
     shapes=lambda shape: [shape],
-    namespace="_core",
+    namespace="internal",
     form=forms.Iota(),
 )
 def iota(xp: Any, shape: ShapeLike) -> Array:
@@ -63,7 +65,7 @@ def _scalar_count(count: tuple[Size, ...]) -> list[tuple[None]]:
     return [(None,)]
 
 
-@kernel_op(inputs={"count": "int64"}, outputs={"y": "int64"}, shapes=_scalar_count, namespace="_core")
+@kernel_op(inputs={"count": "int64"}, outputs={"y": "int64"}, shapes=_scalar_count, namespace="internal")
 def count_up(xp: Any, count: Array) -> Array:
     """0 to `count - 1`: the way from a computed number to a size."""
     return xp.arange(int(count), dtype="int64")
@@ -71,7 +73,7 @@ def count_up(xp: Any, count: Array) -> Array:
 
 def positions_along(sd: Builder, size: Size, axis: int, rank: int) -> Variable:
     """0 to `size - 1` along `axis`, shaped to broadcast against `rank` dims."""
-    return sd._core.iota(shapes.with_size((1,) * rank, axis, size))
+    return core(sd).ops.iota(shapes.with_size((1,) * rank, axis, size))
 
 
 def _creation(**inputs: str) -> Declare:
@@ -123,7 +125,7 @@ def ones_like(sd: Builder, x: Variable, dtype: DTypeLike | None = None) -> Varia
 
 def _number_or_variable(sd: Builder, value: Operand) -> Any:
     if isinstance(value, str):
-        return sd._resolve(value)
+        return core(sd).resolve(value)
     return value.item() if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -149,20 +151,20 @@ def arange(
     result = result if whole or dtypes.is_float(result) else dtypes.float32
     exact = dtypes.float64 if dtypes.is_float(result) else dtypes.int64
     if not variable_dtypes and whole:
-        index = sd._core.iota((dims.maximum(-((first - last) // stride), 0),))
+        index = core(sd).ops.iota((dims.maximum(-((first - last) // stride), 0),))
     elif all(isinstance(part, int | float) for part in parts):
         if not all(map(math.isfinite, parts)):
             raise ArgumentError(f"start, stop and step must be finite, not {first}, {last} and {stride}")
-        index = sd._core.iota((max(math.ceil((last - first) / stride), 0),))
+        index = core(sd).ops.iota((max(math.ceil((last - first) / stride), 0),))
     else:
         low, high, gap = (sd.as_variable(part, exact) for part in parts)
         count = sd.math.ceil((high - low) / gap) if dtypes.is_float(exact) else -((low - high) // gap)
-        index = sd._core.count_up(count.astype("int64"))
+        index = core(sd).ops.count_up(count.astype("int64"))
     values = sd.as_variable(index, exact) * sd.as_variable(stride, exact) + sd.as_variable(first, exact)
     is_weak = (
         dtype is None
         and dtypes.is_float(result)
-        and all(p._twins or not dtypes.is_float(p.dtype) for p in parts if isinstance(p, Variable))
+        and all(twins_of(p) or not dtypes.is_float(p.dtype) for p in parts if isinstance(p, Variable))
     )
     return weak.rounded(values) if is_weak else sd.as_variable(values, dtype or result)
 

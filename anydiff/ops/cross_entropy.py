@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, dims, op, shapes
+from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, core, dims, op, shapes
 from anydiff.ops.common.families import composite
 from anydiff.ops.common.losses import reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
@@ -13,7 +13,7 @@ from anydiff.ops.normalization import along
 _LOWEST_LOG = -100
 
 
-@composite("_core", elementwise=True)
+@composite("internal", elementwise=True)
 def logistic_loss(sd: Builder, x: Variable, target: Variable) -> Variable:
     """The binary cross-entropy of each logit."""
     return sd.math.maximum(x, 0) - x * target + sd.math.log1p(sd.math.exp(-abs(x)))
@@ -32,7 +32,7 @@ def sigmoid_cross_entropy(
 
     `weights` broadcast to that shape, and "mean" divides by the number of elements.
     """
-    losses = sd._core.logistic_loss(prediction, with_shape(sd, target, prediction.shape, "target"))
+    losses = core(sd).ops.logistic_loss(prediction, with_shape(sd, target, prediction.shape, "target"))
     return reduce_losses(sd, losses, weights, reduction)
 
 

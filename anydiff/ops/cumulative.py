@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anydiff.ir import Array, Builder, Variable, dtypes, forms, kernel_op, shapes
+from anydiff.ir import Array, Builder, Variable, core, dtypes, forms, kernel_op, shapes
 from anydiff.ops.common.families import Declare, composite, to_wide_integer
 from anydiff.ops.reductions import SUMMABLE
 from anydiff.ops.slicing import slice_along
@@ -17,7 +17,7 @@ def _running(combiner: forms.Combiner) -> Declare:
         outputs={"y": "T"},
         dtypes={"T": SUMMABLE},
         shapes=lambda x: [x],
-        namespace="_core",
+        namespace="internal",
         prepare=lambda x, axis: {"axis": shapes.as_axis(axis, x.ndim)},
         form=forms.Cumulative(combiner),
     )
@@ -61,7 +61,7 @@ def cumsum(
     sd: Builder, x: Variable, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False
 ) -> Variable:
     """The running sum along `axis`, or of the flattened array. `exclusive` leaves each element's own value out."""
-    return _accumulate(sd, sd._core.running_sum, 0, x, axis, exclusive, reverse)
+    return _accumulate(sd, core(sd).ops.running_sum, 0, x, axis, exclusive, reverse)
 
 
 @composite("sd", SUMMABLE, promote=to_wide_integer)
@@ -69,4 +69,4 @@ def cumprod(
     sd: Builder, x: Variable, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False
 ) -> Variable:
     """The running product, with `cumsum`'s arguments. Its derivatives are right where factors are 0."""
-    return _accumulate(sd, sd._core.running_product, 1, x, axis, exclusive, reverse)
+    return _accumulate(sd, core(sd).ops.running_product, 1, x, axis, exclusive, reverse)

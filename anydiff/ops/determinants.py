@@ -89,7 +89,7 @@ def _cofactors_shape(a: Shape, directions: list[Shape]) -> list[Shape]:
     outputs={"y": "T"},
     dtypes={"T": FLOATS},
     shapes=_cofactors_shape,
-    namespace="_core",
+    namespace="internal",
 )
 def cofactors(xp: Any, a: Array, directions: list[Array]) -> Array:
     """The gradient of `det`, differentiated once along each direction. It never divides by a singular value."""

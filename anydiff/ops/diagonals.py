@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import ALL_DTYPES, ArgumentError, Builder, ShapeError, Size, Variable, dims, shapes
+from anydiff.ir import ALL_DTYPES, ArgumentError, Builder, ShapeError, Size, Variable, core, dims, shapes
 from anydiff.ops.common.families import composite, to_wide_integer
 from anydiff.ops.creation import positions_along
 from anydiff.ops.reductions import SUMMABLE
@@ -71,8 +71,8 @@ def diagonal(sd: Builder, x: Variable, offset: int = 0, axis1: int = -2, axis2: 
         raise ShapeError(f"axis1 and axis2 must differ, but both are {axes[0]}")
     row, column = max(-offset, 0), max(offset, 0)
     length = dims.maximum(dims.minimum(x.shape[axes[0]] - row, x.shape[axes[1]] - column), 0)
-    steps = sd._core.iota((length,))
-    return sd.moveaxis(sd._core.gather_at(sd.moveaxis(x, axes, (0, 1)), [steps + row, steps + column]), 0, -1)
+    steps = core(sd).ops.iota((length,))
+    return sd.moveaxis(core(sd).ops.gather_at(sd.moveaxis(x, axes, (0, 1)), [steps + row, steps + column]), 0, -1)
 
 
 @composite("linalg", SUMMABLE, promote=to_wide_integer)

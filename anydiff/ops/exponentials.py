@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anydiff.ir import Array, Axes, Builder, Variable, shapes
+from anydiff.ir import Array, Axes, Builder, Variable, core, shapes
 from anydiff.ops.common.families import composite, pointwise
 
 
@@ -54,7 +54,7 @@ def logaddexp(sd: Builder, a: Variable, b: Variable) -> Variable:
 
 def finite_peak(sd: Builder, x: Variable, axes: tuple[int, ...]) -> Variable:
     """A shift that keeps `exp` in range. Results do not depend on it, so it has no gradient."""
-    peak = sd.stop_gradient(sd._core.reduce_max(x, axes, keepdims=True))
+    peak = sd.stop_gradient(core(sd).ops.reduce_max(x, axes, keepdims=True))
     return sd.where(sd.math.abs(peak) == math.inf, 0, peak)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, function, op, shapes
+from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, core, function, op, shapes
 from anydiff.ops.common.families import to_float
 from anydiff.ops.common.lapack import blaming, lapack_op, matrix_sizes, on_finite, on_host, square_shape
 from anydiff.ops.conversion import with_shape
@@ -49,13 +49,13 @@ def _lu(a: Array) -> list[Array]:
     return on_finite(np, scipy.linalg.lu, a)
 
 
-@lapack_op("_core", "a", "q r", _two_factors)
+@lapack_op("internal", "a", "q r", _two_factors)
 def reduced_qr(xp: Any, a: Array) -> list[Array]:
     """`qr` with no more columns in `q` than `a` has."""
     return on_finite(xp, xp.linalg.qr, a)
 
 
-@lapack_op("_core", "a", "y", lambda a: [(*a[:-2], matrix_sizes(a)[3])], no_gradient="a")
+@lapack_op("internal", "a", "y", lambda a: [(*a[:-2], matrix_sizes(a)[3])], no_gradient="a")
 def reflection_signs(xp: Any, a: Array) -> Array:
     """For each column of `qr`'s `q`: 1, or -1 where LAPACK skipped a reflection that would only have negated it."""
     return on_finite(xp, lambda a: [xp.where(xp.linalg.qr(a, "raw")[1] == 0, -1.0, 1.0)], a)[0]
@@ -68,16 +68,16 @@ def complement(sd: Builder, a: Variable, q: Variable) -> Variable:
     derivative. The signs keep the system in it far from singular.
     """
     size, given = q.shape[-2:]
-    mirrors = q * sd._core.reflection_signs(a)[..., None, :] - on_diagonal(sd, q)
+    mirrors = q * core(sd).ops.reflection_signs(a)[..., None, :] - on_diagonal(sd, q)
     weights = sd.linalg.solve(mirrors[..., :given, :].mT, mirrors[..., given:, :].mT)
     others = mirrors @ weights + (diagonal_numbers(sd, size, size - given) == -given)
     return with_shape(sd, others, (*q.shape[:-1], size - given), "the complement")
 
 
-@op(inputs={"a": "T"}, outputs={"q": "T", "r": "T"}, dtypes={"T": FLOATS}, namespace="_core", promote=to_float)
+@op(inputs={"a": "T"}, outputs={"q": "T", "r": "T"}, dtypes={"T": FLOATS}, namespace="internal", promote=to_float)
 def complete_qr(sd: Builder, a: Variable) -> tuple[Variable, Variable]:
     """`qr` with a square `q`."""
-    q, r = sd._core.reduced_qr(a)
+    q, r = core(sd).ops.reduced_qr(a)
     missing = q.shape[-2] - q.shape[-1]
     if missing == 0:
         return q, r
@@ -93,5 +93,5 @@ def qr(sd: Builder, a: Operand, mode: str = "reduced") -> Any:
     triangular ones among them. Running it is an error if that diagonal has a 0.
     """
     shapes.require_choice(mode, "mode", "reduced", "complete", "r")
-    q, r = sd._core.complete_qr(a) if mode == "complete" else sd._core.reduced_qr(a)
+    q, r = core(sd).ops.complete_qr(a) if mode == "complete" else core(sd).ops.reduced_qr(a)
     return r if mode == "r" else (q, r)

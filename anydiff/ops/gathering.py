@@ -13,6 +13,7 @@ from anydiff.ir import (
     ShapeError,
     Size,
     Variable,
+    core,
     forms,
     kernel_op,
     op,
@@ -38,7 +39,7 @@ def checked(xp: Any, indices: Array, size: Any, wrap: bool = True, message: str 
     outputs={"y": "int64"},
     dtypes={"I": INTEGERS},
     shapes=lambda indices: [indices],
-    namespace="_core",
+    namespace="internal",
     form=forms.CheckIndex(),
 )
 def check_index(xp: Any, indices: Array, size: Size, wrap: bool = True, message: str = "") -> Array:
@@ -52,12 +53,12 @@ def check_index(xp: Any, indices: Array, size: Size, wrap: bool = True, message:
 def in_range(sd: Builder, values: Variable, count: Size, what: str) -> Variable:
     """Labels, lengths or counts as int64. One that is not from 0 to `count - 1` is an error that names `what`."""
     message = f"{{value}} is out of range for {what}, which must be from 0 to {{last}}"
-    return sd._core.check_index(values, count, wrap=False, message=message)
+    return core(sd).ops.check_index(values, count, wrap=False, message=message)
 
 
 def zeros_if_all(sd: Builder, holds: Variable, message: str) -> Variable:
     """Zeros in the shape of `holds`, or an error if any of it is false. Use them, or the check is not run."""
-    return sd._core.check_index(sd.where(holds, 0, 1), 1, message=message)
+    return core(sd).ops.check_index(sd.where(holds, 0, 1), 1, message=message)
 
 
 def _gathered_shape(x: Shape, indices: list[Shape]) -> Shape:
@@ -74,7 +75,7 @@ def _checked_all(xp: Any, x: Array, indices: list[Array]) -> tuple[Array, ...]:
     inputs={"x": "T", "indices": "I*"},
     **_INDEXED,
     shapes=lambda x, indices: [_gathered_shape(x, indices)],
-    namespace="_core",
+    namespace="internal",
     form=forms.Gather(),
 )
 def gather_at(xp: Any, x: Array, indices: list[Array]) -> Array:
@@ -92,7 +93,7 @@ def _scattered_shape(x: Shape, indices: list[Shape], updates: Shape, mode: str) 
     inputs={"x": "T", "indices": "I*", "updates": "T"},
     **_INDEXED,
     shapes=_scattered_shape,
-    namespace="_core",
+    namespace="internal",
     form=forms.Scatter(),
 )
 def scatter_at(xp: Any, x: Array, indices: list[Array], updates: Array, mode: str) -> Array:
@@ -113,14 +114,14 @@ def scatter_at(xp: Any, x: Array, indices: list[Array], updates: Array, mode: st
 def take(sd: Builder, x: Variable, indices: Variable, axis: int | None = None) -> Variable:
     """The items of `x` at `indices` along `axis`, or in the flattened array. Negative indices count from the end."""
     x, axis = (x.flatten(), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim))
-    taken = sd._core.gather_at(sd.moveaxis(x, axis, 0), [indices])
+    taken = core(sd).ops.gather_at(sd.moveaxis(x, axis, 0), [indices])
     return sd.moveaxis(taken, tuple(range(indices.ndim)), tuple(range(axis, axis + indices.ndim)))
 
 
 def indices_along(sd: Builder, shape: Shape, indices: Variable, axis: int) -> list[Variable]:
     """Index arrays for all axes: `indices` for `axis`, and each position for the others."""
     return [
-        sd._core.check_index(indices, size) if place == axis else positions_along(sd, size, place, len(shape))
+        core(sd).ops.check_index(indices, size) if place == axis else positions_along(sd, size, place, len(shape))
         for place, size in enumerate(shape)
     ]
 
@@ -130,14 +131,14 @@ def take_along_axis(sd: Builder, x: Variable, indices: Variable, axis: int | Non
     """For each position on the other axes, the items of `x` at `indices` along `axis`, as in NumPy."""
     x, axis = (x.flatten(), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim))
     shapes.require_rank(indices.shape, "indices", x.ndim)
-    return sd._core.gather_at(x, indices_along(sd, x.shape, indices, axis))
+    return core(sd).ops.gather_at(x, indices_along(sd, x.shape, indices, axis))
 
 
 @kernel_op(
     inputs={"mask": "bool"},
     outputs={"y": "int64"},
     shapes=lambda mask: [(len(mask), None)],
-    namespace="_core",
+    namespace="internal",
 )
 def true_positions(xp: Any, mask: Array) -> Array:
     """The indices of the true elements, with one row for each axis."""
@@ -148,4 +149,4 @@ def true_positions(xp: Any, mask: Array) -> Array:
 def nonzero(sd: Builder, x: Variable) -> list[Variable]:
     """The indices of the elements that are not zero, one vector for each axis. Their length depends on the data."""
     shapes.require_rank(x.shape, "x", 1, or_more=True)
-    return sd.unstack(sd._core.true_positions(x.astype("bool")))
+    return sd.unstack(core(sd).ops.true_positions(x.astype("bool")))

@@ -12,6 +12,7 @@ from anydiff.ir import (
     Operand,
     Size,
     Variable,
+    core,
     dims,
     dtypes,
     function,
@@ -20,6 +21,7 @@ from anydiff.ir import (
     shapes,
     weak,
 )
+from anydiff.ir.variable import twins_of
 from anydiff.ops.common.families import Declare
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
@@ -46,7 +48,10 @@ def linspace(
     """
     count = shapes.as_size(num, "num")
     ends = operands.unify(sd, [start, stop])
-    given, is_weak = ends[0].dtype, dtype is None and all(end._twins or not dtypes.is_float(end.dtype) for end in ends)
+    given, is_weak = (
+        ends[0].dtype,
+        dtype is None and all(twins_of(end) or not dtypes.is_float(end.dtype) for end in ends),
+    )
     result = dtypes.as_dtype(dtype or (given if dtypes.is_float(given) else dtypes.float32))
     first, last = (sd.as_variable(end, dtypes.float64) for end in (start, stop))
     rank = max(first.ndim, last.ndim) + 1
@@ -99,8 +104,8 @@ def sequence_mask(
     """
     if max_length is None:
         longest = sd.concat([lengths.astype("int64").flatten(), [0]]).max()
-        places = sd._core.count_up(longest)
+        places = core(sd).ops.count_up(longest)
     else:
-        places = sd._core.iota((shapes.as_size(max_length, "max_length"),))
+        places = core(sd).ops.iota((shapes.as_size(max_length, "max_length"),))
     ends = in_range(sd, lengths, places.size + 1, "lengths")
     return sd.as_variable(places < ends.expand_dims(-1), dtype)

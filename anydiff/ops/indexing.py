@@ -15,12 +15,14 @@ from anydiff.ir import (
     Shape,
     ShapeError,
     Variable,
+    core,
     dims,
     dtypes,
     function,
     operands,
     shapes,
 )
+from anydiff.ir.variable import is_literal, stored_array
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import checked
 from anydiff.ops.slicing import WHOLE, Span, fill_slice
@@ -71,7 +73,7 @@ class _Index:
         return any(span != WHOLE for span in self.spans)
 
     def before_gather(self, sd: Builder, x: Variable) -> Variable:
-        x = sd._core.strided_slice(x, self.spans) if self.slices else x
+        x = core(sd).ops.strided_slice(x, self.spans) if self.slices else x
         return _transposed(x if x.shape == self.reshaped else x.reshape(self.reshaped), self.order)
 
 
@@ -83,7 +85,7 @@ def _as_item(sd: Builder, item: Any) -> Any:
             raise IndexRangeError(f"index {item} is out of range for any axis")
         return int(item)
     array = sd.as_variable(item)
-    if operands.is_python_data(item) and array._is_literal and array.size == 0:
+    if operands.is_python_data(item) and is_literal(array) and array.size == 0:
         return sd.as_variable(item, "int64")  # an empty list has no dtype of its own
     if dtypes.is_float(array.dtype):
         raise DTypeError(f"an index must be integer or bool, not {array.dtype}")
@@ -122,31 +124,33 @@ def _index_arrays(sd: Builder, item: Any, sizes: Shape) -> list[Variable]:
     array = sd.as_variable(item)
     if array.dtype == dtypes.bool_:
         mask = with_shape(sd, array, sizes, "the mask")
-        if array._is_literal and mask is array:  # then the result's size is known
-            return [sd.as_variable(places) for places in np.nonzero(np.atleast_1d(array._array))]  # type: ignore[arg-type]
+        if is_literal(array) and mask is array:  # then the result's size is known
+            return [sd.as_variable(places) for places in np.nonzero(np.atleast_1d(stored_array(array)))]  # type: ignore[arg-type]
         return sd.nonzero(mask if sizes else mask.reshape(1))
-    if array._is_literal and isinstance(sizes[0], int):
-        return [sd.as_variable(checked(np, array._array, sizes[0]))]
-    return [sd._core.check_index(array, sizes[0]) if array.dtype == dtypes.uint64 else sd.as_variable(array, "int64")]
+    if is_literal(array) and isinstance(sizes[0], int):
+        return [sd.as_variable(checked(np, stored_array(array), sizes[0]))]
+    return [
+        core(sd).ops.check_index(array, sizes[0]) if array.dtype == dtypes.uint64 else sd.as_variable(array, "int64")
+    ]
 
 
 def _transposed(x: Variable, order: Any) -> Variable:
     return x if list(order) == list(range(x.ndim)) else x.transpose(order)
 
 
-@function("_core")
+@function("internal")
 def getitem(sd: Builder, x: Operand, index: Any) -> Variable:
     """`x[index]`."""
     source = sd.as_variable(x)
     parsed = _Index(sd, source, index)
     y = parsed.before_gather(sd, source)
     if parsed.arrays:
-        y = sd._core.gather_at(y, list(parsed.arrays.values()))
+        y = core(sd).ops.gather_at(y, list(parsed.arrays.values()))
         y = y if parsed.moved[0] == parsed.moved[1] else sd.moveaxis(y, *parsed.moved)
     return y
 
 
-@function("_core")
+@function("internal")
 def update_at(sd: Builder, x: Operand, index: Any, updates: Operand, mode: str) -> Variable:
     """`x.at[index].set(updates)`, and its kin."""
     target, new = operands.unify(sd, [x, updates])
@@ -156,7 +160,7 @@ def update_at(sd: Builder, x: Operand, index: Any, updates: Operand, mode: str) 
     new = new if new.shape == parsed.result else sd.broadcast_to(new, parsed.result)
     if parsed.arrays:
         new = new if parsed.moved[0] == parsed.moved[1] else sd.moveaxis(new, *reversed(parsed.moved))
-        part = sd._core.scatter_at(parsed.before_gather(sd, target), list(parsed.arrays.values()), new, mode)
+        part = core(sd).ops.scatter_at(parsed.before_gather(sd, target), list(parsed.arrays.values()), new, mode)
         part = _transposed(part, np.argsort(parsed.order).tolist())
     elif mode == "set":
         part = new

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, op, shapes
+from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, core, op, shapes
 from anydiff.ops.common.families import composite
 from anydiff.ops.gathering import in_range
 from anydiff.ops.normalization import along
@@ -28,5 +28,5 @@ def embedding(sd: Builder, indices: Variable, weight: Variable, padding_idx: int
         return rows
     if not shapes.is_int(padding_idx) or (isinstance(count, int) and not -count <= padding_idx < count):
         raise ArgumentError(f"padding_idx must be the number of one of the {count} rows, not {padding_idx!r}")
-    is_padding = indices == sd._core.check_index(padding_idx, count)
+    is_padding = indices == core(sd).ops.check_index(padding_idx, count)
     return sd.where(is_padding.expand_dims(-1), sd.stop_gradient(rows), rows)

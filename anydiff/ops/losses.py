@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from anydiff.ir import ArgumentError, Builder, Variable, dims, shapes
+from anydiff.ir import ArgumentError, Builder, Variable, core, dims, shapes
 from anydiff.ops.common.families import composite
 from anydiff.ops.common.losses import reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
@@ -152,7 +152,7 @@ def cosine_distance(
 
     def direction(x: Variable) -> Variable:
         # In units of the largest element, so that the squares neither overflow nor underflow.
-        unit = sd.stop_gradient(sd.math.maximum(sd._core.reduce_max(abs(x), axis, keepdims=True), epsilon))
+        unit = sd.stop_gradient(sd.math.maximum(core(sd).ops.reduce_max(abs(x), axis, keepdims=True), epsilon))
         scaled = x / unit
         squares = sd.math.square(scaled).sum(axis, keepdims=True)
         return scaled * sd.math.rsqrt(sd.math.clip(squares, sd.math.square(epsilon / unit)))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import ArgumentError, Builder, Ints, ShapeError, Size, Variable, dtypes, shapes
+from anydiff.ir.variable import holds_state
 from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.reductions import count_over
@@ -60,7 +61,7 @@ def _prepare_batch_norm(
     if training != FOLLOW:
         shapes.require_choice(training, "training", None, True, False)
     given = [statistic for statistic in (mean, variance) if statistic is not None]
-    are_states = len(given) == 2 and all(statistic._holds_state for statistic in given)
+    are_states = len(given) == 2 and all(holds_state(statistic) for statistic in given)
     if training is None:
         training = FOLLOW if are_states else False
     if (training == FOLLOW or not training) and len(given) < 2:

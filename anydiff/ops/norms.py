@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from anydiff.ir import ArgumentError, Axes, Builder, ShapeError, Variable, shapes
+from anydiff.ir import ArgumentError, Axes, Builder, ShapeError, Variable, core, shapes
 from anydiff.ops.common.families import composite, to_float
 
 _MATRIX_ORDERS = (None, "fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
 _SAFE_TO_SQUARE = 1e10  # between this and its reciprocal, a sum of squares fits float32
 
 
-@composite("_core")
+@composite("internal")
 def power_norm(sd: Builder, x: Variable, p: float, axis: tuple[int, ...]) -> Variable:
     """`sum(abs(x) ** p) ** (1 / p)` over `axis`, which is kept. No power overflows or underflows on the way."""
     size = abs(x)
-    scale = sd._core.reduce_max(size, axis, True) if p > 0 else -sd._core.reduce_max(-size, axis, True)
+    scale = core(sd).ops.reduce_max(size, axis, True) if p > 0 else -core(sd).ops.reduce_max(-size, axis, True)
     scale = sd.where((scale > 0) & (scale < math.inf), scale, 1)
     if p != 2:
         return scale * ((size / scale) ** p).sum(axis, keepdims=True) ** (1 / p)
@@ -33,15 +33,15 @@ def _vector_norm(sd: Builder, x: Variable, ord: float, axis: tuple[int, ...]) ->
     if ord == -math.inf:
         return abs(x).min(axis, keepdims=True)
     if ord == math.inf:
-        largest = sd._core.reduce_max(abs(x), axis, True)
+        largest = core(sd).ops.reduce_max(abs(x), axis, True)
         return sd.where(largest < 0, 0, largest)
-    return sd._core.power_norm(x, ord, axis)
+    return core(sd).ops.power_norm(x, ord, axis)
 
 
 def _spectral_norm(sd: Builder, x: Variable, ord: Any, axes: tuple[int, int]) -> Variable:
     # At a matrix of zeros all singular values repeat, so its derivatives are cut off on both sides.
     is_zero = sd.all(x == 0, axes, keepdims=True)
-    values = sd._core.singular_values(sd.moveaxis(sd.where(is_zero, 0, x), axes, (-2, -1)))
+    values = core(sd).ops.singular_values(sd.moveaxis(sd.where(is_zero, 0, x), axes, (-2, -1)))
     y = _vector_norm(sd, values, 1 if ord == "nuc" else math.copysign(math.inf, ord), (values.ndim - 1,))
     return sd.where(is_zero, 0, y.reshape(is_zero.shape))
 

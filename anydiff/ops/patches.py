@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anydiff.ir import ALL_DTYPES, NUMBERS, Builder, Ints, Shape, ShapeError, Size, Variable, dims, shapes
+from anydiff.ir import ALL_DTYPES, NUMBERS, Builder, Ints, Shape, ShapeError, Size, Variable, core, dims, shapes
 from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.convolution import batched, batched_like, padding_pairs
@@ -56,11 +56,11 @@ class Windows:
     def cut(self, sd: Builder, x: Variable, fill: Any = None) -> Variable:
         """The windows of `x`, padded with `fill` or zeros, shaped (..., *counts, *kernel)."""
         padded = pad_with(sd, x, [(0, 0)] * (x.ndim - len(self.size)) + list(self.padding), fill)
-        return sd._core.sliding_windows(padded, self.kernel, self.stride, self.dilation)
+        return core(sd).ops.sliding_windows(padded, self.kernel, self.stride, self.dilation)
 
     def add_back(self, sd: Builder, windows: Variable) -> Variable:
         """The adjoint of `cut`."""
-        padded = sd._core.overlap_add(windows, self.padded, self.stride, self.dilation)
+        padded = core(sd).ops.overlap_add(windows, self.padded, self.stride, self.dilation)
         return without_margins(sd, padded, self.size, self.padding)
 
 
@@ -70,7 +70,7 @@ def without_margins(sd: Builder, x: Variable, size: Shape, margins: Any) -> Vari
     if shape == x.shape:
         return x
     spans = [(before, before + n, 1) for n, (before, _) in zip(size, margins, strict=True)]
-    return with_shape(sd, sd._core.strided_slice(x, [WHOLE] * (x.ndim - len(size)) + spans), shape, "the result")
+    return with_shape(sd, core(sd).ops.strided_slice(x, [WHOLE] * (x.ndim - len(size)) + spans), shape, "the result")
 
 
 @composite("image", ALL_DTYPES)

@@ -18,6 +18,7 @@ from anydiff.ir import (
     ShapeError,
     Size,
     Variable,
+    core,
     dims,
     dtypes,
     function,
@@ -60,7 +61,7 @@ def candidates(sd: Builder, x: Variable, windows: Windows) -> Variable:
 def window_places(sd: Builder, windows: Windows) -> Variable:
     """Each window element's flat index among the spatial axes. Padding has the index after the last."""
     area = dims.product(windows.size)
-    places = sd._core.iota(windows.size)
+    places = core(sd).ops.iota(windows.size)
     return windows.cut(sd, places.astype("int32") if isinstance(area, int) and area < 2**31 else places, area)
 
 
@@ -70,7 +71,7 @@ def first_place_of(sd: Builder, largest: Variable, values: Variable, places: Var
     return sd.where(wins, places, sd.as_variable(dims.product(windows.size), places.dtype)).min(windows.taps, True)
 
 
-@composite("_core", NUMBERS, result="int64")
+@composite("internal", NUMBERS, result="int64")
 def max_pool_indices(
     sd: Builder,
     x: Variable,
@@ -115,7 +116,7 @@ def _max_pool(rank: int) -> Op:
         shapes.as_flag(return_indices, "return_indices")
         geometry = kernel_size, stride, padding, dilation, ceil_mode
         y = sd.apply(pool, x, *geometry)
-        return (y, sd._core.max_pool_indices(x, rank, *geometry)) if return_indices else y
+        return (y, core(sd).ops.max_pool_indices(x, rank, *geometry)) if return_indices else y
 
     largest.__name__ = max_pool.__name__ = f"max_pool{rank}d"
     largest.__doc__ = "The largest value in each window. The first of tied values gets the gradient."
@@ -243,5 +244,5 @@ def local_response_norm(
         shapes.require_range(value, what, -math.inf)
     ones = (1,) * (x.ndim - 1)
     squares = pad_with(sd, x * x, [(0, 0), (size // 2, (size - 1) // 2), *[(0, 0)] * (x.ndim - 2)])
-    neighbours = sd._core.sliding_windows(squares, (size, *ones[1:]), ones, ones)
+    neighbours = core(sd).ops.sliding_windows(squares, (size, *ones[1:]), ones, ones)
     return x * (k + alpha * neighbours.mean(tuple(range(x.ndim, neighbours.ndim)))) ** -beta

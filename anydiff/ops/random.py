@@ -22,22 +22,24 @@ from anydiff.ir import (
     Shape,
     ShapeLike,
     Variable,
+    core,
     dtypes,
     op,
     shapes,
 )
+from anydiff.ir.variable import is_literal, stored_array
 from anydiff.ops.common.families import Declare, composite, pointwise
 from anydiff.ops.gathering import in_range, zeros_if_all
 from anydiff.ops.special import polynomial
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
-_LEAST_MASS = 1e-280  # between a truncated normal's bounds: below it, the quantiles underflow
-_MOST_TRIALS = 2**36  # of a binomial: beyond, differences of log-factorials lose too many digits
+_MIN_MASS = 1e-280  # between a truncated normal's bounds: below it, the quantiles underflow
+_MAX_TRIALS = 2**36  # of a binomial: beyond, differences of log-factorials lose too many digits
 _SMALL_MEAN = 10  # of a binomial: rejection needs at least this
 
 
-@pointwise("ad_threefry({0}, {1})", (dtypes.uint64,), cost=100, namespace="_core")
+@pointwise("ad_threefry({0}, {1})", (dtypes.uint64,), cost=100, namespace="internal")
 def random_bits(xp: Any, key: Array, counter: Array) -> Array:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The low half of each number is its first word."""
     keys = [key.astype("uint32"), (key >> 32).astype("uint32")]
@@ -55,7 +57,7 @@ def random_bits(xp: Any, key: Array, counter: Array) -> Array:
 
 def fresh_bits(sd: Builder, shape: Shape) -> Variable:
     """64 random bits for each element, from a new stream."""
-    return sd._core.random_bits(sd._fresh_key(), sd._core.iota(shape).astype("uint64"))
+    return core(sd).ops.random_bits(core(sd).fresh_key(), core(sd).ops.iota(shape).astype("uint64"))
 
 
 def _fraction(bits: Variable, digits: int, dtype: DType) -> Variable:
@@ -193,7 +195,7 @@ def truncated_normal(
     shapes.require_range(upper, "upper", lower)
     below, above = _normal_tail(-lower), _normal_tail(upper)
     mass = _normal_tail(lower) - above if lower > 0 else _normal_tail(-upper) - below
-    if mass < _LEAST_MASS:
+    if mass < _MIN_MASS:
         raise ArgumentError(f"between lower and upper, {lower} and {upper}, there is too little probability to draw")
     sizes, result = shapes.as_shape(shape), dtypes.as_dtype(dtype or loc.dtype)
     level = _open_uniform(sd, sizes)
@@ -205,8 +207,8 @@ def truncated_normal(
 
 
 def _require_literal_range(given: Variable, what: str, most: int) -> None:
-    if given._is_literal and given._array is not None:
-        for extreme in (given._array.min(initial=0), given._array.max(initial=0)):
+    if is_literal(given) and (array := stored_array(given)) is not None:
+        for extreme in (array.min(initial=0), array.max(initial=0)):
             shapes.require_range(extreme.item(), what, 0, most)
 
 
@@ -214,7 +216,7 @@ def _prepare_count(*inputs: Variable, shape: ShapeLike, dtype: DTypeLike) -> dic
     *trials, p = inputs
     _require_literal_range(p, "p", 1)
     for n in trials:
-        _require_literal_range(n, "n", _MOST_TRIALS)
+        _require_literal_range(n, "n", _MAX_TRIALS)
     return {"shape": shapes.as_shape(shape), "dtype": dtypes.as_dtype(dtype)}
 
 
@@ -291,7 +293,7 @@ def binomial(sd: Builder, shape: ShapeLike, n: Any, p: Any = 0.5, dtype: DTypeLi
     `IndexRangeError`.
     """
     sizes, result = shapes.as_shape(shape), dtypes.as_dtype(dtype)
-    most = min(_MOST_TRIALS, np.iinfo(result).max) if result in INTEGERS else _MOST_TRIALS
+    most = min(_MAX_TRIALS, np.iinfo(result).max) if result in INTEGERS else _MAX_TRIALS
     trials = sd.broadcast_to(in_range(sd, n, most + 1, "n").astype("float64"), sizes)
     chance = _probability(sd, p, sizes)
     rarer = sd.math.minimum(chance, 1 - chance)

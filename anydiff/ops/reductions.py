@@ -15,6 +15,7 @@ from anydiff.ir import (
     ShapeError,
     ShapeLike,
     Variable,
+    core,
     dims,
     dtypes,
     forms,
@@ -93,7 +94,7 @@ def min(xp: Any, x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     return x.min(axis, keepdims=keepdims)
 
 
-@_reduction("max", (dtypes.bool_, *FLOATS), "_core")
+@_reduction("max", (dtypes.bool_, *FLOATS), "internal")
 def reduce_max(xp: Any, x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
     """`max`, except that an empty axis gives -inf, or false."""
     if x.size:
@@ -134,7 +135,7 @@ def sum_to(xp: Any, x: Array, shape: ShapeLike) -> Array:
     dtypes={"T": FLOATS},
     shapes=broadcast_rule,
     elementwise=True,
-    namespace="_core",
+    namespace="internal",
     form=forms.Pointwise("{0} + {1}"),
 )
 def accumulate(xp: Any, total: Array, term: Array) -> Array:
@@ -155,7 +156,7 @@ def mean(sd: Builder, x: Variable, axis: Axes = None, keepdims: bool = False) ->
 @composite("sd", ALL_DTYPES, result="bool")
 def any(sd: Builder, x: Variable, axis: Axes = None, keepdims: bool = False) -> Variable:
     """Whether any value over `axis` is true, or not zero."""
-    return sd._core.reduce_max(x.astype("bool"), axis, keepdims)
+    return core(sd).ops.reduce_max(x.astype("bool"), axis, keepdims)
 
 
 @composite("sd", ALL_DTYPES, result="bool")

@@ -16,18 +16,20 @@ from anydiff.ir import (
     ShapeLike,
     Size,
     Variable,
+    core,
     dims,
     function,
     op,
     shapes,
 )
+from anydiff.ir.variable import is_literal, stored_array
 from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
 from anydiff.ops.slicing import slice_along
 
-_MOST_REPEATS = 2**40  # more than memory holds, and few enough that their sum does not overflow
+_MAX_REPEATS = 2**40  # more than memory holds, and few enough that their sum does not overflow
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -55,15 +57,15 @@ def tile(sd: Builder, x: Variable, reps: ShapeLike) -> Variable:
 
 
 def _repeated_positions(sd: Builder, repeats: Variable, size: Size) -> Variable:
-    counts = in_range(sd, sd.broadcast_to(repeats, (size,)), _MOST_REPEATS, "repeats")
-    if repeats._is_literal and repeats._array is not None:
-        least, total = int(repeats._array.min(initial=0)), int(repeats._array.sum())
+    counts = in_range(sd, sd.broadcast_to(repeats, (size,)), _MAX_REPEATS, "repeats")
+    if is_literal(repeats) and (array := stored_array(repeats)) is not None:
+        least, total = int(array.min(initial=0)), int(array.sum())
         shapes.as_size(least, "each of repeats")
         length = total * size if repeats.size == 1 else total
     else:
-        length = sd._core.count_up(counts.sum()).size
+        length = core(sd).ops.count_up(counts.sum()).size
     # The position moves on by one wherever an item's run ends.
-    ends = sd._core.scatter_at(sd.zeros((length + 1,), "int64"), [counts.cumsum()], 1, "add")
+    ends = core(sd).ops.scatter_at(sd.zeros((length + 1,), "int64"), [counts.cumsum()], 1, "add")
     return with_shape(sd, ends.cumsum()[:-1], (length,), "the result")
 
 
@@ -111,4 +113,4 @@ def reverse_sequence(sd: Builder, x: Variable, lengths: Variable, seq_axis: int 
     ends = in_range(sd, with_shape(sd, lengths, (batch,), "lengths"), steps + 1, "lengths")
     step = positions_along(sd, steps, 0, 2)
     sources = [sd.where(step < ends, ends - 1 - step, step), positions_along(sd, batch, 1, 2)]
-    return sd.moveaxis(sd._core.gather_at(sd.moveaxis(x, axes, (0, 1)), sources), (0, 1), axes)
+    return sd.moveaxis(core(sd).ops.gather_at(sd.moveaxis(x, axes, (0, 1)), sources), (0, 1), axes)

@@ -15,6 +15,7 @@ from anydiff.ir import (
     ShapeError,
     Size,
     Variable,
+    core,
     dims,
     dtypes,
     shapes,
@@ -58,7 +59,7 @@ def _wide_neighbours(
 ) -> tuple[Variable, Variable]:
     """`neighbours` for a kernel stretched by `step`, which is at most `reach`, and cut off at the image's edges."""
     radius, position = RADIUS[mode], position.expand_dims(-1)
-    places = sd.math.floor(position) + (sd._core.iota((2 * radius * reach,)) + (1 - radius * reach))
+    places = sd.math.floor(position) + (core(sd).ops.iota((2 * radius * reach,)) + (1 - radius * reach))
     distance = abs(places - position) / sd.math.maximum(step, 1)
     weights = 1 - distance if mode == "linear" else cubic_weight(sd, distance, distance < 1, -0.5)
     weights = sd.where((distance < radius) & (places >= 0) & (places < size), weights, 0)
@@ -75,7 +76,7 @@ def _nearest(sd: Builder, x: Variable, axis: int, count: Size, factor: float | N
     if isinstance(times, int) and times * size == count and factor in (None, times):
         repeated = sd.broadcast_to(x.expand_dims(axis + 1), (*x.shape[: axis + 1], times, *x.shape[axis + 1 :]))
         return repeated.reshape(shapes.with_size(x.shape, axis, count))
-    halves = 2 * sd._core.iota((count,)) + int(centred)
+    halves = 2 * core(sd).ops.iota((count,)) + int(centred)
     if factor is None:
         return pixels_at(sd, x, halves * size // (2 * count), axis)
     # The nudge keeps a whole quotient, such as 33 / 1.1, from being rounded down.
@@ -85,7 +86,7 @@ def _nearest(sd: Builder, x: Variable, axis: int, count: Size, factor: float | N
 def _blended(
     sd: Builder, x: Variable, axis: int, count: Size, factor: float | None, mode: str, corners: bool, antialias: bool
 ) -> Variable:
-    size, index = x.shape[axis], sd._core.iota((count,)).astype("float64")
+    size, index = x.shape[axis], core(sd).ops.iota((count,)).astype("float64")
     if size == count and (factor in (None, 1) or corners):
         return x
     reach: Size

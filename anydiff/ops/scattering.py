@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import ALL_DTYPES, INTEGERS, ArgumentError, Builder, ShapeError, Variable, op, shapes
+from anydiff.ir import ALL_DTYPES, INTEGERS, ArgumentError, Builder, ShapeError, Variable, core, op, shapes
 from anydiff.ops.common.families import Declare
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
@@ -24,7 +24,7 @@ def _coordinates(sd: Builder, x: Variable, indices: Variable, batch_dims: int) -
     indices = with_shape(sd, indices, x.shape[:batch_dims] + indices.shape[batch_dims:], "indices")
     batches = [positions_along(sd, x.shape[axis], axis, indices.ndim - 1) for axis in range(batch_dims)]
     columns = zip(sd.unstack(indices, -1), x.shape[batch_dims:], strict=False)
-    return batches + [sd._core.check_index(column, size) for column, size in columns]
+    return batches + [core(sd).ops.check_index(column, size) for column, size in columns]
 
 
 @_indexed()
@@ -34,13 +34,13 @@ def gather_nd(sd: Builder, x: Variable, indices: Variable, batch_dims: int = 0) 
     A coordinate may be shorter than the rank of `x`, and then picks a slice. Negative ones count
     from the end. The first `batch_dims` axes of the two are paired off, and not indexed.
     """
-    return sd._core.gather_at(x, _coordinates(sd, x, indices, batch_dims))
+    return core(sd).ops.gather_at(x, _coordinates(sd, x, indices, batch_dims))
 
 
 @_indexed(updates="T")
 def scatter_nd(sd: Builder, x: Variable, indices: Variable, updates: Variable, *, mode: str = "set") -> Variable:
     """A copy of `x` with `updates` combined in where `gather_nd(x, indices)` would read. `mode` is as in `scatter`."""
-    return sd._core.scatter_at(x, _coordinates(sd, x, indices, 0), updates, mode)
+    return core(sd).ops.scatter_at(x, _coordinates(sd, x, indices, 0), updates, mode)
 
 
 @_indexed(updates="T")
@@ -55,4 +55,4 @@ def scatter(
     axis = shapes.as_axis(axis, x.ndim)
     updates = sd.broadcast_to(updates, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
     rows = sd.moveaxis(updates, tuple(range(axis, axis + indices.ndim)), tuple(range(indices.ndim)))
-    return sd.moveaxis(sd._core.scatter_at(sd.moveaxis(x, axis, 0), [indices], rows, mode), 0, axis)
+    return sd.moveaxis(core(sd).ops.scatter_at(sd.moveaxis(x, axis, 0), [indices], rows, mode), 0, axis)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import FLOATS, INTEGERS, NUMBERS, Builder, DType, Size, Variable, dtypes, op, shapes
+from anydiff.ir import FLOATS, INTEGERS, NUMBERS, Builder, DType, Size, Variable, core, dtypes, op, shapes
 from anydiff.ops.common.families import Declare, to_wide_integer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
@@ -24,7 +24,7 @@ def _combined(sd: Builder, x: Variable, segment_ids: Variable, num_segments: Siz
     shapes.require_rank(x.shape, "x", rank, or_more=True)
     places = in_range(sd, with_shape(sd, segment_ids, x.shape[:rank], "segment_ids"), count, "segment_ids")
     start = sd.broadcast_to(sd.as_variable(unit, x.dtype), (count, *x.shape[rank:]))
-    return sd._core.scatter_at(start, [places], x, mode)
+    return core(sd).ops.scatter_at(start, [places], x, mode)
 
 
 def _wide(sd: Builder, x: Variable) -> Variable:

@@ -16,6 +16,7 @@ from anydiff.ir import (
     ShapeLike,
     Size,
     Variable,
+    core,
     dims,
     forms,
     kernel_op,
@@ -47,7 +48,7 @@ def _slice_map(x: tuple[int, ...], spans: tuple[Any, ...]) -> IndexMap:
 @kernel_op(
     **ONE_ARRAY,
     shapes=lambda x, spans: [_sliced_shape(x, spans)],
-    namespace="_core",
+    namespace="internal",
     form=forms.View(_slice_map),
 )
 def strided_slice(xp: Any, x: Array, spans: Any) -> Array:
@@ -65,7 +66,7 @@ def _unsliced_shape(x: Shape, shape: Shape, spans: tuple[Span, ...]) -> list[Sha
 @kernel_op(
     **ONE_ARRAY,
     shapes=_unsliced_shape,
-    namespace="_core",
+    namespace="internal",
     form=forms.Place(lambda operands, shape, spans: [_slice_map(shape, spans)]),
 )
 def unslice(xp: Any, x: Array, shape: ShapeLike, spans: Any) -> Array:
@@ -76,20 +77,20 @@ def unslice(xp: Any, x: Array, shape: ShapeLike, spans: Any) -> Array:
 
 
 def slice_along(x: Variable, axis: int, start: Size | None, stop: Size | None, step: Size = 1) -> Variable:
-    return x.graph._core.strided_slice(x, [(start, stop, step) if a == axis else WHOLE for a in range(x.ndim)])
+    return core(x.graph).ops.strided_slice(x, [(start, stop, step) if a == axis else WHOLE for a in range(x.ndim)])
 
 
 def fill_slice(sd: Builder, background: Variable, part: Variable, shape: Shape, spans: Any) -> Variable:
     """`background` broadcast to `shape`, with `part` in the slice."""
-    inside = sd._core.unslice(sd.ones(part.shape, "bool"), shape, spans)
-    return sd.where(inside, sd._core.unslice(part, shape, spans), background)
+    inside = core(sd).ops.unslice(sd.ones(part.shape, "bool"), shape, spans)
+    return sd.where(inside, core(sd).ops.unslice(part, shape, spans), background)
 
 
 @composite("sd", ALL_DTYPES)
 def flip(sd: Builder, x: Variable, axis: Axes = None) -> Variable:
     """`x` reversed along `axis`, or along all axes."""
     axes = shapes.as_axes(axis, x.ndim)
-    return sd._core.strided_slice(x, [(None, None, -1) if a in axes else WHOLE for a in range(x.ndim)])
+    return core(sd).ops.strided_slice(x, [(None, None, -1) if a in axes else WHOLE for a in range(x.ndim)])
 
 
 def _pairs(value: Any, rank: int, what: str) -> list[tuple[Any, Any]]:
@@ -114,7 +115,7 @@ def pad_with(sd: Builder, x: Variable, widths: Any, value: Any = None) -> Variab
     if shape == x.shape:
         return x
     if value is None:
-        return sd._core.unslice(x, shape, spans)
+        return core(sd).ops.unslice(x, shape, spans)
     return fill_slice(sd, sd.as_variable(value, x.dtype), x, shape, spans)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import FLOATS, Array, Builder, Shape, Variable, dtypes, kernel_op, op, shapes
+from anydiff.ir import FLOATS, Array, Builder, Shape, Variable, core, dtypes, kernel_op, op, shapes
 from anydiff.ops.common.families import to_float
 from anydiff.ops.common.lapack import bad_matrix, blaming, lapack_op, matrix_sizes, on_finite, square_shape
 
@@ -107,7 +107,7 @@ def _pseudo_inverse_shapes(a: Shape) -> list[Shape]:
     outputs={"y": "T", "rank": "int64", "truncated": "bool"},
     dtypes={"T": FLOATS},
     shapes=_pseudo_inverse_shapes,
-    namespace="_core",
+    namespace="internal",
 )
 def pseudo_inverse(xp: Any, a: Array, rcond: float | None = None) -> list[Array]:
     """The pseudo-inverse, the rank, and whether `rcond` dropped a singular value that is more than rounding."""
@@ -148,12 +148,12 @@ def lstsq(sd: Builder, a: Variable, b: Variable, rcond: float | None = None) -> 
         rcond = rcond if rcond > 0 else _EPSILON
     # A product with the inverse loses the condition number's worth of digits, which float32 cannot spare.
     matrix, columns = (sd.as_variable(v, dtypes.float64) for v in (a, b[:, None] if b.ndim == 1 else b))
-    inverse, rank, _ = sd._core.pseudo_inverse(matrix, rcond)
+    inverse, rank, _ = core(sd).ops.pseudo_inverse(matrix, rcond)
     x = inverse @ columns
     residuals = sd.math.square(matrix @ x - columns).sum(-2)
     return (
         (x[..., 0] if b.ndim == 1 else x).astype(a.dtype),
         residuals.astype(a.dtype),
         rank,
-        sd._core.singular_values(a),
+        core(sd).ops.singular_values(a),
     )

@@ -12,6 +12,7 @@ from anydiff.ir import (
     ShapeError,
     Size,
     Variable,
+    core,
     dims,
     dtypes,
     function,
@@ -30,7 +31,7 @@ from anydiff.ops.slicing import slice_along
     dtypes={"T": ALL_DTYPES},
     shapes=lambda x: [x],
     no_gradient="x",
-    namespace="_core",
+    namespace="internal",
     prepare=lambda x, axis: {"axis": shapes.as_axis(axis, x.ndim)},
 )
 def stable_order(xp: Any, x: Array, axis: int) -> Array:
@@ -48,9 +49,9 @@ def argsort(sd: Builder, x: Variable, axis: int | None = -1, *, descending: bool
     """
     x, axis = (x.flatten(), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim))
     if not descending:
-        return sd._core.stable_order(x, axis)
+        return core(sd).ops.stable_order(x, axis)
     # Negating would misplace NaN and the unsigned, and one flip alone would reverse the ties.
-    return x.shape[axis] - 1 - sd.flip(sd._core.stable_order(sd.flip(x, axis), axis), axis)
+    return x.shape[axis] - 1 - sd.flip(core(sd).ops.stable_order(sd.flip(x, axis), axis), axis)
 
 
 @composite("sd", ALL_DTYPES)
@@ -78,21 +79,21 @@ def top_k(sd: Builder, x: Variable, k: Size, axis: int = -1, largest: bool = Tru
     outputs={"first": "int64", "group": "int64", "counts": "int64"},
     dtypes={"T": ALL_DTYPES},
     no_gradient="rows",
-    namespace="_core",
+    namespace="internal",
 )
 def group_rows(sd: Builder, rows: Variable) -> tuple[Variable, Variable, Variable]:
     """Equal rows as groups, in sorted order: each group's first row, each row's group, and each group's size."""
 
     def by_column(order: Variable, column: Variable) -> tuple[Variable, None]:
-        return order[sd._core.stable_order(column[order], 0)], None
+        return order[core(sd).ops.stable_order(column[order], 0)], None
 
-    place = sd._core.iota(rows.shape[:1])
+    place = core(sd).ops.iota(rows.shape[:1])
     order, _ = sd.scan(by_column, place, rows.T, reverse=True)
     row, previous = rows[order], rows[order[place - 1]]
     begins = (place == 0) | ((row != previous) & ((row == row) | (previous == previous))).any(1)
     first = order[begins]
-    group = sd._core.scatter_at(place, [order], begins.cumsum() - 1, "set")
-    return first, group, sd._core.scatter_at(sd.zeros_like(first), [group], 1, "add")
+    group = core(sd).ops.scatter_at(place, [order], begins.cumsum() - 1, "set")
+    return first, group, core(sd).ops.scatter_at(sd.zeros_like(first), [group], 1, "add")
 
 
 @function("sd")
@@ -111,7 +112,7 @@ def unique(
     """
     source = sd.as_variable(x)
     items = source.flatten() if axis is None else sd.moveaxis(source, shapes.as_axis(axis, source.ndim), 0)
-    first, group, counts = sd._core.group_rows(items.reshape((items.shape[0], dims.product(items.shape[1:]))))
+    first, group, counts = core(sd).ops.group_rows(items.reshape((items.shape[0], dims.product(items.shape[1:]))))
     values = sd.take(source, first, axis)
     inverse = group.reshape(source.shape) if axis is None else group
     offered = (first, return_index), (inverse, return_inverse), (counts, return_counts)

@@ -10,8 +10,8 @@ from anydiff.ir import ArgumentError, Array, Builder, Variable, dtypes, shapes
 from anydiff.ops.common.families import composite, pointwise, special
 
 # B2, B4, ..., B20.
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
-_SHIFT = 10  # from here on, the asymptotic series with those terms is exact to float64
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
+SHIFT = 10  # from here on, the asymptotic series with those terms is exact to float64
 _HIGHEST_ORDER = 100  # not far beyond, the coefficients overflow
 
 
@@ -44,14 +44,14 @@ def polynomial(sd: Builder, coefficients: Sequence[float], x: Variable) -> Varia
 
 
 def _polygamma_of_positive(sd: Builder, n: int, x: Variable) -> Variable:
-    """The recurrence carries `x` up by `_SHIFT`, to where the asymptotic series holds."""
-    inverse = 1 / (x + _SHIFT)
-    series = [b * (math.factorial(2 * k + n - 1) / math.factorial(2 * k)) for k, b in enumerate(_BERNOULLI, 1)]
+    """The recurrence carries `x` up by `SHIFT`, to where the asymptotic series holds."""
+    inverse = 1 / (x + SHIFT)
+    series = [b * (math.factorial(2 * k + n - 1) / math.factorial(2 * k)) for k, b in enumerate(BERNOULLI, 1)]
     factorial = float(math.factorial(n))
     total = inverse ** (n + 1) * (factorial / 2 + inverse * polynomial(sd, series, inverse * inverse))
-    for step in reversed(range(_SHIFT)):
+    for step in reversed(range(SHIFT)):
         total = total + factorial * (1 / (x + step if step else x)) ** (n + 1)
-    total = total + (factorial / n * inverse**n if n else -sd.math.log(x + _SHIFT))
+    total = total + (factorial / n * inverse**n if n else -sd.math.log(x + SHIFT))
     return total if n % 2 else -total
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, function, op, shapes
+from anydiff.ir import FLOATS, Array, Builder, Operand, Shape, Variable, core, function, op, shapes
 from anydiff.ops.common.families import to_float
 from anydiff.ops.common.lapack import lapack_op, matrix_sizes, on_finite, square_shape
 from anydiff.ops.conversion import with_shape
@@ -63,7 +63,7 @@ def _over_gaps(sd: Builder, x: Variable, values: Variable, used: Variable) -> tu
     outputs={"y": "T"},
     dtypes={"T": FLOATS},
     no_gradient=("w", "v"),
-    namespace="_core",
+    namespace="internal",
 )
 def eigh_resolvent(sd: Builder, a: Variable, w: Variable, v: Variable, b: Variable, used: Variable) -> Variable:
     """`pinv(w[j] * I - a) @ b[:, j]` as column j where `used[j]`, and else 0.
@@ -79,13 +79,13 @@ def _svd_shapes(a: Shape) -> list[Shape]:
     return [(*batch, rows, inner), (*batch, inner), (*batch, inner, columns)]
 
 
-@lapack_op("_core", "a", "s", lambda a: _svd_shapes(a)[1:2])
+@lapack_op("internal", "a", "s", lambda a: _svd_shapes(a)[1:2])
 def singular_values(xp: Any, a: Array) -> Array:
     """`svd` without the vectors."""
     return on_finite(xp, lambda a: [xp.linalg.svd(a, compute_uv=False)], a)[0]
 
 
-@lapack_op("_core", "a", "u s vh", _svd_shapes)
+@lapack_op("internal", "a", "u s vh", _svd_shapes)
 def reduced_svd(xp: Any, a: Array) -> list[Array]:
     """`svd` with one pair of vectors for each singular value."""
 
@@ -109,7 +109,7 @@ def outside_span(sd: Builder, u: Variable, s: Variable, b: Variable, turn: Varia
     outputs={"y": "T", "z": "T"},
     dtypes={"T": FLOATS},
     no_gradient=("u", "s", "v"),
-    namespace="_core",
+    namespace="internal",
 )
 def svd_resolvent(
     sd: Builder, a: Variable, u: Variable, s: Variable, v: Variable, b: Variable, used: Variable
@@ -131,19 +131,19 @@ def svd_resolvent(
 def completed(sd: Builder, vectors: Variable) -> Variable:
     if vectors.shape[-2] == vectors.shape[-1]:
         return vectors
-    return sd.concat([vectors, complement(sd, vectors, sd._core.reduced_qr(vectors)[0])], -1)
+    return sd.concat([vectors, complement(sd, vectors, core(sd).ops.reduced_qr(vectors)[0])], -1)
 
 
 @op(
     inputs={"a": "T"},
     outputs={"u": "T", "s": "T", "vh": "T"},
     dtypes={"T": FLOATS},
-    namespace="_core",
+    namespace="internal",
     promote=to_float,
 )
 def full_svd(sd: Builder, a: Variable) -> tuple[Variable, Variable, Variable]:
     """`svd` with square `u` and `vh`."""
-    u, s, vh = sd._core.reduced_svd(a)
+    u, s, vh = core(sd).ops.reduced_svd(a)
     return completed(sd, u), s, completed(sd, vh.mT).mT
 
 
@@ -166,5 +166,5 @@ def svd(sd: Builder, a: Operand, full_matrices: bool = True, compute_uv: bool = 
         matrix = sd.as_variable(a)
         a = symmetric_from_lower(sd, with_shape(sd, matrix, square_shape(matrix.shape), "a"))
     if not compute_uv:
-        return sd._core.singular_values(a)
-    return sd._core.full_svd(a) if full_matrices else sd._core.reduced_svd(a)
+        return core(sd).ops.singular_values(a)
+    return core(sd).ops.full_svd(a) if full_matrices else core(sd).ops.reduced_svd(a)

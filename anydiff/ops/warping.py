@@ -6,7 +6,7 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
-from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, Builder, ShapeError, Size, Variable, dims, op, shapes
+from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, Builder, ShapeError, Size, Variable, core, dims, op, shapes
 from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
@@ -40,7 +40,7 @@ def weighted_pixels(sd: Builder, x: Variable, images: Variable, axes: list[Taps]
         indices.append(sd.where(insides[-1], places, 0).astype("int64"))
         weights.append(taps.weights.expand_dims(others))
     inside = functools.reduce(operator.and_, insides).expand_dims(-1)
-    pixels = sd.where(inside, sd._core.gather_at(sd.moveaxis(x, 1, -1), indices), 0)
+    pixels = sd.where(inside, core(sd).ops.gather_at(sd.moveaxis(x, 1, -1), indices), 0)
     weighted = pixels * functools.reduce(operator.mul, weights).expand_dims(-1)
     return sd.moveaxis(weighted.sum(tuple(range(-1 - rank, -1))), -1, 1)
 
@@ -92,7 +92,7 @@ def grid_sample(
     size, mode = spatial_size(x, x.ndim - 2), plain_mode(mode, "nearest", "linear", "cubic")
     shares = sd.unstack(with_shape(sd, grid, (x.shape[0], *grid.shape[1:-1], len(size)), "grid"), -1)[::-1]
     axes = [_grid_taps(sd, s, n, mode, padding_mode, bool(align_corners)) for s, n in zip(shares, size, strict=True)]
-    return weighted_pixels(sd, x, sd._core.iota(x.shape[:1]), axes)
+    return weighted_pixels(sd, x, core(sd).ops.iota(x.shape[:1]), axes)
 
 
 @op(
@@ -157,4 +157,4 @@ def random_crop(sd: Builder, x: Variable, size: Any, *, per_image: bool = False)
         start = (fresh_bits(sd, x.shape[:own] + (1,) * rank) % choices).astype("int64")
         indices.append(start + positions_along(sd, count, axis, rank))
     last, first = tuple(range(-rank, 0)), tuple(range(own, own + rank))
-    return sd.moveaxis(sd._core.gather_at(sd.moveaxis(x, last, first), indices), first, last)
+    return sd.moveaxis(core(sd).ops.gather_at(sd.moveaxis(x, last, first), indices), first, last)

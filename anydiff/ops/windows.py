@@ -55,7 +55,7 @@ def add_windows(xp: Any, windows: Array, size: Any, stride: Any, dilation: Any) 
 @kernel_op(
     **ONE_ARRAY,
     shapes=lambda x, **geometry: [_windowed_shape(x, **geometry)],
-    namespace="_core",
+    namespace="internal",
     form=forms.View(window_map),
 )
 def sliding_windows(xp: Any, x: Array, kernel: Any, stride: Any, dilation: Any) -> Array:
@@ -76,7 +76,7 @@ def _added_shape(x: Shape, size: Shape, stride: tuple[int, ...], dilation: tuple
     outputs={"y": "T"},
     dtypes={"T": NUMBERS},
     shapes=_added_shape,
-    namespace="_core",
+    namespace="internal",
     form=forms.OverlapAdd(),
 )
 def overlap_add(xp: Any, x: Array, size: Any, stride: Any, dilation: Any) -> Array:

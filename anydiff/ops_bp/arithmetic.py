@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import Builder, Variable, derived_from_body, no_derivative
+from anydiff.ir import Builder, Variable, core, derived_from_body, no_derivative
 from anydiff.ops import arithmetic as ops
 from anydiff.ops_bp.common.families import float_derivative
 
@@ -44,14 +44,14 @@ def _log_or_zero(sd: Builder, x: Variable) -> Variable:
 
 @float_derivative(ops.power, "dx", "db")
 def power_bp(sd: Builder, x: Variable, b: Variable, y: Variable, dy: Variable) -> Pair:
-    return dy * sd._core.scaled_power(b, x, b - 1), dy * y * _log_or_zero(sd, x)
+    return dy * core(sd).ops.scaled_power(b, x, b - 1), dy * y * _log_or_zero(sd, x)
 
 
 @float_derivative(ops.scaled_power, "dc", "dx", "db")
 def scaled_power_bp(
     sd: Builder, c: Variable, x: Variable, b: Variable, y: Variable, dy: Variable
 ) -> tuple[Variable, Variable, Variable]:
-    return dy * x**b, dy * sd._core.scaled_power(c * b, x, b - 1), dy * y * _log_or_zero(sd, x)
+    return dy * x**b, dy * core(sd).ops.scaled_power(c * b, x, b - 1), dy * y * _log_or_zero(sd, x)
 
 
 @float_derivative(ops.negative, "dx")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from anydiff.ir import Builder, Size, Variable, derivative, dtypes
+from anydiff.ir import Builder, Size, Variable, core, derivative, dtypes
+from anydiff.ir.cloning import call
 from anydiff.ir.node import Function, Position, positions
-from anydiff.ir.replay import call
+from anydiff.ir.variable import producer
 from anydiff.ops import control as ops
 from anydiff.ops.conversion import identity
 
@@ -18,7 +19,7 @@ def _influences(sd: Builder, body: Function) -> list[frozenset[int]]:
     """For each result, the parameters that a gradient can reach from it."""
     reach = {v: frozenset([place]) for place, v in enumerate(body.parameters) if dtypes.is_float(v.dtype)}
     for node in body.nodes:
-        used = [v for (port, _), v in positions(node._arguments) if port in sd._gradient_ports(node.op)]
+        used = [v for (port, _), v in positions(node.arguments) if port in core(sd).gradient_ports(node.op)]
         sources = frozenset().union(*(reach.get(v, ()) for v in used))
         reach.update((output, sources) for output in node.outputs if dtypes.is_float(output.dtype))
     return [reach.get(result, frozenset()) for result in body.results]
@@ -41,8 +42,8 @@ def _needing_gradients(
 
 def _is_handed_on(body: Function, parameter: int, result: int) -> bool:
     value = body.results[result]
-    while value._node is not None and value._node.op is identity:  # as imported loops write it
-        (value,) = value._node.inputs
+    while (node := producer(value)) is not None and node.op is identity:  # as imported loops write it
+        (value,) = node.inputs
     return value is body.parameters[parameter]
 
 
@@ -58,7 +59,7 @@ def _asked(wanted: Collection[Position] | None, **groups: Sequence[Variable]) ->
 
 def _gradients_at(sd: Builder, seeds: Any, inputs: Sequence[Variable], asked: Collection[int]) -> dict[int, Any]:
     numbers = sorted(asked)
-    return dict(zip(numbers, sd._backpropagate(list(seeds), [inputs[n] for n in numbers]), strict=True))
+    return dict(zip(numbers, core(sd).backpropagate(list(seeds), [inputs[n] for n in numbers]), strict=True))
 
 
 def _in_groups(gradients: dict[int, Any], *groups: Sequence[Variable]) -> tuple[Gradients, ...]:
@@ -109,7 +110,7 @@ def scan_bp(
             seeds.append((result if n in final else sd.where(has_begun, result, 0), carried[n]))
         found = _gradients_at(sd, seeds, inputs, needed)
         found = {n: sd.zeros_like(inputs[n]) if gradient is None else gradient for n, gradient in found.items()}
-        found |= {n: sd._core.accumulate(carried[n], found[n]) for n in needed & fixed}
+        found |= {n: core(sd).ops.accumulate(carried[n], found[n]) for n in needed & fixed}
         found |= {n: found[n] + gradient for n, gradient in dentry.items() if n in needed}
         return {n: found[n] for n in carried}, {n: found[n] for n in needed if n >= carries.stop}
 
@@ -168,7 +169,7 @@ def while_loop_bp(
     last, _ = sd.scan(
         lambda carry, _: (tuple(call(sd, body, [*constants, *carry])), None),
         tuple(init),
-        sd._core.count_up(trips),
+        core(sd).ops.count_up(trips),
     )
     seeds = [(last[place], gradient) for place, gradient in _given(dcarry).items()]
     found = _gradients_at(sd, seeds, [*constants, *init], _asked(wanted, constants=constants, init=init))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anydiff.ir import Builder, Variable, derived_from_body
+from anydiff.ir import Builder, Variable, core, derived_from_body
 from anydiff.ops import convolution as ops
 from anydiff.ops_bp.common.families import float_derivative
 
@@ -27,8 +27,8 @@ def convolve_bp(
     groups: int,
 ) -> Pair:
     geometry = stride, padding, dilation, groups
-    dx = sd._core.convolve_input(dz, weight, x.shape[2:], *geometry)
-    return dx, sd._core.convolve_weight(x, dz, weight.shape[2:], *geometry)
+    dx = core(sd).ops.convolve_input(dz, weight, x.shape[2:], *geometry)
+    return dx, core(sd).ops.convolve_weight(x, dz, weight.shape[2:], *geometry)
 
 
 @float_derivative(ops.convolve_input, "dy", "dweight")
@@ -44,7 +44,9 @@ def convolve_input_bp(
     groups: int,
 ) -> Pair:
     geometry = stride, padding, dilation, groups
-    return sd._core.convolve(dz, weight, *geometry), sd._core.convolve_weight(dz, y, weight.shape[2:], *geometry)
+    return core(sd).ops.convolve(dz, weight, *geometry), core(sd).ops.convolve_weight(
+        dz, y, weight.shape[2:], *geometry
+    )
 
 
 @float_derivative(ops.convolve_weight, "dx", "dy")
@@ -60,4 +62,4 @@ def convolve_weight_bp(
     groups: int,
 ) -> Pair:
     geometry = stride, padding, dilation, groups
-    return sd._core.convolve_input(y, dz, x.shape[2:], *geometry), sd._core.convolve(x, dz, *geometry)
+    return core(sd).ops.convolve_input(y, dz, x.shape[2:], *geometry), core(sd).ops.convolve(x, dz, *geometry)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from anydiff.ir import Builder, Variable, derivative
+from anydiff.ir import Builder, Variable, core, derivative
 from anydiff.ops import determinants as ops
 from anydiff.ops_bp.common.families import float_derivative, summed_to
 
 
 @float_derivative(ops.det, "da")
 def det_bp(sd: Builder, a: Variable, dy: Variable) -> Variable:
-    return dy[..., None, None] * sd._core.cofactors(a, [])
+    return dy[..., None, None] * core(sd).ops.cofactors(a, [])
 
 
 @float_derivative(ops.slogdet, "da?")
@@ -20,7 +20,7 @@ def slogdet_bp(sd: Builder, a: Variable, dlogabsdet: Variable | None) -> Variabl
 @derivative(ops.cofactors, inputs={"a": "T", "directions": "T*", "dy": "T"}, outputs={"da": "T", "ddirections": "T*"})
 def cofactors_bp(sd: Builder, a: Variable, directions: list[Variable], dy: Variable) -> tuple[Variable, list[Variable]]:
     # A derivative of det is symmetric in its directions, and dy is one more of them.
-    return sd._core.cofactors(a, [*directions, dy]), [
-        summed_to(sd, sd._core.cofactors(a, [*directions[:place], dy, *directions[place + 1 :]]), direction.shape)
+    return core(sd).ops.cofactors(a, [*directions, dy]), [
+        summed_to(sd, core(sd).ops.cofactors(a, [*directions[:place], dy, *directions[place + 1 :]]), direction.shape)
         for place, direction in enumerate(directions)
     ]

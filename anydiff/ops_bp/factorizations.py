@@ -6,7 +6,7 @@ only at run time, so a rule handles each strip that is not provably empty.
 
 from __future__ import annotations
 
-from anydiff.ir import Builder, Shape, Variable, derived_from_body, no_derivative
+from anydiff.ir import Builder, Shape, Variable, core, derived_from_body, no_derivative
 from anydiff.ops import factorizations as ops
 from anydiff.ops.diagonals import on_diagonal, symmetric_from_lower
 from anydiff.ops.slicing import WHOLE, Span
@@ -37,7 +37,9 @@ def _over_transposed(sd: Builder, x: Variable, upper: Variable) -> Variable:
 
 def _placed(sd: Builder, block: Variable, shape: Shape, rows: Span, columns: Span) -> Variable:
     return (
-        block if block.shape == shape else sd._core.unslice(block, shape, [*[WHOLE] * (len(shape) - 2), rows, columns])
+        block
+        if block.shape == shape
+        else core(sd).ops.unslice(block, shape, [*[WHOLE] * (len(shape) - 2), rows, columns])
     )
 
 

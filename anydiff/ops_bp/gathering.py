@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import FLOATS, INTEGERS, Builder, Variable, derivative, derived_from_body, dims, no_derivative
+from anydiff.ir import FLOATS, INTEGERS, Builder, Variable, core, derivative, derived_from_body, dims, no_derivative
 from anydiff.ops import gathering as ops
 from anydiff.ops.cumulative import shifted
 from anydiff.ops_bp.common.families import summed_to
@@ -15,12 +15,12 @@ derived_from_body(ops.take, ops.take_along_axis)
 
 @derivative(ops.gather_at, inputs={"x": "T", "indices": "I*", "dy": "T"}, outputs={"dx": "T"}, dtypes=_DTYPES)
 def gather_at_bp(sd: Builder, x: Variable, indices: list[Variable], dy: Variable) -> Variable:
-    return sd._core.scatter_at(sd.zeros_like(x), indices, dy, "add")
+    return core(sd).ops.scatter_at(sd.zeros_like(x), indices, dy, "add")
 
 
 def _product_of_the_others(sd: Builder, places: Variable, rows: Variable) -> Variable:
     """For each row, the product of the other rows with the same place, without dividing."""
-    order = sd._core.stable_order(places, 0)
+    order = core(sd).ops.stable_order(places, 0)
     places, rows = places[order], rows[order]
 
     def before(places: Variable, rows: Variable) -> Variable:
@@ -33,7 +33,7 @@ def _product_of_the_others(sd: Builder, places: Variable, rows: Variable) -> Var
         return products
 
     others = before(places, rows) * before(places[::-1], rows[::-1])[::-1]
-    return others[sd._core.stable_order(order, 0)]
+    return others[core(sd).ops.stable_order(order, 0)]
 
 
 @derivative(
@@ -52,20 +52,20 @@ def scatter_at_bp(
     *,
     mode: str,
 ) -> tuple[Variable, Variable]:
-    gather, scatter = sd._core.gather_at, sd._core.scatter_at
+    gather, scatter = core(sd).ops.gather_at, core(sd).ops.scatter_at
     arriving = gather(dy, indices)
     indexed, trailing = x.shape[: len(indices)], x.shape[len(indices) :]
     picked = arriving.shape[: arriving.ndim - len(trailing)]
     if mode == "add":
         dx, dupdates = dy, arriving
     elif mode == "set":  # of the updates to one place, only the last has any effect
-        turn = sd._core.iota(picked)
+        turn = core(sd).ops.iota(picked)
         is_last = gather(scatter(sd.zeros(indexed, "int64"), indices, turn, "max"), indices) == turn
         dx = scatter(dy, indices, 0, "set")
         dupdates = sd.where(is_last.reshape(picked + (1,) * len(trailing)), arriving, 0)
     elif mode == "mul":
         rows = sd.broadcast_to(updates, arriving.shape).reshape((dims.product(picked), *trailing))
-        others = _product_of_the_others(sd, gather(sd._core.iota(indexed), indices).flatten(), rows)
+        others = _product_of_the_others(sd, gather(core(sd).ops.iota(indexed), indices).flatten(), rows)
         dx = scatter(dy, indices, updates, "mul")
         dupdates = arriving * gather(x, indices) * others.reshape(arriving.shape)
     else:  # ties share the gradient evenly

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anydiff.ir import Builder, Variable, derived_from_body
+from anydiff.ir import Builder, Variable, core, derived_from_body
 from anydiff.ops import slicing as ops
 from anydiff.ops_bp.common.families import float_derivative
 
@@ -13,9 +13,9 @@ derived_from_body(ops.flip, ops.pad)
 
 @float_derivative(ops.strided_slice, "dx")
 def strided_slice_bp(sd: Builder, x: Variable, dy: Variable, *, spans: Any) -> Variable:
-    return sd._core.unslice(dy, x.shape, spans)
+    return core(sd).ops.unslice(dy, x.shape, spans)
 
 
 @float_derivative(ops.unslice, "dx")
 def unslice_bp(sd: Builder, dy: Variable, *, spans: Any) -> Variable:
-    return sd._core.strided_slice(dy, spans)
+    return core(sd).ops.strided_slice(dy, spans)

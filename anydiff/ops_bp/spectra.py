@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import FLOATS, Builder, Op, Variable, derivative, shapes
+from anydiff.ir import FLOATS, Builder, Op, Variable, core, derivative, shapes
 from anydiff.ops import spectra as ops
 from anydiff.ops.common.families import annotated_inputs
 from anydiff.ops.diagonals import on_diagonal, symmetric_from_lower
@@ -79,7 +79,7 @@ def eigh_bp(
         used = None
     elif dv is not None and a is not None and used_v is not None:
         columns, symmetric = sd.any(used_v, -2), symmetric_from_lower(sd, a if UPLO == "L" else a.mT)
-        terms.append(sd._core.eigh_resolvent(symmetric, w, v, _kept(sd, used_v, dv), columns))
+        terms.append(core(sd).ops.eigh_resolvent(symmetric, w, v, _kept(sd, used_v, dv), columns))
         used = columns if dw is None else None if used_w is None else columns | used_w
     g = _total(terms) @ _only(sd, used, v).mT
     da = lower_with_half_diagonal(sd, 2 * g if used_v is None else g + g.mT)
@@ -91,9 +91,9 @@ def eigh_resolvent_bp(
     sd: Builder, a: Variable, w: Variable, v: Variable, b: Variable, used: Variable, y: Variable, dy: Variable
 ) -> tuple[Variable, Variable]:
     own, b, dy = (_only(sd, used, x) for x in (v, b, dy))
-    db = sd._core.eigh_resolvent(a, w, v, dy, used)
+    db = core(sd).ops.eigh_resolvent(a, w, v, dy, used)
     # The inverse changes with `a` itself, with the vector that it leaves out, and with that vector's value.
-    turned = sd._core.eigh_resolvent(a, w, v, db * _dots(own, b) + y * _dots(own, dy), used)
+    turned = core(sd).ops.eigh_resolvent(a, w, v, db * _dots(own, b) + y * _dots(own, dy), used)
     return db @ y.mT - (turned + own * _dots(db, y)) @ own.mT, db
 
 
@@ -104,14 +104,14 @@ def _through_values(sd: Builder, u: Variable, vh: Variable, ds: Variable, used: 
 
 @_rule(ops.singular_values, da="T")
 def singular_values_bp(sd: Builder, a: Variable, ds: Variable, used_s: Variable | None = None) -> Variable:
-    u, _, vh = sd._core.reduced_svd(a)
+    u, _, vh = core(sd).ops.reduced_svd(a)
     return _through_values(sd, u, vh, ds, used_s)
 
 
 def _through_columns(
     sd: Builder, a: Variable, u: Variable, s: Variable, v: Variable, du: Variable, used: Variable
 ) -> Variable:
-    y, z = sd._core.svd_resolvent(a, u, s, v, du, used)
+    y, z = core(sd).ops.svd_resolvent(a, u, s, v, du, used)
     return y @ _only(sd, used, v).mT + _only(sd, used, u) @ z.mT
 
 
@@ -167,10 +167,10 @@ def svd_resolvent_bp(
     own_u, own_v = _only(sd, used, u), _only(sd, used, v)
     halves, du, dv = [], [], []
     if dy is not None:
-        halves.append(sd._core.svd_resolvent(a, u, s, v, dy, used))
+        halves.append(core(sd).ops.svd_resolvent(a, u, s, v, dy, used))
         du.append(y * _dots(own_u, _only(sd, used, dy)))
     if dz is not None:
-        halves.append(sd._core.svd_resolvent(a.mT, v, s, u, dz, used)[::-1])
+        halves.append(core(sd).ops.svd_resolvent(a.mT, v, s, u, dz, used)[::-1])
         dv.append(z * _dots(own_v, _only(sd, used, dz)))
     db, below = (_total(list(parts)) for parts in zip(*halves, strict=True))
     du.append(db * _dots(own_u, _only(sd, used, b)))
@@ -216,12 +216,12 @@ def full_svd_bp(
     used_s: Variable | None = None,
     used_vh: Variable | None = None,
 ) -> Variable:
-    u, s, vh = sd._core.reduced_svd(a)
+    u, s, vh = core(sd).ops.reduced_svd(a)
     seeds = [] if ds is None else [(_kept(sd, used_s, s), ds)]
     if du is not None:
         seeds += _seeds(sd, a, u, s, vh.mT, du, used_u)
     if dvh is not None:
         seeds += _seeds(sd, a.mT, vh.mT, s, u, dvh.mT, _transposed(used_vh))
-    (da,) = sd._backpropagate(seeds, [a])
+    (da,) = core(sd).backpropagate(seeds, [a])
     assert da is not None
     return da

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from anydiff.ir import Variable
+from anydiff.ir import Variable, core
 from anydiff.ir.node import Function, Node, free_variables, positions, upstream
 from anydiff.ir.printer import printable
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
+from anydiff.ir.variable import is_literal, producer, stored_array, type_of
+from anydiff.runtime.graph import BaseGraph
+from anydiff.training.step import state_of, steps_of
 
 T = TypeVar("T")
 Line = TypeVar("Line")
@@ -28,7 +28,7 @@ _COLOURS = {  # fill, and ink
     "constant": ("#e4e7ea", "#57606a"),
 }
 _WIDEST_LABEL, _WIDEST_DETAIL = 36, 500
-_MOST_ROWS, _MOST_DETAILS = 8, 60
+_MAX_ROWS, _MAX_DETAILS = 8, 60
 
 
 class Row(NamedTuple):
@@ -60,14 +60,17 @@ def counted(count: int, noun: str) -> str:
 class Diagram:
     """The ops of a graph, or those that `outputs` need. Its size is known before any text is made."""
 
-    def __init__(self, sd: Graph, outputs: Sequence[Variable] | None) -> None:
-        with sd._build_lock:
-            self._names = sd._names
-            self._losses = {*sd._losses, *(loss for step in sd.steps.values() for loss in step._losses)}
+    def __init__(self, sd: BaseGraph, outputs: Sequence[Variable] | None) -> None:
+        with core(sd).build_lock:
+            self._names = core(sd).names
+            self._losses = {
+                *core(sd).losses,
+                *(loss for step in steps_of(sd).values() for loss in state_of(step).losses),
+            }
             if outputs is None:
-                ends, self._nodes, variables = [], sd.ops(), sd.variables()
+                ends, self._nodes, variables = [], list(core(sd).nodes), sd.variables()
             else:
-                ends = sd._outputs_asked([outputs])
+                ends = core(sd).outputs_asked([outputs])
                 self._nodes = upstream(ends, within=lambda node: node.outputs[0] in sd)
                 variables = free_variables(ends, self._nodes)
         made = {variable for node in self._nodes for variable in node.outputs}
@@ -99,23 +102,23 @@ class Diagram:
     def _box(self, style: str, heading: str, variables: Sequence[Variable]) -> Box:
         if not self._losses.isdisjoint(variables):
             style, heading = "loss", f"{heading} (loss)"
-        rows = [Row(heading, _COLOURS[style][1]), *_capped(variables, _MOST_ROWS, lambda v: Row(self._label(v)), Row)]
-        details = _capped(variables, _MOST_DETAILS, lambda v: self._label(v, _WIDEST_DETAIL), str)
+        rows = [Row(heading, _COLOURS[style][1]), *_capped(variables, _MAX_ROWS, lambda v: Row(self._label(v)), Row)]
+        details = _capped(variables, _MAX_DETAILS, lambda v: self._label(v, _WIDEST_DETAIL), str)
         return Box(style, rows, details, [])
 
     def _op_box(self, node: Node, homes: Mapping[Variable, int]) -> Box:
-        style = "derivative" if node.op._forward else "control" if node._regions else "op"
+        style = "derivative" if node.spec.forward else "control" if node.regions else "op"
         box = self._box(style, shortened(node.op.name, 2 * _WIDEST_LABEL), node.outputs)
         box.details.insert(0, shortened(node.op.name, _WIDEST_DETAIL))
-        operands = [(port, variable) for (port, _), variable in positions(node._arguments)]
-        box.details.extend(_capped(operands, _MOST_DETAILS, self._operand_detail, str))
+        operands = [(port, variable) for (port, _), variable in positions(node.arguments)]
+        box.details.extend(_capped(operands, _MAX_DETAILS, self._operand_detail, str))
         for name, value in node.attributes.items():
             if isinstance(value, Function):
                 box.rows.append(Row(f"{shortened(name)}: {counted(len(value.nodes), 'op')}", _COLOURS["control"][1]))
             box.details.append(shortened(f"{name}={value!r}".replace("\n", ""), _WIDEST_DETAIL))
         inside = [(port, variable) for port, variable in operands if variable not in homes]
-        box.rows.extend(_capped(inside, _MOST_ROWS, self._operand_row, Row))
-        box.sources.extend(dict.fromkeys(homes[v] for v in node.inputs + node._sized_by if v in homes))
+        box.rows.extend(_capped(inside, _MAX_ROWS, self._operand_row, Row))
+        box.sources.extend(dict.fromkeys(homes[v] for v in node.inputs + node.sized_by if v in homes))
         return box
 
     def _operand_row(self, operand: tuple[str, Variable]) -> Row:
@@ -128,10 +131,10 @@ class Diagram:
         return f"{shortened(port)}: {self._label(variable, _WIDEST_DETAIL)}"
 
     def _label(self, variable: Variable, most: int = _WIDEST_LABEL) -> str:
-        type_ = shortened(variable._type, max(most, 2 * _WIDEST_LABEL))
-        if variable._is_literal:
-            return f"literal {type_}" if variable.shape else str(variable._array)
-        if variable._node is not None and not self._names.holds(variable):
+        type_ = shortened(type_of(variable), max(most, 2 * _WIDEST_LABEL))
+        if is_literal(variable):
+            return f"literal {type_}" if variable.shape else str(stored_array(variable))
+        if producer(variable) is not None and not self._names.holds(variable):
             return "<random key>"  # the only unlisted work that listed ops read
         return f"{shortened(variable.name, most)} {type_}"
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from anydiff.ir import Variable
 from anydiff.pictures.boxes import INK, LINE, Diagram
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
+from anydiff.runtime.graph import BaseGraph
 
 # Graphviz expands HTML's entities even in plain strings.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def to_dot(sd: Graph, outputs: Sequence[Variable] | None = None) -> str:
+def to_dot(sd: BaseGraph, outputs: Sequence[Variable] | None = None) -> str:
     lines = [
         "digraph {",
         '  graph [bgcolor="transparent", ranksep="0.35"];',

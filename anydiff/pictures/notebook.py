@@ -5,23 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from anydiff.ir import ArgumentError, Variable
 from anydiff.ir.printer import show_call
+from anydiff.ir.variable import producer, type_of
 from anydiff.pictures.boxes import Diagram, counted, shortened
 from anydiff.pictures.svg import draw
+from anydiff.runtime.graph import BaseGraph
+from anydiff.runtime.storage import require_stored
 
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
-
-_MOST_BOXES, _MOST_PICTURE_BYTES, _MOST_ROWS, _WIDEST_CELL = 400, 500_000, 200, 120
+_MAX_BOXES, _MAX_PICTURE_BYTES, _MAX_ROWS, _WIDEST_CELL = 400, 500_000, 200, 120
 _SCROLLING = '<div style="max-height:600px;overflow:auto">'
 
 
-def to_html(sd: Graph) -> str:
+def to_html(sd: BaseGraph) -> str:
     variables, picture = sd.variables(), _picture(sd)
-    trainable = sum(variable._array.size for variable in sd.variables("variable") if variable._array is not None)
+    trainable = sum(require_stored(variable).size for variable in sd.variables("variable"))
     counts = [(len(variables), "variable"), (len(sd.ops()), "op"), (trainable, "trainable parameter")]
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'  # or text between two dollar signs would be typeset
@@ -32,19 +31,21 @@ def to_html(sd: Graph) -> str:
     )
 
 
-def _picture(sd: Graph) -> str | None:
+def _picture(sd: BaseGraph) -> str | None:
     with contextlib.suppress(ArgumentError):  # it is past a limit
-        picture = draw(Diagram(sd, None), _MOST_BOXES)
-        if len(picture.encode()) <= _MOST_PICTURE_BYTES:
+        picture = draw(Diagram(sd, None), _MAX_BOXES)
+        if len(picture.encode()) <= _MAX_PICTURE_BYTES:
             return picture
     return None
 
 
 def _table(variables: Sequence[Variable]) -> str:
-    shown = variables[:_MOST_ROWS]
-    calls = {node: show_call(node) for node in {variable._node for variable in shown} if node is not None}
+    shown = variables[:_MAX_ROWS]
+    calls: dict[object, str] = {
+        node: show_call(node) for node in {producer(variable) for variable in shown} if node is not None
+    }
     rows = [_row("th", "name", "kind", "type", "computed by")]
-    rows += [_row("td", v.name, v.kind, v._type, calls[v._node] if v._node else "") for v in shown]
+    rows += [_row("td", v.name, v.kind, type_of(v), calls.get(producer(v), "")) for v in shown]
     left_out = len(variables) - len(shown)
     note = f"<p>… and {left_out:,} more, which <code>summary()</code> lists.</p>" if left_out else ""
     return f"<table>{''.join(rows)}</table>{note}"

@@ -7,27 +7,24 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from anydiff.ir import ArgumentError, Variable
 from anydiff.pictures.boxes import LINE, Box, Diagram
 from anydiff.pictures.layout import Drop, Point, lay_out
+from anydiff.runtime.graph import BaseGraph
 
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
-
-MOST_BOXES, MOST_EDGES = 3_000, 30_000
+MAX_BOXES, MAX_EDGES = 3_000, 30_000
 _FONT_SIZE, _CELL_WIDTH, _LINE_HEIGHT, _PADDING, _ARROW = 11, 6.7, 14, 7, 6
 
 
-def to_svg(sd: Graph, outputs: Sequence[Variable] | None = None) -> str:
-    return draw(Diagram(sd, outputs), MOST_BOXES)
+def to_svg(sd: BaseGraph, outputs: Sequence[Variable] | None = None) -> str:
+    return draw(Diagram(sd, outputs), MAX_BOXES)
 
 
 def draw(diagram: Diagram, most_boxes: int) -> str:
     _require_at_most(most_boxes, len(diagram), "nodes")
     boxes = diagram.boxes()
-    _require_at_most(MOST_EDGES, sum(len(box.sources) for box in boxes), "edges")
+    _require_at_most(MAX_EDGES, sum(len(box.sources) for box in boxes), "edges")
     sizes = list(map(_size, boxes))
     (width, height), corners, routes = lay_out(sizes, [box.sources for box in boxes])
     arrows = "".join(f"M{end.x} {end.top}l-3 -{_ARROW}h6z" for *_, end in routes)

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import math
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from anydiff.executors.program import Program, Step, Value, flatten
 from anydiff.ir import Variable, forms
 from anydiff.ir.node import Function, Node
+from anydiff.ir.variable import has_value, is_literal
 from anydiff.support.files import raw_bytes
 
 Fans = tuple[int, int]  # in, and out
+
+
+class ScaledByFans(ABC):
+    """An initialiser that can be told its weight's fans, unless `in_axis` has settled them."""
+
+    in_axis: int | None
+
+    @abstractmethod
+    def __call__(self, shape: tuple[int, ...], generator: Any, fans: Fans | None = None) -> Any: ...
 
 
 class Unscaled:
@@ -28,11 +39,11 @@ class Unscaled:
     def see(self, node: Node) -> None:
         if not any(self._weights.get(value) in self._waiting for value in node.inputs):
             return
-        leaves = tuple(v for v in dict.fromkeys(node.inputs) if not v._is_literal and v is not v.graph.training)
+        leaves = tuple(v for v in dict.fromkeys(node.inputs) if not is_literal(v) and v is not v.graph.training)
         program = flatten(Function(leaves, (node,), node.outputs), True)
         pairs = list(zip(leaves, program.inputs, strict=True))
         weights = {value: self._weights[leaf] for leaf, value in pairs if leaf in self._weights}
-        for weight, fans in _uses(program, weights, {value for leaf, value in pairs if leaf._array is not None}):
+        for weight, fans in _uses(program, weights, {value for leaf, value in pairs if has_value(leaf)}):
             draw, checksum = self._waiting.pop(weight, (None, None))
             if draw and fans and checksum == _checksum(weight):  # it has been neither set nor trained
                 weight.value = draw(fans)

@@ -9,13 +9,14 @@ import numpy as np
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.program import Bindings
-from anydiff.ir import Builder, Dim, DType, DTypeLike, ShapeError, Variable, dtypes
+from anydiff.ir import Builder, Dim, DType, DTypeLike, ShapeError, Variable, core, dtypes
 from anydiff.ir.dims import Symbol
 from anydiff.ir.operands import exact_cast, host_array, ready_for_dlpack
 from anydiff.ir.registry import suggestion
 from anydiff.ir.shapes import as_shape, is_int, plain
 from anydiff.ir.types import TensorType
-from anydiff.support.errors import Error, FeedError
+from anydiff.ir.variable import frame_of, source_of, type_of
+from anydiff.support.errors import Error, FeedError, located
 
 _DLPACK_CUDA = 2
 
@@ -40,16 +41,16 @@ def read_feeds(sd: Builder, feeds: Any, may_stay_on_gpu: bool = False) -> dict[V
         raise FeedError(f"feeds must be a dict from placeholders or their names to arrays, not {feeds!r:.60}")
     arrays = {}
     for key, value in feeds.items():
-        placeholder = sd._names.get(key) if type(key) is str else key
+        placeholder = core(sd).names.get(key) if type(key) is str else key
         if (
             type(placeholder) is not Variable
-            or placeholder._kind != "placeholder"
-            or placeholder._frame is not sd._root
+            or placeholder.kind != "placeholder"
+            or frame_of(placeholder) is not core(sd).root
         ):
             placeholder = find_placeholder(sd, key)
         if placeholder in arrays:
             raise about(placeholder, "it is fed twice, by name and as a variable")
-        if type(value) is not np.ndarray or value.dtype != placeholder._type.dtype or not value.flags.carray:
+        if type(value) is not np.ndarray or value.dtype != type_of(placeholder).dtype or not value.flags.carray:
             on_gpu = _kept_on_gpu(value, placeholder.dtype) if may_stay_on_gpu else None
             value = _converted(placeholder, value) if on_gpu is None else on_gpu
         arrays[placeholder] = value
@@ -59,12 +60,12 @@ def read_feeds(sd: Builder, feeds: Any, may_stay_on_gpu: bool = False) -> dict[V
 def find_placeholder(sd: Builder, key: Any) -> Variable:
     if key is sd.training:
         raise FeedError("sd.training is not fed; pass training=True or training=False")
-    if isinstance(key, str) and sd._names.get(key) is None:
-        known = {variable.name: variable for variable in sd._names if variable.kind == "placeholder"}
+    if isinstance(key, str) and core(sd).names.get(key) is None:
+        known = {variable.name: variable for variable in core(sd).names if variable.kind == "placeholder"}
         hint = suggestion(key, known) or f"; the placeholders are: {', '.join(known) or 'none'}"
         raise FeedError(f'a value is fed for "{key}", but no placeholder has that name{hint}')
     try:
-        variable = sd._own(key)
+        variable = core(sd).own(key)
     except Error as error:
         raise FeedError(f"a feed's key: {error}") from None
     if variable.kind != "placeholder":
@@ -100,8 +101,8 @@ def _converted(placeholder: Variable, value: Any) -> NDArray:
 
 
 def about(variable: Variable, reason: str, *fed: str) -> FeedError:
-    lines = [f"declared: {variable._type}", *fed]
-    return FeedError(reason)._locate(f'{variable.kind} "{variable.name}"', lines, variable._source)
+    lines = [f"declared: {type_of(variable)}", *fed]
+    return located(FeedError(reason), f'{variable.kind} "{variable.name}"', lines, source_of(variable))
 
 
 def require_fed(needed: Iterable[Variable], arrays: Mapping[Variable, NDArray]) -> None:
@@ -125,12 +126,12 @@ def bind_sizes(sd: Builder, shapes: Mapping[Variable, Sequence[int]], needed: It
                     reason = f'the dim {declared} is fed {size} here, but {sizes[declared.symbol]} in "{other.name}"'
                     raise _misfit(placeholder, shape, reason)
     for placeholder, shape in shapes.items():
-        for axis, (expected, size) in enumerate(zip(placeholder._type.substitute(sizes).shape, shape, strict=True)):
+        for axis, (expected, size) in enumerate(zip(type_of(placeholder).substitute(sizes).shape, shape, strict=True)):
             if isinstance(expected, int) and expected != size:
                 raise _misfit(placeholder, shape, f"axis {axis} of the feed has size {size}, not {expected}")
     for symbol in needed:
         if symbol not in sizes:
-            holders = [v for v in sd._names if v.kind == "placeholder" and symbol.dim() in v.shape]
+            holders = [v for v in core(sd).names if v.kind == "placeholder" and symbol.dim() in v.shape]
             if holders:
                 raise about(holders[0], f"its dim {symbol} is needed, but it is not fed")
             raise FeedError(f"the dim {symbol} is needed, but no placeholder has it")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,18 +15,17 @@ from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.profiling import KernelTime, Profile
 from anydiff.executors.program import Bindings, Program, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import Variable, shapes
+from anydiff.ir import Variable, core, shapes
 from anydiff.ir.node import Function, free_variables, upstream
 from anydiff.ir.printer import printable
+from anydiff.ir.variable import has_value, is_literal, serial_of, stored_array
 from anydiff.runtime.feeds import bind_sizes, read_feeds, require_fed
+from anydiff.runtime.graph_core import GraphCore
 from anydiff.support.errors import UnknownNameError
 
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
-
-_MOST_REMEMBERED_SHAPES = 256
+_MAX_REMEMBERED_SHAPES = 256
 _ASSUMED_SIZE = 32
-_SHAPE, _NAME, _SERIAL = map(operator.attrgetter, ("shape", "_name", "_serial"))
+_SHAPE, _NAME = map(operator.attrgetter, ("shape", "name"))
 
 
 class Results(dict[Any, NDArray]):
@@ -45,19 +43,14 @@ class Results(dict[Any, NDArray]):
         return self[key] if key in self else default  # noqa: SIM401
 
 
-def key_base(seed: int, owner: str) -> int:
-    """Where the keys of one sequence of runs begin. Run n draws with the key `base + n`."""
-    return int.from_bytes(hashlib.blake2b(f"{seed}/{owner}".encode(errors="replace"), digest_size=8).digest(), "little")
-
-
 def program_for(
     outputs: Sequence[Variable], training: bool, cut_at: Sequence[Variable] = ()
 ) -> tuple[Program, list[Variable]]:
     """The program for `outputs`, and its inputs: placeholders, then the random key, then stored variables."""
     nodes = upstream(outputs, stop_at=set(cut_at))
-    leaves = [v for v in free_variables(outputs, nodes) if not v._is_literal and v is not v.graph.training]
+    leaves = [v for v in free_variables(outputs, nodes) if not is_literal(v) and v is not v.graph.training]
     leaves += set(cut_at).difference(leaves)
-    leaves.sort(key=lambda v: (v._array is not None, v is v.graph._run_key))
+    leaves.sort(key=lambda v: (has_value(v), v is core(v.graph).run_key))
     return prune(flatten(Function(tuple(leaves), tuple(nodes), tuple(outputs)), training)), leaves
 
 
@@ -71,7 +64,7 @@ class Runner:
 
     def __init__(
         self,
-        sd: Graph,
+        graph: GraphCore,
         outputs: Sequence[Variable],
         *,
         training: bool,
@@ -83,26 +76,28 @@ class Runner:
         updates = updates or {}
         program, inputs = program_for([*outputs, *updates.values()], bool(training), list(updates))
         program = rewrite(program) if rewrite else program
-        stored = {variable: variable._array for variable in inputs if variable._array is not None}
+        stored = {v: array for v in inputs if (array := stored_array(v)) is not None}
         places = {variable: place for place, variable in enumerate(stored)}
-        self._sd = sd
+        self._core = graph
         self._eager = eager
-        self._job = Job(program, list(stored.values()), [places[variable] for variable in updates], sd._values.revision)
-        self._placeholders = [v for v in inputs if v._array is None and v is not sd._run_key]
+        self._job = Job(
+            program, list(stored.values()), [places[variable] for variable in updates], graph.values.lock.revision
+        )
+        self._placeholders = [v for v in inputs if not has_value(v) and v is not graph.run_key]
         self._takes_key = len(self._placeholders) + len(stored) < len(inputs)
         key = program.inputs[len(self._placeholders)] if self._takes_key else None
         self._draws = any(key in step.inputs for step in program.steps)
-        self._next_key = next_key or sd._next_key
+        self.next_key = next_key or graph.next_key
         self._needed_sizes = sizes_needed(program)
-        self._lock = sd._values.writing if updates else sd._values.reading
+        self._lock = graph.values.lock.writing if updates else graph.values.lock.reading
         self._executables: dict[tuple[str, bool], Executable] = {}
         self._by_shapes: dict[Any, tuple[Executable, Bindings]] = {}
         self._latest: Bindings | None = None if self._needed_sizes else {}
 
     def __call__(self, feeds: Any, on_device: bool = False) -> list[NDArray]:
-        sd = self._sd
-        is_on_gpu = sd._executor == "cupy"
-        arrays = read_feeds(sd, feeds, is_on_gpu)
+        graph = self._core
+        is_on_gpu = graph.executor == "cupy"
+        arrays = read_feeds(graph.sd, feeds, is_on_gpu)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
         run = executable.run_to_host if is_on_gpu and not on_device else executable.run  # type: ignore[attr-defined]
@@ -110,32 +105,32 @@ class Runner:
 
     def _run(self, run: Callable[..., list[NDArray]], fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
         if self._takes_key:
-            fed.append(np.array(self._next_key() % 2**64 if self._draws else 0, np.uint64))
-        if self._sd._gpu is not None and self._sd._executor != "cupy":
+            fed.append(np.array(self.next_key() % 2**64 if self._draws else 0, np.uint64))
+        if self._core.values.gpu is not None and self._core.executor != "cupy":
             self._take_over_from_gpu()
         return run(fed, sizes)
 
     def _take_over_from_gpu(self) -> None:
-        if self._sd._gpu is not None:
-            self._sd._gpu.mirror.update_host(self._job.stored)
-            self._sd._gpu.mirror.changed_on_host(self._job.stored[place] for place in self._job.updated)
+        if self._core.values.gpu is not None:
+            self._core.values.gpu.mirror.update_host(self._job.stored)
+            self._core.values.gpu.mirror.changed_on_host(self._job.stored[place] for place in self._job.updated)
 
     def _prepared(self, arrays: Mapping[Variable, NDArray]) -> tuple[Executable, Bindings]:
-        key = self._sd._executor, self._sd.tf32, *map(_SERIAL, arrays), *map(_SHAPE, arrays.values())
+        key = self._core.executor, self._core.tf32, *map(serial_of, arrays), *map(_SHAPE, arrays.values())
         prepared = self._by_shapes.get(key)
         if prepared is None:
             require_fed(self._placeholders, arrays)
-            sizes = bind_sizes(self._sd, {p: array.shape for p, array in arrays.items()}, self._needed_sizes)
-            if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
+            sizes = bind_sizes(self._core.sd, {p: array.shape for p, array in arrays.items()}, self._needed_sizes)
+            if len(self._by_shapes) >= _MAX_REMEMBERED_SHAPES:
                 self._by_shapes.clear()
             prepared = self._by_shapes[key] = self._executable(sizes), sizes
         return prepared
 
     def _executable(self, sizes: Bindings) -> Executable:
-        executor = self._sd.executor
+        executor = self._core.executor
         if executor == "auto" and not self._eager and not is_worth_compiling(self._job.program, sizes):
             executor = "numpy"
-        key, gpu = (executor, executor == "cupy" and bool(self._sd.tf32)), self._sd._gpu
+        key, gpu = (executor, executor == "cupy" and bool(self._core.tf32)), self._core.values.gpu
         if key not in self._executables:
             is_on_gpu = executor == "cupy" and gpu is not None
             self._executables[key] = (
@@ -145,7 +140,7 @@ class Runner:
 
     def profile(self, feeds: Any, repeats: int) -> Profile:
         repeats = shapes.as_ints(repeats, 1, "repeats")[0]
-        arrays = read_feeds(self._sd, feeds)
+        arrays = read_feeds(self._core.sd, feeds)
         executable, sizes = self._prepared(arrays)
         fed = [arrays[p] for p in self._placeholders] + [np.zeros((), np.uint64)] * self._takes_key
 
@@ -159,8 +154,8 @@ class Runner:
                 finally:
                     for place, array in before.items():
                         self._job.stored[place][...] = array
-                    if self._sd._gpu is not None:
-                        self._sd._gpu.mirror.changed_on_host(self._job.stored[place] for place in before)
+                    if self._core.values.gpu is not None:
+                        self._core.values.gpu.mirror.changed_on_host(self._job.stored[place] for place in before)
             return runs[1:]  # the first warms the caches
 
         alike = zip(*self._lock(timed_runs), strict=False)
@@ -168,7 +163,7 @@ class Runner:
 
     def explain(self, feeds: Any) -> str:
         if feeds is not None:
-            executable, sizes = self._prepared(read_feeds(self._sd, feeds))
+            executable, sizes = self._prepared(read_feeds(self._core.sd, feeds))
             return executable.explain(sizes)
         if self._latest is not None:
             return self._executable(self._latest).explain(self._latest)
@@ -180,25 +175,25 @@ class Runner:
 class CompiledFunction:
     """What `sd.compile` returns. Call it with feeds for a dict of arrays, like that of `sd.output`."""
 
-    def __init__(self, sd: Graph, outputs: Sequence[Variable], training: bool) -> None:
+    def __init__(self, graph: GraphCore, outputs: Sequence[Variable], training: bool) -> None:
         self._outputs, self._training = outputs, training
-        self._sd, self._edits = sd, sd._edits
-        self._built = Runner(sd, outputs, training=training, eager=True)
+        self._core, self._edits = graph, graph.edits
+        self._built = Runner(graph, outputs, training=training, eager=True)
 
     @property
     def _runner(self) -> Runner:
-        if self._training and self._edits != self._sd._edits:  # a batch norm may have been frozen
-            self._built, self._edits = Runner(self._sd, self._outputs, training=True, eager=True), self._sd._edits
+        if self._training and self._edits != self._core.edits:  # a batch norm may have been frozen
+            self._built, self._edits = Runner(self._core, self._outputs, training=True, eager=True), self._core.edits
         return self._built
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:
         return Results(zip(map(_NAME, self._outputs), self._runner(feeds, on_device)))  # noqa: B905 (a keyword is slow)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
-        return deepcopy(self._sd, memo).compile(deepcopy(self._outputs, memo), training=self._training)
+        return _compiled(deepcopy(self._core.sd, memo), deepcopy(self._outputs, memo), self._training)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledFunction, (self._sd, self._outputs, self._training)
+        return _compiled, (self._core.sd, self._outputs, self._training)
 
     def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
         """The time that each kernel takes."""
@@ -207,3 +202,7 @@ class CompiledFunction:
     def explain(self, feeds: Any = None) -> str:
         """The kernels, buffers and memory for the shapes of `feeds`, or for those of the latest call."""
         return self._runner.explain(feeds)
+
+
+def _compiled(sd: Any, outputs: Sequence[Variable], training: bool) -> CompiledFunction:
+    return CompiledFunction(core(sd), outputs, training)

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import ArgumentError, Builder, DType, DTypeLike, ShapeError, Variable, dtypes, shapes
+from anydiff.ir import ArgumentError, Builder, DType, DTypeLike, ShapeError, Variable, core, dtypes, shapes
 from anydiff.ir.operands import exact_cast, host_array, is_python_data
-from anydiff.ir.variable import Kind
-from anydiff.support.errors import DTypeError, Error, UnknownNameError
+from anydiff.ir.variable import Kind, has_value, holds_state, is_fixed, is_literal, source_of, stored_array, type_of
+from anydiff.support.alignment import aligned_empty
+from anydiff.support.errors import DTypeError, Error, UnknownNameError, located
 from anydiff.support.machine import require_memory
-
-_ALIGNMENT = 64  # a cache line, and the widest vector
 
 
 class Mismatches(NamedTuple):
@@ -23,13 +22,6 @@ class Mismatches(NamedTuple):
 
     missing: list[str]
     unknown: list[str]
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DType) -> NDArray:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def initial_value(
@@ -77,26 +69,20 @@ def _drawn(init: Any, shape: tuple[int, ...], generator: np.random.Generator) ->
 def reused(existing: Variable, kind: Kind, value: Any, shape: Any, dtype: DTypeLike | None) -> Variable:
     """`existing`, if it is what these arguments of `sd.var` or `sd.state` describe."""
     sizes = np.shape(value) if shape is None and value is not None else shape
-    if existing._array is None or (kind == "state") != existing._holds_state:
+    if not has_value(existing) or (kind == "state") != holds_state(existing):
         raise ArgumentError(f"it cannot reuse the {existing.kind} of that name")
     if sizes is not None and shapes.as_shape(sizes) != existing.shape:
-        raise ShapeError(f"it is reused with shape {shapes.show(shapes.as_shape(sizes))}, but is {existing._type}")
+        raise ShapeError(f"it is reused with shape {shapes.show(shapes.as_shape(sizes))}, but is {type_of(existing)}")
     if dtype is not None and dtypes.as_dtype(dtype) != existing.dtype:
-        raise DTypeError(f"it is reused with dtype {dtypes.as_dtype(dtype)}, but is {existing._type}")
+        raise DTypeError(f"it is reused with dtype {dtypes.as_dtype(dtype)}, but is {type_of(existing)}")
     return existing
 
 
-def stored_array(variable: Variable) -> NDArray:
-    if variable._array is None:
+def require_stored(variable: Variable) -> NDArray:
+    array = stored_array(variable)
+    if array is None:
         raise Error(f'"{variable.name}" is {_article(variable.kind)} and has no stored value; use .eval(feeds)')
-    return variable._array
-
-
-def store(arrays: Mapping[Variable, NDArray]) -> None:
-    """In place, because compiled plans hold the arrays' addresses."""
-    for variable, array in arrays.items():
-        if not variable._is_fixed:
-            stored_array(variable)[...] = array
+    return array
 
 
 def _article(kind: str) -> str:
@@ -110,8 +96,8 @@ def checked_values(
     shapes.require_mapping(values, "mapping")
     arrays, unknown = {}, []
     for key, value in values.items():
-        variable = sd._names.get(key) if isinstance(key, str) else sd._own(key)
-        if variable is None or (variable._array is None and isinstance(key, str)):
+        variable = core(sd).names.get(key) if isinstance(key, str) else core(sd).own(key)
+        if variable is None or (not has_value(variable) and isinstance(key, str)):
             unknown.append(key)
         elif variable in arrays:
             raise ArgumentError(f'nothing was set; "{variable.name}" is given twice, by name and as a variable')
@@ -125,17 +111,17 @@ def checked_values(
 
 
 def new_value(variable: Variable, value: Any) -> NDArray:
-    stored = stored_array(variable)
+    stored = require_stored(variable)
     try:
-        if variable._is_literal:
+        if is_literal(variable):
             raise ArgumentError("it is a number written in an op; use sd.constant for one that can change")
         array = exact_cast(host_array(value), variable.dtype, value)
         if array.shape != stored.shape:
             raise ShapeError(f"the new value has shape {shapes.show(array.shape)}, not {shapes.show(stored.shape)}")
-        if variable._is_fixed and array.tobytes() != stored.tobytes():
+        if is_fixed(variable) and array.tobytes() != stored.tobytes():
             raise ArgumentError("its value was built into the graph on import, so it cannot change")
     except Error as error:
-        raise error._locate(
-            f'{variable.kind} "{variable.name}"', [f"declared: {variable._type}"], variable._source
+        raise located(
+            error, f'{variable.kind} "{variable.name}"', [f"declared: {type_of(variable)}"], source_of(variable)
         ) from None
     return array

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Variable
 from anydiff.ir.node import upstream
+from anydiff.runtime.graph import BaseGraph
 from anydiff.serialization.onnx_common import DERIVATIVES_KEY, GRAPH_KEY, metadata_of
 from anydiff.serialization.saving import empty_tensor, parse_graph, schema
 from anydiff.serialization.saving.reading import read_graph
@@ -29,7 +29,7 @@ from anydiff.support.errors import FormatError, UnsupportedOpError
 from anydiff.support.files import raw_bytes
 from anydiff.support.source import warn
 
-_MOST_BYTES = 2**30
+_MAX_BYTES = 2**30
 
 
 def _digest(model: ModelProto, initializers: Sequence[str]) -> str:
@@ -40,7 +40,7 @@ def _digest(model: ModelProto, initializers: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def embed(model: ModelProto, sd: Graph, outputs: Sequence[Variable], initializers: Mapping[str, NDArray]) -> None:
+def embed(model: ModelProto, sd: BaseGraph, outputs: Sequence[Variable], initializers: Mapping[str, NDArray]) -> None:
     try:
         writer = GraphWriter(sd, outputs)
     except UnsupportedOpError:  # a kernel op has an attribute that only its ONNX rule understands
@@ -55,25 +55,26 @@ def embed(model: ModelProto, sd: Graph, outputs: Sequence[Variable], initializer
     model.metadata_props.add(key=GRAPH_KEY, value=f"{schema.VERSION} {_digest(model, list(initializers))} {packed}")
 
 
-def note_derivatives(model: ModelProto, sd: Graph, outputs: Sequence[Variable]) -> None:
+def note_derivatives(model: ModelProto, sd: BaseGraph, outputs: Sequence[Variable]) -> None:
     """List the users' derivative ops, so that an import which cannot restore them can say so."""
     names = sorted({rule.name for rule in users_rules(sd, upstream(outputs))})
     if names:
         model.metadata_props.add(key=DERIVATIVES_KEY, value=", ".join(names))
 
 
-def restored(model: ModelProto, read_initializer: Any, executor: str) -> Graph | None:
-    """The embedded graph with the file's weights, or None if the file must be imported node by node."""
+def restore(sd: BaseGraph, model: ModelProto, read_initializer: Any) -> bool:
+    """Fill `sd` with the embedded graph and the file's weights. If that fails, `sd` is spoilt."""
     metadata, tensors = metadata_of(model), {tensor.name: tensor for tensor in model.graph.initializer}
     version, digest, packed = [*str(metadata.get(GRAPH_KEY, "")).split(" ", 2), "", ""][:3]
     if version in map(str, range(1, schema.VERSION + 1)) and digest == _digest(model, list(tensors)):
         try:
-            message = parse_graph(zlib.decompressobj().decompress(base64.b64decode(packed), _MOST_BYTES))
+            message = parse_graph(zlib.decompressobj().decompress(base64.b64decode(packed), _MAX_BYTES))
             arrays = [_array(tensor, tensors, read_initializer) for tensor in message.tensors]
-            return read_graph(message, arrays, executor)
+            read_graph(sd, message, arrays)
+            return True
         except (FormatError, UnsupportedOpError, KeyError, ValueError, zlib.error):
             pass  # the nodes are the model. If the fault is in them or in the weights, importing them will find it.
-    return None
+    return False
 
 
 def warn_of_lost_derivatives(model: ModelProto) -> None:

@@ -3,34 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Self
+from dataclasses import dataclass
+from typing import TypeVar
 
 from anydiff.support.source import Source
 
 
-class Error(Exception):
-    """The base of all of anydiff's errors.
+@dataclass
+class Details:
+    reason: str
+    subject: str | None = None
+    operands: tuple[str, ...] = ()
+    source: Source | None = None
 
-    Code that finds a fault raises the bare reason. Whoever knows the op and its operands
-    then adds them with `_locate`.
-    """
+
+class Error(Exception):
+    """The base of all of anydiff's errors."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
-        self._reason = reason
-        self._subject: str | None = None
-        self._operands: tuple[str, ...] = ()
-        self._source: Source | None = None
-
-    def _locate(self, subject: str, operands: Iterable[str] = (), source: Source | None = None) -> Self:
-        self._subject, self._operands, self._source = subject, tuple(operands), source
-        return self
+        self._details = Details(reason)
 
     def __str__(self) -> str:
-        lines = [f"{self._subject}: {self._reason}" if self._subject else self._reason, *self._operands]
-        if self._source is not None:
-            lines.append(f"built at {self._source}")
+        shown = self._details
+        lines = [f"{shown.subject}: {shown.reason}" if shown.subject else shown.reason, *shown.operands]
+        if shown.source is not None:
+            lines.append(f"built at {shown.source}")
         return "\n  ".join(lines)
+
+
+AnyError = TypeVar("AnyError", bound=Error)
+
+
+def details(error: Error) -> Details:
+    return error._details
+
+
+def located(error: AnyError, subject: str, operands: Iterable[str] = (), source: Source | None = None) -> AnyError:
+    """Code that finds a fault raises the bare reason. Whoever knows the op and its operands adds them with this."""
+    error._details = Details(error._details.reason, subject, tuple(operands), source)
+    return error
 
 
 class ShapeError(Error):
@@ -66,7 +78,7 @@ class DeviceError(Error):
 
 
 class NotFiniteError(Error, FloatingPointError):
-    """A step's loss or one of its gradients is NaN or infinite."""
+    """A step's loss, a gradient or a value that it would store is NaN or infinite."""
 
 
 class ArgumentError(Error, ValueError):

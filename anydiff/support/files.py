@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from anydiff.support.errors import ArgumentError, FormatError
+from anydiff.support.errors import ArgumentError, FormatError, located
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -52,7 +52,7 @@ def naming(source: Any) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        raise error._locate(os.fspath(source) if isinstance(source, str | os.PathLike) else "the model") from None
+        raise located(error, os.fspath(source) if isinstance(source, str | os.PathLike) else "the model") from None
 
 
 def writable_path(path: PathLike) -> Path:

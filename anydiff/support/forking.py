@@ -17,7 +17,7 @@ from anydiff.support.errors import Error
 
 Value = TypeVar("Value")
 
-_MOST_SECONDS_WAITED = 10.0  # whoever holds a lock may be waiting for the thread that forks
+_MAX_SECONDS_WAITED = 10.0  # whoever holds a lock may be waiting for the thread that forks
 
 
 class Protects(enum.IntEnum):
@@ -40,7 +40,7 @@ class _Abandoned:
     def __enter__(self) -> NoReturn:
         raise Error(
             f"this process was forked while another thread had been busy with the graph for over "
-            f"{_MOST_SECONDS_WAITED:g} s, so it may be half changed; fork at a quieter time, or use spawn"
+            f"{_MAX_SECONDS_WAITED:g} s, so it may be half changed; fork at a quieter time, or use spawn"
         )
 
     def __exit__(self, *_: object) -> None: ...
@@ -80,10 +80,10 @@ def _locks() -> list[tuple[_Place, Any]]:
 def _acquire_all() -> None:
     global _forks
     _forks = _forking.number = _forks + 1
-    deadline, _forking.held = time.monotonic() + _MOST_SECONDS_WAITED, []
+    deadline, _forking.held = time.monotonic() + _MAX_SECONDS_WAITED, []
     for _, lock in _locks():
         # One that is stuck must not cost the others their turn.
-        if lock.acquire(timeout=max(deadline - time.monotonic(), _MOST_SECONDS_WAITED / 100)):
+        if lock.acquire(timeout=max(deadline - time.monotonic(), _MAX_SECONDS_WAITED / 100)):
             _forking.held.append(lock)
 
 

@@ -31,7 +31,7 @@ class Accumulation:
     def __init__(self, sd: Builder, analysis: Analysis, terms: Terms, calls: int) -> None:
         self._sd, self._terms, self._calls = sd, terms, calls
         if terms.mixing is not None:
-            raise terms.mixing._blame(
+            raise terms.mixing.blame(
                 ArgumentError(
                     "it mixes the batch's examples, so accumulated calls cannot give the loss of one batch. Use "
                     "accumulate=1, or give each example its own call's loss: sd.broadcast_to(loss, x.shape[:1]).mean()"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from anydiff.ir import Builder, Dim, Shape, ShapeError, Variable, dtypes
-from anydiff.ir.dims import Formula, Symbol, Symbolic
+from anydiff.ir.dims import Formula, Symbol, Symbolic, terms_of
 from anydiff.ir.node import symbols_in
 
 BATCH_NAMES = ("batch", "batch_size")
@@ -58,5 +58,5 @@ class BatchDims:
             left, right = (self.as_ops(sd, part, count) for part in value.arguments)
             return None if left is None or right is None else value.function(left, right)
         assert isinstance(value, Dim)
-        rest = value._terms.get((), 0)
+        rest = terms_of(value).get((), 0)
         return (count(value - rest) + rest if rest else count(value)) if self.adds_up(value - rest) else None

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Bindings, Program, Step, Value, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import Variable, dtypes, forms
+from anydiff.ir import Variable, core, dtypes, forms
 from anydiff.ir.node import Function, Node, upstream
+from anydiff.ir.record import spec, undifferentiated
+from anydiff.ir.variable import has_value, source_of
 from anydiff.runtime.feeds import bind_sizes, read_feeds
+from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.running import program_for, sizes_needed
-from anydiff.support.errors import NotFiniteError
+from anydiff.support.errors import NotFiniteError, details, located
+from anydiff.support.source import Source
 from anydiff.training.finiteness import MESSAGE
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
 
 
 class _Cause(NamedTuple):
@@ -36,10 +37,8 @@ def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
 
 def _body_to_inline(node: Node) -> Function | None:
     """The derivative of a loop or branch stays a step. Inlined, it would take the blame for every op inside."""
-    op = node.op
-    while op._forward is not None:
-        op = op._forward
-    return None if isinstance(op._traits.form, forms.Control) else node._body
+    op = undifferentiated(node.op)
+    return None if isinstance(spec(op).traits.form, forms.Control) else node.body
 
 
 class _Tracer(Interpreter):
@@ -53,13 +52,13 @@ class _Tracer(Interpreter):
 
     def _run(self, program: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
         for value, array in zip(program.inputs, inputs, strict=True) if self._from_bodies else ():
-            self._note(value, array, _Cause(None, False))
+            self.note(value, array, _Cause(None, False))
         results = super()._run(program, inputs)
         if self._from_bodies:
             self._from_bodies[-1] += [self.causes[value] for value in program.outputs if value in self.causes]
         return results
 
-    def _note(self, value: Value, array: NDArray, cause: _Cause) -> None:
+    def note(self, value: Value, array: NDArray, cause: _Cause) -> None:
         masks = _masks(array)
         if masks is None:
             self.causes.pop(value, None)
@@ -68,12 +67,12 @@ class _Tracer(Interpreter):
 
     def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
         self._from_bodies.append([])
-        body = step.node._body
+        body = step.node.body
         if body is not None and body not in self._programs:
             self._programs[body] = prune(flatten(body, True, body_of=_body_to_inline))
         results = super()._run_step(step, inputs) if body is None else self._run(self._programs[body], inputs)
         # An op with no line of the user's is the loop's own, such as the sum of the trips' gradients.
-        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and cause.maker._source]
+        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and _source(cause.maker)]
         for value, array in zip(step.outputs, results, strict=True):
             self.causes.pop(value, None)
             if (masks := _masks(array)) is not None:
@@ -85,7 +84,7 @@ class _Tracer(Interpreter):
         bad = masks[0] if is_nan else masks[1]
 
         def reaches(array: NDArray) -> bool:
-            return not step.node._elementwise or bool((bad & ~np.isfinite(array)).any())
+            return not step.node.elementwise or bool((bad & ~np.isfinite(array)).any())
 
         pairs = zip(step.inputs, inputs, strict=True)
         given = [self.causes[value] for value, array in pairs if value in self.causes and reaches(array)] + inner
@@ -93,18 +92,18 @@ class _Tracer(Interpreter):
         return alike or _Cause(step.origin, is_nan, next(iter(given), None) if is_nan else None)
 
 
-def diagnose(sd: Graph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:
+def diagnose(sd: BaseGraph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:
     """Run the step again, on NumPy, and name the first op that made the trouble."""
     inlined, leaves = program_for(list(watched), training=True)
     # Again, to keep the derivatives of loops apart from what is around them.
     function = Function(tuple(leaves), tuple(upstream(list(watched))), tuple(watched))
     program = prune(flatten(function, True, body_of=_body_to_inline))
-    fed = read_feeds(sd, feeds) | {sd._run_key: np.array(key % 2**64, np.uint64)}
-    arrays = [fed[leaf] if leaf._array is None else leaf.value for leaf in leaves]
+    fed = read_feeds(sd, feeds) | {core(sd).run_key: np.array(key % 2**64, np.uint64)}
+    arrays = [fed[leaf] if not has_value(leaf) else leaf.value for leaf in leaves]
     shapes = {leaf: array.shape for leaf, array in fed.items()}
     tracer = _Tracer(bind_sizes(sd, shapes, sizes_needed(inlined)))
     for leaf, value, array in zip(leaves, program.inputs, arrays, strict=True):
-        tracer._note(value, array, _Cause(leaf, False))
+        tracer.note(value, array, _Cause(leaf, False))
     tracer.run(program, arrays)
     for what, value in zip(watched.values(), program.outputs, strict=True):
         if value in tracer.causes:
@@ -118,16 +117,20 @@ def _error(cause: _Cause, what: str, sizes: Bindings) -> NotFiniteError:
     kind, maker = "a NaN" if cause.is_nan else "an infinity", cause.maker
     outcome = f"that reached {what}, so nothing was stored"
     if isinstance(maker, Variable):
-        return NotFiniteError(f"it holds {kind} {outcome}")._locate(_label(maker), source=maker._source)
+        return located(NotFiniteError(f"it holds {kind} {outcome}"), _label(maker), source=source_of(maker))
     assert maker is not None
     error = NotFiniteError(f"it made {kind} {outcome}")
-    maker._blame(error, sizes)
+    maker.blame(error, sizes)
     earlier = cause.infinity.maker if cause.infinity else None
     if earlier is not None and earlier is not maker:
-        where = f", built at {earlier._source}" if earlier._source else ""
-        error._operands += (f"from an infinity of {_label(earlier)}{where}",)
+        where = f", built at {_source(earlier)}" if _source(earlier) else ""
+        details(error).operands += (f"from an infinity of {_label(earlier)}{where}",)
     return error
 
 
+def _source(maker: Node | Variable) -> Source | None:
+    return source_of(maker) if isinstance(maker, Variable) else maker.source
+
+
 def _label(maker: Node | Variable) -> str:
-    return f'{maker.kind} "{maker.name}"' if isinstance(maker, Variable) else f'{maker.op.name} "{maker._label}"'
+    return f'{maker.kind} "{maker.name}"' if isinstance(maker, Variable) else f'{maker.op.name} "{maker.label}"'

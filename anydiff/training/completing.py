@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from anydiff.executors.program import Program, Step, Value, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, dims, dtypes, forms, tracing
+from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, core, dims, dtypes, forms, tracing
 from anydiff.ir.node import Function, upstream
+from anydiff.ir.record import kernel_of, spec
 from anydiff.support.errors import Error
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.whole_batch_kernels import is_users_kernel, kernels_keep_examples, on_whole_batch
@@ -95,7 +96,7 @@ class _Rewriter:
                 self._whole_batch_kernel(step)
                 continue
             if any(map(self._is_rows, step.inputs)):
-                self._batch.symbols.update(() if step.bodies else step.node._new_symbols)
+                self._batch.symbols.update(() if step.bodies else step.node.new_symbols)
             for value in step.outputs:
                 axes = self._batch.axes(value.type.shape)
                 if len(axes) > 1 or not all(self._batch.adds_up(value.type.shape[axis]) for axis in axes):  # type: ignore[arg-type]
@@ -117,7 +118,7 @@ class _Rewriter:
         sd = self._sharing.sd
         frame = tracing.new_frame(sd)
         parameters = tuple(tracing.parameter(sd, frame, "x", value.type) for value in values)
-        with sd._setting("_frame", frame):
+        with core(sd).setting(frame=frame):
             made = build(*parameters)
         results = tuple(made) if isinstance(made, list) else (made,)
         piece = flatten(Function(parameters, tuple(upstream(results)), results), True)
@@ -183,7 +184,7 @@ class _Rewriter:
         """False if it works along the batch's axis. Sums and indices are looked at later."""
         attributes, op = step.node.attributes, step.node.op
         shape = (step.inputs or step.outputs)[0].type.shape
-        if "spans" in attributes and op._builtin:
+        if "spans" in attributes and spec(op).builtin:
             spans = [attributes["spans"][axis] for axis in self._batch.axes(attributes.get("shape", shape))]
             ends = [end for span in spans for end in span[:2] if end is not None and end != 0]
             are_whole_batches = all(isinstance(end, Dim) and self._batch.adds_up(end) for end in ends)
@@ -192,7 +193,9 @@ class _Rewriter:
             return all(self._batch.axes(value.type.shape) in ([], [0]) for value in step.inputs)
         if isinstance(step.form, forms.CheckIndex):
             return step.inputs[0] in self._positions or not self._batch.are_in(attributes["size"])
-        is_kernel = step.form is None and op._builtin and not op._traits.runs_programs and op.name != "true_positions"
+        is_kernel = (
+            step.form is None and spec(op).builtin and not spec(op).traits.runs_programs and op.name != "true_positions"
+        )
         if is_kernel or isinstance(step.form, forms.Cumulative):
             along = [attributes["axis"]] if "axis" in attributes else range(len(shape))[-2:]
             return set(along).isdisjoint(self._batch.axes(shape))
@@ -245,8 +248,7 @@ class _Rewriter:
 
     def _whole_batch_kernel(self, step: Step) -> None:
         sharing = self._sharing
-        assert sharing.all_reduce._kernel is not None
-        node = on_whole_batch(step.node, self._batch, sharing.all_reduce._kernel, sharing.rank, sharing.ranks)
+        node = on_whole_batch(step.node, self._batch, kernel_of(sharing.all_reduce), sharing.rank, sharing.ranks)
         if node is None:
             raise _refusal(step)
         self._add(step, list(map(self._completed, step.inputs)), node=node)

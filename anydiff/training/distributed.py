@@ -13,20 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import ArgumentError, Op, Variable, dtypes, shapes
+from anydiff.ir import ArgumentError, Op, Variable, core, dtypes, shapes
 from anydiff.ir.declare import make_op
 from anydiff.ir.inference import infer_from_shapes
+from anydiff.ir.record import spec
+from anydiff.ir.variable import has_value, is_fixed, type_of
 from anydiff.support.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.batches import Batch, Columns, DataSet, share_size
 from anydiff.training.completing import Sharing, complete
 from anydiff.training.fitting import Team
 from anydiff.training.launcher import abort_job, abort_on_uncaught_errors
-from anydiff.training.listeners import Run, is_best_figure
+from anydiff.training.listeners import Run, is_best_figure, run_state
 from anydiff.training.runners import Runners
-from anydiff.training.step import TrainStep
+from anydiff.training.step import TrainStep, state_of
 
-_MOST_BYTES_IN_A_MESSAGE = 2**30
+_MAX_BYTES_IN_A_MESSAGE = 2**30
 
 
 def _import_mpi() -> Any:
@@ -44,7 +46,7 @@ def _all_reduce_op(team: Ranks) -> Op:
         return team.summed(xp, x)
 
     op = make_op(all_reduce, {"x": "T"}, {"y": "T"}, {"T": (dtypes.float32, dtypes.float64, dtypes.int64)}, "x")
-    op._kernel, op._infer = all_reduce, infer_from_shapes(op, lambda x: [x])
+    spec(op).kernel, spec(op).infer = all_reduce, infer_from_shapes(op, lambda x: [x])
     return op
 
 
@@ -80,7 +82,7 @@ class Ranks(Team):
         array = array if self._has_examples else xp.zeros_like(array)
         if xp is not np:
             return self._nccl_sum(array) if self._nccl_sum else xp.asarray(self.summed(np, array.get()))
-        result, piece = np.empty(array.shape, array.dtype), _MOST_BYTES_IN_A_MESSAGE // array.itemsize
+        result, piece = np.empty(array.shape, array.dtype), _MAX_BYTES_IN_A_MESSAGE // array.itemsize
         for start in range(0, array.size, piece):
             self._comm.Allreduce(np.array(array[start : start + piece]), result[start : start + piece])
         return result
@@ -91,10 +93,10 @@ class Ranks(Team):
             raise FeedError(complaint.format(values))
 
     def begin(self, step: TrainStep, data: DataSet, settings: dict[str, Any]) -> None:
-        sd, world = step._sd, self._mpi.COMM_WORLD
+        sd, world = state_of(step).sd, self._mpi.COMM_WORLD
         if self._comm.size == world.size and not _roll_call(self._mpi).allreduce(True, self._mpi.LAND):
             raise DeviceError("another rank has exited, so it cannot take part in fit")
-        layout = [(v.name, str(v._type)) for v in sd._names if v._array is not None and not is_best_figure(v)]
+        layout = [(v.name, str(type_of(v))) for v in core(sd).names if has_value(v) and not is_best_figure(v)]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
         self._require_same(settings, "each rank must call fit alike, but they have {}")
@@ -103,23 +105,25 @@ class Ranks(Team):
 
             ranks.share_out_devices(self._mpi, self._comm)
             self._nccl_sum = ranks.nccl_sum(self._mpi, self._comm)
-        sd._seed, sd._runs, place = self._comm.bcast((sd._seed, sd._runs, vars(step._place) | {"notes": None}))
-        vars(step._place).update(place, notes=step._place.notes)  # those are the listeners' own
-        sd._edits += 1  # the steps' keys follow from the seed
-        self._share_values(step._sd)
+        core(sd).seed, core(sd).runs, place = self._comm.bcast(
+            (core(sd).seed, core(sd).runs, vars(state_of(step).place) | {"notes": None})
+        )
+        vars(state_of(step).place).update(place, notes=state_of(step).place.notes)  # those are the listeners' own
+        core(sd).edits += 1  # the steps' keys follow from the seed
+        self._share_values(state_of(step).sd)
 
     def _share_values(self, sd: Any) -> None:
         """And kinds. Values that only some ranks hold, such as a listener's own, are left as they are."""
-        own = {v.name: v for v in sd._names if v._array is not None and not v._is_fixed}
-        listed = self._comm.allgather({name: (v.kind, str(v._type)) for name, v in own.items()})
+        own = {v.name: v for v in core(sd).names if has_value(v) and not is_fixed(v)}
+        listed = self._comm.allgather({name: (v.kind, str(type_of(v))) for name, v in own.items()})
         for name, (kind, type_) in listed[0].items():
             if any(name not in other or other[name][1] != type_ for other in listed):
                 continue
-            variable = own[name] if own[name].kind == kind else sd._convert(own[name], kind)
+            variable = own[name] if own[name].kind == kind else core(sd).convert(own[name], kind)
             array = variable.value
             data = array.reshape(-1).view(np.uint8)
-            for start in range(0, data.size, _MOST_BYTES_IN_A_MESSAGE):
-                self._comm.Bcast(data[start : start + _MOST_BYTES_IN_A_MESSAGE])
+            for start in range(0, data.size, _MAX_BYTES_IN_A_MESSAGE):
+                self._comm.Bcast(data[start : start + _MAX_BYTES_IN_A_MESSAGE])
             variable.value = array
 
     def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -132,11 +136,13 @@ class Ranks(Team):
         return self._comm.bcast(value)
 
     def on_first(self, run: Run, action: Callable[[], None]) -> None:
-        before = run.sd._writes, run.sd._revision()
+        before = core(run.sd).values.writes, core(run.sd).revision()
         if self._comm.rank == 0:
             action()
-        changes = run.sd._writes != before[0], run.sd._revision() != before[1]
-        run._stopped, figures, (has_written, has_edited) = self._comm.bcast((run._stopped, run.figures, changes))
+        changes = core(run.sd).values.writes != before[0], core(run.sd).revision() != before[1]
+        run_state(run).is_stopped, figures, (has_written, has_edited) = self._comm.bcast(
+            (run_state(run).is_stopped, run.figures, changes)
+        )
         run.figures.update(figures)
         if has_written or has_edited:
             self._share_values(run.sd)
@@ -144,11 +150,13 @@ class Ranks(Team):
             self._runners = None  # all must build again together
 
     def take_step(self, step: TrainStep, batch: Batch) -> None:
-        if self._runners is None or self._runners.revision != step._sd._revision():
-            axes = Columns(step._sd, batch.arrays, "the data", ()).axes
+        if self._runners is None or self._runners.revision != core(state_of(step).sd).revision():
+            axes = Columns(state_of(step).sd, batch.arrays, "the data", ()).axes
             dims = BatchDims(key.shape[axis] for key, axis in axes.items() if isinstance(key, Variable))
-            sharing = Sharing(step._sd, dims, _all_reduce_op(self), *self.share, self._reduction is not None)
-            self._runners = Runners(step, functools.partial(complete, sharing) if self._comm.size > 1 else None)
+            sharing = Sharing(state_of(step).sd, dims, _all_reduce_op(self), *self.share, self._reduction is not None)
+            self._runners = Runners(
+                state_of(step), functools.partial(complete, sharing) if self._comm.size > 1 else None
+            )
         self._has_examples = share_size(batch.size, *self.share) > 0
         try:
             self._runners(batch.arrays)

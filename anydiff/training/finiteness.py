@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
-from anydiff.training.updater import Moments, Updater
+from anydiff.training.updater import Moments, Updater, gain_of
 
 MESSAGE = "the loss, a gradient or a new value is not finite"
 LARGE_GRADIENT = 1e12
@@ -47,7 +47,7 @@ def are_moderate(sd: Builder, scales: Sequence[Scale]) -> Variable:
         decay = updater.weight_decay
         is_added = decay and not updater.decoupled_weight_decay
         terms += [gradient * gradient + sd.math.square(decay * weight) if is_added else gradient * gradient]
-        limit = _MAX_CHANGE / (3 * LARGE_GRADIENT * updater._gain) if updater.l1 < LARGE_GRADIENT else 0
+        limit = _MAX_CHANGE / (3 * LARGE_GRADIENT * gain_of(updater)) if updater.l1 < LARGE_GRADIENT else 0
         limits[rate] = min(limits.get(rate, limit), limit, 1 / decay if decay and not is_added else limit)
     holds = (abs(rate) < limit for rate, limit in limits.items())
     return functools.reduce(operator.and_, holds, _total(sd, terms) < LARGE_GRADIENT**2)
@@ -57,4 +57,4 @@ def can_be_bounded(updaters: Iterable[Updater], moments: Iterable[Moments]) -> b
     """Whether `are_moderate` can ever hold, and the moments are what moderate gradients leave."""
     means = (own[name] for own in moments for name in ("mean", "velocity") if name in own)
     is_moderate = all(np.abs(mean.value).max(initial=0) < LARGE_GRADIENT for mean in means)
-    return is_moderate and all(np.isfinite(updater._gain) for updater in updaters)
+    return is_moderate and all(np.isfinite(gain_of(updater)) for updater in updaters)

@@ -6,22 +6,20 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from anydiff.ir import ArgumentError, Variable, shapes
-from anydiff.runtime.running import key_base
+from anydiff.ir import ArgumentError, Variable, core, shapes
+from anydiff.runtime.graph import BaseGraph
+from anydiff.runtime.graph_core import key_base
 from anydiff.support import interrupts
 from anydiff.support.errors import GradientError
 from anydiff.training.batches import Batch, DataSet, holds_arrays
 from anydiff.training.evaluating import Evaluation
 from anydiff.training.fingerprints import Digest
 from anydiff.training.history import History
-from anydiff.training.listeners import Checkpoint, EarlyStopping, Listener, Run
+from anydiff.training.listeners import Checkpoint, EarlyStopping, Listener, Run, RunState, run_state
 from anydiff.training.progress import Progress
-from anydiff.training.step import TrainStep, free_name, weights_of
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
+from anydiff.training.step import TrainStep, add_step, free_name, state_of, steps_of, weights_of
 
 _HOOKS = ("on_start", "on_step", "on_epoch", "on_end")
 Hooks = dict[str, list[Callable[[Run], Any]]]
@@ -54,7 +52,7 @@ class Team:
 
 
 def fit(
-    sd: Graph,
+    sd: BaseGraph,
     data: Any,
     updater: Any,
     *,
@@ -81,7 +79,7 @@ def fit(
         held_out = None if validation is None else DataSet(sd, validation, size, "the validation data", epochs, unfed)
         step = _step_to_use(sd, updater, wrt)
         team.begin(step, training, {"epochs": epochs, "shuffle": shuffle})
-        scoring = None if held_out is None else (Evaluation(sd, step._losses, *scored), held_out)
+        scoring = None if held_out is None else (Evaluation(sd, state_of(step).losses, *scored), held_out)
         shown = Progress(progress if team.share[0] == 0 else False, step.epoch + epochs)
         try:
             return _Loop(sd, step, training, team, hooks, shown, scoring).run(epochs, shuffle)
@@ -107,10 +105,13 @@ def _in_order(listeners: list[Any]) -> list[Any]:
     return sorted(listeners[:end], key=lambda each: isinstance(each, Checkpoint)) + listeners[end:]
 
 
-def _step_to_use(sd: Graph, updater: Any, wrt: Any) -> TrainStep:
-    used = sorted((step for step in sd.steps.values() if step._place.turn), key=lambda step: -step._place.turn)
+def _step_to_use(sd: BaseGraph, updater: Any, wrt: Any) -> TrainStep:
+    used = sorted(
+        (step for step in steps_of(sd).values() if state_of(step).place.turn),
+        key=lambda step: -state_of(step).place.turn,
+    )
     if isinstance(updater, TrainStep):
-        if updater._sd is not sd or wrt is not None:
+        if state_of(updater).sd is not sd or wrt is not None:
             raise ArgumentError("a step given to fit must be this graph's, and has chosen its weights already")
         step = updater
     elif updater is None and not used:
@@ -120,38 +121,38 @@ def _step_to_use(sd: Graph, updater: Any, wrt: Any) -> TrainStep:
     else:
         step = _own_step(sd, used, updater, wrt)
     if not used or step is not used[0]:
-        step._place.turn = 1 + (used[0]._place.turn if used else 0)
+        state_of(step).place.turn = 1 + (state_of(used[0]).place.turn if used else 0)
     return step
 
 
-def _own_step(sd: Graph, used: list[TrainStep], updater: Any, wrt: Any) -> TrainStep:
+def _own_step(sd: BaseGraph, used: list[TrainStep], updater: Any, wrt: Any) -> TrainStep:
     """The latest step that has this updater, loss and weights, or else a new one."""
-    if not sd._losses:
+    if not core(sd).losses:
         raise GradientError("the graph has no loss; choose one with sd.set_loss_variables")
 
     def trained(step: TrainStep) -> set[Variable]:
-        return {weight for weight in step._moments if weight.kind == "variable"}
+        return {weight for weight in state_of(step).moments if weight.kind == "variable"}
 
-    if updater is None and wrt is None and used[0]._place.chose_weights:
-        wrt = [weight for weight in used[0]._moments if weight.kind == "variable"]
-    updater, weights = used[0].updater if updater is None else updater, weights_of(sd, sd._losses, wrt)
+    if updater is None and wrt is None and state_of(used[0]).place.chose_weights:
+        wrt = [weight for weight in state_of(used[0]).moments if weight.kind == "variable"]
+    updater, weights = used[0].updater if updater is None else updater, weights_of(sd, core(sd).losses, wrt)
     for step in used:
         if (
             step.updater == updater
-            and list(map(id, step._losses)) == list(map(id, sd._losses))
+            and list(map(id, state_of(step).losses)) == list(map(id, core(sd).losses))
             and trained(step) == set(weights)
         ):
             break
     else:
-        step = sd.train_step(sd._losses, updater, weights, name=free_name(sd, "fit"))
-    step._place.chose_weights = wrt is not None
+        step = add_step(sd, core(sd).losses, updater, weights, (), {}, free_name(sd, "fit"))
+    state_of(step).place.chose_weights = wrt is not None
     return step
 
 
 class _Loop:
     def __init__(
         self,
-        sd: Graph,
+        sd: BaseGraph,
         step: TrainStep,
         data: DataSet,
         team: Team,
@@ -159,16 +160,16 @@ class _Loop:
         shown: Progress,
         scoring: tuple[Evaluation, DataSet] | None,
     ) -> None:
-        self._run, self._data, self._team, self._shown = Run(sd, step, self._digest), data, team, shown
+        self._run, self._data, self._team, self._shown = Run(step, RunState(self._digest)), data, team, shown
         self._hooks, self._scoring, self._earlier_digest = hooks, scoring, Digest()
         # Only rank 0's count, but all must stop for them.
         self._heard, self._validates = team.of_first(([name for name in hooks if hooks[name]], scoring is not None))
 
     def _digest(self) -> Digest:
         """What figures depend on, but for arrays that have differed between epochs, as augmented ones do."""
-        digest = {f"loss {loss.name}": 0 for loss in self._run.step._losses} | self._data.digest()
+        digest = {f"loss {loss.name}": 0 for loss in state_of(self._run.step).losses} | self._data.digest()
         digest |= {f"validation {name}": n for name, n in self._scoring[1].digest().items()} if self._scoring else {}
-        notes, earlier = self._run.step._place.notes, self._earlier_digest
+        notes, earlier = state_of(self._run.step).place.notes, self._earlier_digest
         varying = {*notes.get("varying", ()), *(name for name, n in digest.items() if earlier.get(name, n) != n)}
         notes["varying"], self._earlier_digest = tuple(sorted(varying)), digest
         return digest
@@ -193,13 +194,13 @@ class _Loop:
         run = self._run
         self._tell("on_start")
         for _ in range(epochs):
-            if not run._stopped:
+            if not run_state(run).is_stopped:
                 self._epoch(shuffle)
         self._tell("on_end")
         return run.history
 
     def _epoch(self, shuffle: bool) -> None:
-        run, step, place, data = self._run, self._run.step, self._run.step._place, self._data
+        run, step, place, data = self._run, self._run.step, state_of(self._run.step).place, self._data
         if place.examples != data.examples:  # other data, so there is nothing to carry on with
             place.examples, place.position = data.examples, 0
         seed = [key_base(run.sd.seed, f"shuffle/{step.name}"), place.epoch] if shuffle else None
@@ -210,7 +211,7 @@ class _Loop:
             self._shown.advance(run)
             self._tell("on_step")
             interrupts.raise_if_pending()
-            if run._stopped and data.batches_left(place.position) != 0:
+            if run_state(run).is_stopped and data.batches_left(place.position) != 0:
                 return
         run.figures = {"loss": place.loss_total / place.loss_weight if place.loss_weight else math.nan}
         if self._validates:
@@ -218,12 +219,12 @@ class _Loop:
         run.figures |= {"learning_rate": rate, "seconds": time.perf_counter() - began}
         with interrupts.held():  # an epoch that is counted is logged and saved too
             place.epoch, place.position, place.loss_total, place.loss_weight = place.epoch + 1, 0, 0.0, 0.0
-            run._records.append(run.figures)
+            run_state(run).records.append(run.figures)
             self._shown.end_epoch(run)
             self._tell("on_epoch")
 
     def _take_step(self, batch: Batch) -> None:
-        step, place, count = self._run.step, self._run.step._place, self._run.step.count
+        step, place, count = self._run.step, state_of(self._run.step).place, self._run.step.count
         before = (place.loss_total, place.loss_weight) if batch.start else (0.0, 0.0)
         try:
             self._team.take_step(step, batch)
@@ -234,7 +235,7 @@ class _Loop:
             raise
 
     def _count_in(self, batch: Batch, total: float, weight: float) -> None:
-        place, (loss, share) = self._run.step._place, self._run.step._latest.value.tolist()
+        place, (loss, share) = state_of(self._run.step).place, state_of(self._run.step).latest.value.tolist()
         self._run.loss, share = loss, batch.size if math.isnan(share) else share
         place.loss_total, place.loss_weight = total + loss * share, weight + share
         place.position, place.fingerprint = batch.end, batch.fingerprint

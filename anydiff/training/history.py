@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _VALIDATION = "validation_"
 _PANELS_ACROSS = 3
-_MOST_MARKERS = 40
+_MAX_MARKERS = 40
 
 
 class History:
@@ -100,7 +100,7 @@ class History:
             if key in self:
                 values = np.array(self[key])
                 known = np.isfinite(values)  # a line joins the epochs that have a figure
-                marker = "o" if known.sum() <= _MOST_MARKERS else ""
+                marker = "o" if known.sum() <= _MAX_MARKERS else ""
                 axes.plot(np.array(self.epochs)[known], values[known], color, marker=marker, markersize=3, label=label)
                 drawn.extend(values[known])
         if name in ("loss", "learning_rate") and drawn and 0 < 30 * min(drawn) < max(drawn):

@@ -9,33 +9,38 @@ import math
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from anydiff.ir import ArgumentError, Variable, shapes
+from anydiff.ir import ArgumentError, Variable, core, shapes
+from anydiff.runtime.graph import BaseGraph
 from anydiff.support.errors import Error, FormatError, UnknownNameError
 from anydiff.support.files import PathLike, as_path, replacing, writable_path
 from anydiff.training.fingerprints import Digest
 from anydiff.training.history import History
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
-    from anydiff.training.step import TrainStep
+from anydiff.training.step import TrainStep, state_of
 
 _BETTER_WHEN_HIGHER = ("accuracy", "precision", "recall", "f1", "auroc", "r2")
 _BEST_FIGURE = "<best figure>/"
 
 
+@dataclass
+class RunState:
+    digest: Callable[[], Digest]  # of what the figures depend on
+    records: list[dict[str, float]] = field(default_factory=list)  # the figures of each epoch
+    is_stopped: bool = False
+
+
 class Run:
     """One call of `fit`, as listeners see it."""
 
-    def __init__(self, sd: Graph, step: TrainStep, digest: Callable[[], Digest]) -> None:
-        self.sd, self.step, self._digest = sd, step, digest
+    def __init__(self, step: TrainStep, state: RunState) -> None:
+        self.sd: Any = state_of(step).sd  # the `Graph`
+        self.step, self._state = step, state
         self.loss = math.nan  # of the latest batch
         self.figures: dict[str, float] = {}  # of the latest epoch; a listener may add its own
-        self._records: list[dict[str, float]] = []
         self._first_epoch = step.epoch + 1
-        self._stopped = False
 
     @property
     def epoch(self) -> int:
@@ -44,17 +49,22 @@ class Run:
 
     @property
     def history(self) -> History:
-        return History(self._records, self._first_epoch)
+        return History(self._state.records, self._first_epoch)
 
     def stop(self) -> None:
         """End the call before the next batch. A later call carries on from there."""
-        self._stopped = True
+        self._state.is_stopped = True
 
-    def _is_on(self, earlier: Digest | None) -> bool:
-        """Whether figures can be compared with those of a run that had that digest. An unknown one is taken to fit."""
-        now = self._digest()
-        names = (now.keys() | (earlier or {}).keys()).difference(self.step._place.notes["varying"])
-        return earlier is None or all(now.get(name) == earlier.get(name) for name in names)
+
+def run_state(run: Run) -> RunState:
+    return run._state
+
+
+def _is_on(run: Run, earlier: Digest | None) -> bool:
+    """Whether figures can be compared with those of a run that had that digest. An unknown one is taken to fit."""
+    now = run_state(run).digest()
+    names = (now.keys() | (earlier or {}).keys()).difference(state_of(run.step).place.notes["varying"])
+    return earlier is None or all(now.get(name) == earlier.get(name) for name in names)
 
 
 class Listener:
@@ -123,40 +133,38 @@ class Checkpoint(Listener):
     def on_start(self, run: Run) -> None:
         writable_path(self._target(run))
         self._best.least = math.inf
-        self._saved = self._read() if self._monitor and any(step.count for step in run.sd.steps.values()) else None
+        self._saved = self._read(run) if self._monitor and any(step.count for step in run.sd.steps.values()) else None
 
-    def _read(self) -> tuple[float, Digest | None] | None:
+    def _read(self, run: Run) -> tuple[float, Digest | None] | None:
         """From the latest file that the path stands for."""
-        from anydiff.serialization.saving import load  # slow to import
-
         try:
-            sd = load(max(_files_like(self._path), key=os.path.getmtime, default=self._path), "numpy")
+            sd = core(run.sd).files.load(max(_files_like(self._path), key=os.path.getmtime, default=self._path))
         except Error:  # no checkpoint, so it sets no mark
             return None
-        state, places = self._figure_in(sd), (step._place for step in sd.steps.values())
+        state, places = self._figure_in(sd), (state_of(step).place for step in sd.steps.values())
         latest = max(places, key=lambda place: place.turn, default=None)
         return None if state is None or latest is None else (float(state.value), latest.notes.get("best's data"))
 
-    def _figure_in(self, sd: Graph) -> Variable | None:
+    def _figure_in(self, sd: BaseGraph) -> Variable | None:
         return next((v for v in sd.variables("state") if v.name.endswith(f"{_BEST_FIGURE}{self._monitor}")), None)
 
     def on_step(self, run: Run) -> None:
         if self._every and run.step.count % self._every == 0:
-            run.sd.save(self._target(run))
+            core(run.sd).files.save(self._target(run))
 
     def on_epoch(self, run: Run) -> None:
         if self._monitor:
-            saved, self._saved, digest = self._saved, None, run._digest()
-            if saved and run._is_on(saved[1]):
+            saved, self._saved, digest = self._saved, None, run_state(run).digest()
+            if saved and _is_on(run, saved[1]):
                 self._best.offer(saved[0])
             if not self._best.is_beaten(run):
                 return
-            run.step._place.notes["best's data"] = digest
+            state_of(run.step).place.notes["best's data"] = digest
             state = self._figure_in(run.sd)
             if state is None:
                 state = run.sd.state(_BEST_FIGURE + self._monitor, shape=(), dtype="float64")
             state.value = run.figures[self._monitor]
-        run.sd.save(self._target(run))
+        core(run.sd).files.save(self._target(run))
 
 
 def is_best_figure(variable: Variable) -> bool:
@@ -200,8 +208,8 @@ class EarlyStopping(Listener):
 
     def on_start(self, run: Run) -> None:
         """A call that was cut short has left a note, which a checkpoint keeps."""
-        note = run.step._place.notes.get(self._key)
-        carries_on = note is not None and note["epoch"] == run.epoch and run._is_on(note["data"])
+        note = state_of(run.step).place.notes.get(self._key)
+        carries_on = note is not None and note["epoch"] == run.epoch and _is_on(run, note["data"])
         self._start(**note if carries_on else {})  # type: ignore[arg-type]
         if self._waited and self._waited >= self._patience:
             run.stop()
@@ -216,11 +224,15 @@ class EarlyStopping(Listener):
             if self._waited >= self._patience:
                 run.stop()
         note = {"least": float(self._best.least), "waited": self._waited, "best_epoch": self.best_epoch}
-        run.step._place.notes[self._key] = note | {"values": self._values, "epoch": run.epoch, "data": run._digest()}
+        state_of(run.step).place.notes[self._key] = note | {
+            "values": self._values,
+            "epoch": run.epoch,
+            "data": run_state(run).digest(),
+        }
 
     def on_end(self, run: Run) -> None:
         run.sd.set_values(self._values, strict=False)
-        run.step._place.notes.pop(self._key, None)
+        state_of(run.step).place.notes.pop(self._key, None)
 
 
 class CsvLog(Listener):

@@ -5,31 +5,31 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.program import Program
+from anydiff.ir import core
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.runtime.running import Runner
-from anydiff.runtime.storage import stored_array
-from anydiff.support.errors import IndexRangeError
+from anydiff.runtime.storage import require_stored
+from anydiff.support.errors import IndexRangeError, details
 from anydiff.training import finiteness
 from anydiff.training.blaming import diagnose
+from anydiff.training.step_state import StepState
+from anydiff.training.updater import for_groups
 from anydiff.training.updating import Update, build_update
 from anydiff.training.zero_weights import refuse_stacked_zeros
-
-if TYPE_CHECKING:
-    from anydiff.training.step import TrainStep
 
 
 class Runners:
     """They hold until the graph's `revision` changes. With `rewrite`, a run stores as usual but has no results."""
 
-    def __init__(self, step: TrainStep, rewrite: Callable[[Program], Program] | None = None) -> None:
-        self._step, self._rewrite, self.revision = step, rewrite, step._sd._revision()
-        self._weights = [weight for weight in step._moments if weight.kind == "variable"]
-        updaters = (step.updater._of_groups(step._groups[weight]) for weight in self._weights)
-        self._is_exact = not finiteness.can_be_bounded(updaters, step._moments.values())
+    def __init__(self, step: StepState, rewrite: Callable[[Program], Program] | None = None) -> None:
+        self._step, self._rewrite, self.revision = step, rewrite, core(step.sd).revision()
+        self._weights = [weight for weight in step.moments if weight.kind == "variable"]
+        updaters = (for_groups(step.updater, step.groups[weight]) for weight in self._weights)
+        self._is_exact = not finiteness.can_be_bounded(updaters, step.moments.values())
         self._built: dict[bool, tuple[Runner, Update]] = {}
         self._has_run = False
 
@@ -39,19 +39,19 @@ class Runners:
         return self._built[self._is_exact]
 
     def _build(self) -> tuple[Runner, Update]:
-        step, sd = self._step, self._step._sd
-        update, base, count = build_update(step, is_exact=self._is_exact), step._key_base, stored_array(step._count)
-        with sd._unlisted():
+        step, sd = self._step, self._step.sd
+        update, base, count = build_update(step, is_exact=self._is_exact), step.key_base, require_stored(step.count)
+        with core(sd).unlisted():
             loss = functools.reduce(operator.add, (part.astype("float64").sum() for part in update.losses))
-            counted = update.stored[step._count] + zeros_if_all(sd, update.is_finite, finiteness.MESSAGE)
-            stored = update.stored | {step._count: counted, step._latest: sd.stack([loss, update.weight])}
-        results = [] if self._rewrite else update.losses + step._outputs
+            counted = update.stored[step.count] + zeros_if_all(sd, update.is_finite, finiteness.MESSAGE)
+            stored = update.stored | {step.count: counted, step.latest: sd.stack([loss, update.weight])}
+        results = [] if self._rewrite else update.losses + step.outputs
         options: Any = {"updates": stored, "next_key": lambda: base + int(count), "rewrite": self._rewrite}
-        return Runner(sd, results, training=True, eager=True, **options), update
+        return Runner(core(sd), results, training=True, eager=True, **options), update
 
     def __call__(self, feeds: Any, on_device: bool = False) -> list[NDArray]:
         if not self._has_run:  # not when the step is made, since values may be loaded after that
-            refuse_stacked_zeros(self._step._losses, self._weights)
+            refuse_stacked_zeros(self._step.losses, self._weights)
             self._has_run = True
         was_exact = self._is_exact
         while True:
@@ -59,9 +59,9 @@ class Runners:
             try:
                 return runner(feeds, on_device)
             except IndexRangeError as error:
-                if error._reason != finiteness.MESSAGE:
+                if details(error).reason != finiteness.MESSAGE:
                     raise
             if self._is_exact:
                 self._is_exact = was_exact
-                raise diagnose(self._step._sd, update.watched, feeds, runner._next_key())
+                raise diagnose(self._step.sd, update.watched, feeds, runner.next_key())
             self._is_exact = True  # for good if this passes, since a huge gradient stays in the moments

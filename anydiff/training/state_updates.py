@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from anydiff.ir import Builder, DTypeError, Variable, dtypes, forms
+from anydiff.ir.cloning import call, expand
 from anydiff.ir.node import Function, Node, map_slots, positions
 from anydiff.ir.record import with_lists
-from anydiff.ir.replay import call, expand
+from anydiff.ir.variable import describe, producer
 
 Latest = dict[Variable, Variable]  # each state's newest value
 
@@ -19,47 +20,47 @@ def add_updates(sd: Builder, nodes: Sequence[Node], latest: Latest) -> None:
         states = list(dict.fromkeys(state for state in map(_state_behind, node.inputs) if state is not None))
         if not states or not _updates_anything(node):
             continue
-        if node.op._traits.updates is not None:
+        if node.spec.traits.updates is not None:
             _update(sd, node, latest)
-        elif node._body is not None:
-            add_updates(sd, expand(sd, node._body, node.inputs)[0], latest)
+        elif node.body is not None:
+            add_updates(sd, expand(sd, node.body, node.inputs)[0], latest)
         else:
             latest.update(zip(states, _through_control(sd, node, states, latest), strict=True))
 
 
 def _state_behind(variable: Variable) -> Variable | None:
-    while variable._node is not None and isinstance(variable._node.op._traits.form, forms.Convert):
-        variable = variable._node.inputs[0]
+    while (node := producer(variable)) is not None and isinstance(node.spec.traits.form, forms.Convert):
+        variable = node.inputs[0]
     return variable if variable.kind == "state" else None
 
 
 def _updates_anything(node: Node) -> bool:
-    if node.op._forward is not None:  # a derivative may repeat the forward op's work, but not its effects
+    if node.spec.forward is not None:  # a derivative may repeat the forward op's work, but not its effects
         return False
-    inner = [node._body] if node._body is not None else node._regions
-    return node.op._traits.updates is not None or any(_updates_anything(n) for f in inner for n in f.nodes)
+    inner = [node.body] if node.body is not None else node.regions
+    return node.spec.traits.updates is not None or any(_updates_anything(n) for f in inner for n in f.nodes)
 
 
 def _update(sd: Builder, node: Node, latest: Latest) -> None:
-    assert node.op._traits.updates is not None
-    states = {at: _state_behind(variable) for at, variable in positions(node._arguments)}
+    assert node.spec.traits.updates is not None
+    states = {at: _state_behind(variable) for at, variable in positions(node.arguments)}
 
     def newest(at: Any, variable: Variable) -> Variable:
         state = states[at]
         return latest[state] if state is not None and state in latest and at[0] != first_port else variable
 
     first_port = next(iter(node.op.inputs))  # the data that the op saw is not a state that it keeps
-    arguments = with_lists(map_slots(node._arguments, newest))
-    for port, value in node.op._traits.updates(sd, *arguments.values(), **node.attributes).items():
+    arguments = with_lists(map_slots(node.arguments, newest))
+    for port, value in node.spec.traits.updates(sd, *arguments.values(), **node.attributes).items():
         if (state := states[port, 0]) is not None:
             if dtypes.is_float(value.dtype) and not dtypes.is_float(state.dtype):
-                raise DTypeError(f'the running {port} of "{node.name}" cannot be kept in {state._describe()}')
+                raise DTypeError(f'the running {port} of "{node.name}" cannot be kept in {describe(state)}')
             latest[state] = sd.as_variable(value, state.dtype)
 
 
 def _through_control(sd: Builder, node: Node, states: list[Variable], latest: Latest) -> tuple[Variable, ...]:
     """Run the loop or branch again, with the states as further carries."""
-    slots, bodies = node._arguments, node._regions
+    slots, bodies = node.arguments, node.regions
     start = tuple(latest.get(state, state) for state in states)
 
     def run(body: Function, inputs: Sequence[Variable], values: Sequence[Variable]) -> tuple[Any, Any]:
@@ -68,10 +69,10 @@ def _through_control(sd: Builder, node: Node, states: list[Variable], latest: La
         add_updates(sd, copies, inner)
         return tuple(results[: len(slots.get("init", ()))]), tuple(inner[state] for state in states)
 
-    assert isinstance(node.op._traits.form, forms.Control)
-    if node.op._traits.form.kind == "branch":
+    assert isinstance(node.spec.traits.form, forms.Control)
+    if node.spec.traits.form.kind == "branch":
         final = sd.if_cond(slots["pred"], *(lambda b=body: run(b, slots["operands"], start)[1] for body in bodies))
-    elif node.op._traits.form.kind == "scan":
+    elif node.spec.traits.form.kind == "scan":
         (_, final), _ = sd.scan(
             lambda carry, items: (run(bodies[0], slots["constants"] + carry[0] + items, carry[1]), None),
             (slots["init"], start),

@@ -13,10 +13,13 @@ import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from anydiff.ir import Builder, Dim, Variable, dtypes, forms
+from anydiff.ir import Builder, Dim, Variable, core, dtypes, forms
 from anydiff.ir.attributes import key_of
+from anydiff.ir.cloning import expand
+from anydiff.ir.dims import terms_of
 from anydiff.ir.node import Node, free_variables, refill, upstream
-from anydiff.ir.replay import expand
+from anydiff.ir.record import spec
+from anydiff.ir.variable import frame_of, is_zero_literal, producer, serial_of
 from anydiff.training.batch_dims import BatchDims
 
 
@@ -70,7 +73,7 @@ class Analysis:
 
     def __init__(self, sd: Builder, losses: Sequence[Variable], weights: Iterable[Variable]) -> None:
         nodes = upstream(losses)
-        fed = [leaf for leaf in free_variables(losses, nodes) if leaf.kind == "placeholder" and leaf._frame]
+        fed = [leaf for leaf in free_variables(losses, nodes) if leaf.kind == "placeholder" and frame_of(leaf)]
         self._sd, self._batch = sd, BatchDims.of(fed)
         self._is_static = not self._batch.symbols  # then any array that comes from a feed is per example
         self._addends: dict[Variable, Addends | Node] = {leaf: {SUM: leaf} for leaf in fed if self._is_rows(leaf)}
@@ -122,15 +125,15 @@ class Analysis:
             given = [self._of(value) for value in node.inputs]
             is_touched = any(value in self._addends for value in node.inputs)
             if is_touched:
-                self._batch.symbols.update(node._new_symbols)
+                self._batch.symbols.update(node.new_symbols)
             elif not self._batch.are_in(tuple(node.attributes.values())):
                 continue
             is_divided = any(kind.divisor for found in given if isinstance(found, dict) for kind in found)
             if all(map(self._is_rows, node.outputs)) and not is_divided and node.op.name != "divide":
                 results: Sequence[Addends | Node | None] = [None] * len(node.outputs)
-            elif node._body is not None:
+            elif node.body is not None:
                 results = self._composite(node)
-            elif isinstance(node.op._traits.form, forms.Control):
+            elif isinstance(node.spec.traits.form, forms.Control):
                 results = self._control(node)
             else:
                 results = [self._primitive(node, given)] * len(node.outputs)
@@ -147,28 +150,28 @@ class Analysis:
             self._addends[output] = found
 
     def _note(self, node: Node) -> None:
-        form = node.op._traits.form
+        form = node.spec.traits.form
         blocks = isinstance(form, forms.Reshape) and form.blocks_gradient
         if not blocks and not self.trained.isdisjoint(node.inputs):
             self.trained.update(output for output in node.outputs if dtypes.is_float(output.dtype))
         key = node.op, key_of(tuple(node.attributes.values())), *map(self._number_of, node.inputs)
         for place, output in enumerate(node.outputs):
-            self._numbers[output._serial] = self._number((key, place))
+            self._numbers[serial_of(output)] = self._number((key, place))
 
     def _number_of(self, value: Variable) -> int:
-        return self._number(value._serial)
+        return self._number(serial_of(value))
 
     def _again(self, node: Node, inputs: Sequence[Variable]) -> Variable:
-        new = self._sd._add_node(node.op, refill(node._arguments, inputs), node.attributes, like=node)
+        new = core(self._sd).add_node(node.op, refill(node.arguments, inputs), node.attributes, like=node)
         self._note(new)
         return new.outputs[0]
 
     def _composite(self, node: Node) -> list[Addends | Node]:
-        assert node._body is not None
-        copies, results = expand(self._sd, node._body, node.inputs)
+        assert node.body is not None
+        copies, results = expand(self._sd, node.body, node.inputs)
         self._visit(copies)
-        rule = self._sd._derivative_of(node.op)
-        is_replaced = rule is not None and not rule._builtin and not rule._derived
+        rule = core(self._sd).derivative_of(node.op)
+        is_replaced = rule is not None and not spec(rule).builtin and not spec(rule).derived
 
         def outside(found: Addends | Node) -> Addends | Node:
             is_taken_apart = isinstance(found, dict) and (len(found) > 1 or FUNCTION in found)
@@ -178,16 +181,16 @@ class Analysis:
 
     def _control(self, node: Node) -> list[Addends | Node | None]:
         """A result of a scan or a branch keeps its kind if that is a sum, or a mean over sizes, on every path."""
-        sd, slots, unknown = self._sd, node._arguments, [None] * len(node.outputs)
+        sd, slots, unknown = self._sd, node.arguments, [None] * len(node.outputs)
         if node.op.name == "if_cond" and slots["pred"] not in self._addends:
-            paths = [self._kinds_of(body, slots["operands"]) for body in node._regions]
+            paths = [self._kinds_of(body, slots["operands"]) for body in node.regions]
         elif node.op.name == "scan" and not self._batch.are_in(node.attributes["length"]):
             items = [self._stand_in(sd.zeros(x.shape[1:], x.dtype), self._kinds(x)) for x in slots["sequences"]]
-            first = self._kinds_of(node._regions[0], [*slots["constants"], *slots["init"], *items])
+            first = self._kinds_of(node.regions[0], [*slots["constants"], *slots["init"], *items])
             kept = (kinds - {FIXED} or kinds for kinds in first)
             carries = [self._stand_in(sd.identity(x), kinds) for x, kinds in zip(slots["init"], kept, strict=False)]
-            later = self._kinds_of(node._regions[0], [*slots["constants"], *carries, *items])
-            starts = [set() if x._is_literal and not x._array.any() else self._kinds(x) for x in slots["init"]]
+            later = self._kinds_of(node.regions[0], [*slots["constants"], *carries, *items])
+            starts = [set() if is_zero_literal(x) else self._kinds(x) for x in slots["init"]]
             paths = [later + first[: len(starts)], starts + [set[Kind]()] * len(later)]
         else:
             return unknown  # type: ignore[return-value]
@@ -215,24 +218,24 @@ class Analysis:
         return value
 
     def _primitive(self, node: Node, given: Sequence[Addends | Node]) -> Addends | Node | None:
-        form, name, output = node.op._traits.form, node.op.name, node.outputs[0]
+        form, name, output = node.spec.traits.form, node.op.name, node.outputs[0]
         if isinstance(form, forms.Fill):
             return self._size(node)
         operands = [found for found in given if isinstance(found, dict)]
         if len(operands) < len(given):
             return next(found for found in given if isinstance(found, Node))
-        if node.op._builtin and self._is_linear(node):
+        if node.spec.builtin and self._is_linear(node):
             return {kind: self._again(node, [term]) for kind, term in operands[0].items()}
-        if node.op._builtin and (name in ("add", "subtract") or isinstance(form, forms.Place)):
+        if node.spec.builtin and (name in ("add", "subtract") or isinstance(form, forms.Place)):
             return self._linear(node, operands, range(len(operands)))
-        if node.op._builtin and name == "where" and list(operands[0]) in ([FIXED], [SUM] * self._is_rows(output)):
+        if node.spec.builtin and name == "where" and list(operands[0]) in ([FIXED], [SUM] * self._is_rows(output)):
             return self._linear(node, operands, (1, 2))
         is_product = name in ("multiply", "divide") or isinstance(form, forms.MatMul | forms.Convolution)
-        return (self._product(node, *operands) if node.op._builtin and is_product else None) or self._function(node)
+        return (self._product(node, *operands) if node.spec.builtin and is_product else None) or self._function(node)
 
     def _is_linear(self, node: Node) -> bool:
         """In its one operand."""
-        form, output = node.op._traits.form, node.outputs[0]
+        form, output = node.spec.traits.form, node.outputs[0]
         if isinstance(form, forms.Convert):
             return dtypes.is_float(output.dtype) or (
                 output.dtype == dtypes.int64 and not dtypes.is_float(node.inputs[0].dtype)
@@ -249,15 +252,14 @@ class Analysis:
                 inputs[place] = operands[place].get(kind, self._sd.zeros(inputs[place].shape, inputs[place].dtype))
             return self._again(node, inputs)
 
-        def is_zero(value: Variable) -> bool:
-            return value._is_literal and not value._array.any()  # type: ignore[union-attr]
-
-        kinds = dict.fromkeys(k for place in places for k, value in operands[place].items() if not is_zero(value))
+        kinds = dict.fromkeys(
+            k for place in places for k, value in operands[place].items() if not is_zero_literal(value)
+        )
         if self._is_rows(node.outputs[0]) and any(
             kind.base == "fixed" or not self._is_rows(node.inputs[place])
             for place in places
             for kind, value in operands[place].items()
-            if not is_zero(value)
+            if not is_zero_literal(value)
         ):
             return {SUM: node.outputs[0]}
         return {kind: term(kind) for kind in kinds or [FIXED]}
@@ -287,12 +289,12 @@ class Analysis:
         return result
 
     def _plain_count(self, value: Variable) -> Variable | None:
-        node = value._node
-        while node is not None and isinstance(node.op._traits.form, forms.Convert):
-            node = node.inputs[0]._node
-        size = node.attributes["size"] if node is not None and isinstance(node.op._traits.form, forms.Fill) else None
+        node = producer(value)
+        while node is not None and isinstance(node.spec.traits.form, forms.Convert):
+            node = producer(node.inputs[0])
+        size = node.attributes["size"] if node is not None and isinstance(node.spec.traits.form, forms.Fill) else None
         return (
-            self._count(size // math.gcd(*size._terms.values()))
+            self._count(size // math.gcd(*terms_of(size).values()))
             if isinstance(size, Dim) and self._batch.adds_up(size)
             else None
         )
@@ -316,7 +318,7 @@ class Analysis:
 
     def _function(self, node: Node) -> Addends | None:
         inputs = [self._whole(value) for value in node.inputs]
-        if len(node.outputs) > 1 or node._new_symbols or any(value is None for value in inputs):
+        if len(node.outputs) > 1 or node.new_symbols or any(value is None for value in inputs):
             return None
         return {FUNCTION: self._again(node, inputs)}  # type: ignore[arg-type]
 

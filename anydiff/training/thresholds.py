@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from anydiff.ir import Variable, dtypes, forms
+from anydiff.ir import Variable, core, dtypes, forms
 from anydiff.ir.node import Node
+from anydiff.ir.variable import producer
 
 _REARRANGING = ("identity", "flatten", "squeeze", "expand_dims", "moveaxis", "swapaxes", "unstack", "split", "clip")
 _MAKING = {**dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), 0.5), "logit": 0.0}
@@ -14,19 +15,19 @@ _READING = {
 
 
 def _rearranges(node: Node) -> bool:
-    return isinstance(node.op._traits.form, forms.Reshape | forms.View | forms.Convert) or node.op.name in _REARRANGING
+    return isinstance(node.spec.traits.form, forms.Reshape | forms.View | forms.Convert) or node.op.name in _REARRANGING
 
 
 def natural_threshold(scores: Variable) -> float | None:
     """0.5 for probabilities, 0 for logits, or None if the graph does not say."""
-    while scores._node is not None and _rearranges(scores._node):
-        scores = scores._node.inputs[0]
+    while (node := producer(scores)) is not None and _rearranges(node):
+        scores = node.inputs[0]
     if scores.dtype == dtypes.bool_:
         return 0.5
-    if scores._node is not None and scores._node.op.name in _MAKING:
-        return _MAKING[scores._node.op.name]
+    if (node := producer(scores)) is not None and node.op.name in _MAKING:
+        return _MAKING[node.op.name]
     alike, found = {scores}, set[float | None]()
-    for node in scores.graph._nodes:
+    for node in core(scores.graph).nodes:
         if node.inputs and node.inputs[0] in alike:
             alike.update(node.outputs if _rearranges(node) else ())
             found.add(_READING.get(node.op.name))

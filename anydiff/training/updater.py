@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from anydiff.ir import ArgumentError, Builder, Variable, dtypes, shapes
 from anydiff.ir.types import TensorType
-from anydiff.schedules import Schedule
+from anydiff.schedules.base import Schedule, base_rate
 from anydiff.support.fields import make_plain
 
 Moments = dict[str, Variable]
@@ -74,7 +74,7 @@ class Updater(ABC):
         if not shapes.is_int(self.accumulate) or self.accumulate < 1:
             raise ArgumentError(f"accumulate must be an integer of at least 1, not {self.accumulate!r}")
         for number in range(len(self.groups)):
-            self._of_groups([number])
+            for_groups(self, [number])
 
     @property
     @abstractmethod
@@ -95,58 +95,58 @@ class Updater(ABC):
     def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
         """What to subtract from the weight, and the new moments. `rate` is a float64 scalar."""
 
-    @property
-    def _base_rate(self) -> float:
-        return _base_of(self.learning_rate)
-
-    def _group_rates(self) -> dict[int, float]:
-        """The base rate of each group that has its own."""
-        rates = (dict(settings).get("learning_rate") for _, settings in self.groups)
-        return {number: _base_of(rate) for number, rate in enumerate(rates) if rate is not None}
-
-    def _of_groups(self, numbers: Sequence[int]) -> Self:
-        """The updater of a weight that is in these groups."""
-        settings = dict(setting for number in numbers for setting in self.groups[number][1])
-        allowed = [field.name for field in dataclasses.fields(self) if field.name not in _OF_THE_WHOLE_STEP]
-        for name in settings:
-            if name not in allowed:
-                raise ArgumentError(f"a group cannot set {name!r}; it can set: {', '.join(allowed)}")
-        changed = dataclasses.replace(self, groups=(), **settings) if numbers else self
-        if isinstance(self.learning_rate, Schedule) and not isinstance(changed.learning_rate, Schedule):
-            return dataclasses.replace(changed, learning_rate=self.learning_rate)  # the number is its base
-        return changed
-
-    def _states(self, weight: Variable, accumulators: int) -> dict[str, TensorType]:
-        """What a step keeps for the weight. Most changes are too small for a narrow float, so it has a wide master."""
-        arrays = (*self._moments, *accumulator_names(accumulators), *["master"] * dtypes.is_narrow(weight.dtype))
-        kept = dict.fromkeys(arrays, TensorType(dtypes.widened(weight.dtype), weight.shape))
-        return kept | dict.fromkeys(self._scalars, TensorType(dtypes.float64, ()))
-
-    def _update(
-        self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable
-    ) -> tuple[Variable, Moments]:
-        counted = {"count": moments["count"] + 1} if "count" in self._scalars else {}
-        if self.l1:
-            gradient = gradient + self.l1 * sd.math.sign(weight)
-        if self.weight_decay and self.decoupled_weight_decay:
-            weight = weight * (1 - rate * self.weight_decay).astype(weight.dtype)
-        elif self.weight_decay:
-            gradient = gradient + self.weight_decay * weight
-        change, moments = self._change(sd, gradient, moments | counted, rate)
-        return weight - change, moments | counted
-
     def __repr__(self) -> str:
         changed = [f.name for f in dataclasses.fields(self)[1:] if getattr(self, f.name) != f.default]
         settings = [repr(self.learning_rate), *(f"{name}={getattr(self, name)!r}" for name in changed)]
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
+def group_rates(updater: Updater) -> dict[int, float]:
+    """The base rate of each group that has its own."""
+    rates = (dict(settings).get("learning_rate") for _, settings in updater.groups)
+    return {number: base_rate(rate) for number, rate in enumerate(rates) if rate is not None}
+
+
+def for_groups(updater: Updater, numbers: Sequence[int]) -> Updater:
+    """The updater of a weight that is in these groups."""
+    settings = dict(setting for number in numbers for setting in updater.groups[number][1])
+    allowed = [field.name for field in dataclasses.fields(updater) if field.name not in _OF_THE_WHOLE_STEP]
+    for name in settings:
+        if name not in allowed:
+            raise ArgumentError(f"a group cannot set {name!r}; it can set: {', '.join(allowed)}")
+    changed = dataclasses.replace(updater, groups=(), **settings) if numbers else updater
+    if isinstance(updater.learning_rate, Schedule) and not isinstance(changed.learning_rate, Schedule):
+        return dataclasses.replace(changed, learning_rate=updater.learning_rate)  # the number is its base
+    return changed
+
+
+def kept_states(updater: Updater, weight: Variable, accumulators: int) -> dict[str, TensorType]:
+    """What a step keeps for the weight. Most changes are too small for a narrow float, so it has a wide master."""
+    arrays = (*updater._moments, *accumulator_names(accumulators), *["master"] * dtypes.is_narrow(weight.dtype))
+    kept = dict.fromkeys(arrays, TensorType(dtypes.widened(weight.dtype), weight.shape))
+    return kept | dict.fromkeys(updater._scalars, TensorType(dtypes.float64, ()))
+
+
+def apply_update(
+    updater: Updater, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable
+) -> tuple[Variable, Moments]:
+    counted = {"count": moments["count"] + 1} if "count" in updater._scalars else {}
+    if updater.l1:
+        gradient = gradient + updater.l1 * sd.math.sign(weight)
+    if updater.weight_decay and updater.decoupled_weight_decay:
+        weight = weight * (1 - rate * updater.weight_decay).astype(weight.dtype)
+    elif updater.weight_decay:
+        gradient = gradient + updater.weight_decay * weight
+    change, moments = updater._change(sd, gradient, moments | counted, rate)
+    return weight - change, moments | counted
+
+
+def gain_of(updater: Updater) -> float:
+    return updater._gain
+
+
 def accumulator_names(count: int) -> list[str]:
     return [f"accumulated_{number}" if number else "accumulated" for number in range(count)]
-
-
-def _base_of(rate: float | Schedule) -> float:
-    return rate._base if isinstance(rate, Schedule) else rate
 
 
 def _frozen_groups(groups: Any) -> tuple[Any, ...]:

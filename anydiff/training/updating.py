@@ -5,21 +5,19 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from anydiff.ir import Builder, Variable, dtypes
+from anydiff.ir import Builder, Variable, core, dtypes
 from anydiff.ir.node import upstream
-from anydiff.schedules import Schedule
+from anydiff.schedules.base import Schedule, rate_in_graph
 from anydiff.training import finiteness
 from anydiff.training.accumulating import Accumulation, Values
 from anydiff.training.state_updates import add_updates
+from anydiff.training.step_state import StepState
 from anydiff.training.terms import Analysis, Terms, added, is_empty
-from anydiff.training.updater import accumulator_names
+from anydiff.training.updater import accumulator_names, apply_update, for_groups
 from anydiff.transforms.derivatives import loss_gradients, warn_of_unreached
 from anydiff.transforms.substitution import substitute
-
-if TYPE_CHECKING:
-    from anydiff.training.step import TrainStep
 
 _CLIP_EPSILON = 1e-6  # as in PyTorch
 
@@ -32,30 +30,30 @@ class Update(NamedTuple):
     weight: Variable  # of the batch in a mean of losses, or NaN for its number of examples
 
 
-def build_update(step: TrainStep, *, is_exact: bool) -> Update:
+def build_update(step: StepState, *, is_exact: bool) -> Update:
     """Unless `is_exact`, `is_finite` is cheaper to find, and is also false if a gradient is merely huge."""
-    sd = step._sd
-    with sd._unlisted():
-        weights = [weight for weight in step._moments if weight.kind == "variable"]  # some may be frozen by now
-        analysis = Analysis(sd, step._losses, step._moments)
-        terms = analysis.terms(step._losses)
-        losses = [_without_empty_means(sd, loss, analysis.terms([loss])) for loss in step._losses]
+    sd = step.sd
+    with core(sd).unlisted():
+        weights = [weight for weight in step.moments if weight.kind == "variable"]  # some may be frozen by now
+        analysis = Analysis(sd, step.losses, step.moments)
+        terms = analysis.terms(step.losses)
+        losses = [_without_empty_means(sd, loss, analysis.terms([loss])) for loss in step.losses]
         is_idle = _is_idle(terms)
         states: Values = {}
-        add_updates(sd, upstream(step._losses + step._outputs), states)
-        found, unreached = loss_gradients(sd, _to_differentiate(sd, step._losses, terms), weights)
+        add_updates(sd, upstream(step.losses + step.outputs), states)
+        found, unreached = loss_gradients(sd, _to_differentiate(sd, step.losses, terms), weights)
         warn_of_unreached(unreached)
         own = {w: sd.as_variable(g, dtypes.widened(w.dtype)) for w, g in zip(weights, found, strict=True)}
         gradients, accumulated, waits = _accumulated(step, own, analysis, terms, is_idle)
         updated, scales = _updated(step, gradients)
         new = {stored: _unless(sd, waits, stored, value) for stored, value in updated.items()} | accumulated
         new |= {state: _unless(sd, is_idle, state, value) for state, value in states.items()}
-        new[step._count] = step._count + 1
-        targets = [target for target in step._updates if target.kind != "constant"]
-        values = substitute(sd, [step._updates[target] for target in targets], new)
+        new[step.count] = step.count + 1
+        targets = [target for target in step.updates if target.kind != "constant"]
+        values = substitute(sd, [step.updates[target] for target in targets], new)
         new |= {t: _unless(sd, is_idle, new.get(t, t), value) for t, value in zip(targets, values, strict=True)}
 
-        watched = {loss: f'the loss "{mine.name}"' for loss, mine in zip(losses, step._losses, strict=True)}
+        watched = {loss: f'the loss "{mine.name}"' for loss, mine in zip(losses, step.losses, strict=True)}
         watched |= {gradient: f'the gradient of "{weight.name}"' for weight, gradient in gradients.items()}
         floats = {stored: value for stored, value in new.items() if dtypes.is_float(stored.dtype)}
         watched |= {value: f'the next value of "{stored.name}"' for stored, value in floats.items()}
@@ -101,31 +99,31 @@ def _without_empty_means(sd: Builder, loss: Variable, terms: Terms) -> Variable:
 
 
 def _accumulated(
-    step: TrainStep, own: Values, analysis: Analysis, terms: Terms, is_idle: Variable | None
+    step: StepState, own: Values, analysis: Analysis, terms: Terms, is_idle: Variable | None
 ) -> tuple[Values, Values, Variable | None]:
     """The gradients to apply, the new values of what accumulates them, and whether no update is due."""
-    sd, calls = step._sd, step.updater.accumulate
+    sd, calls = step.sd, step.updater.accumulate
     if calls == 1:
         return {weight: _unless(sd, is_idle, 0, gradient) for weight, gradient in own.items()}, {}, is_idle
-    waits = is_early = (step._count + 1) % calls != 0
-    if step._totals is None:
-        totals = {weight: step._moments[weight]["accumulated"] for weight in own}
+    waits = is_early = (step.count + 1) % calls != 0
+    if step.totals is None:
+        totals = {weight: step.moments[weight]["accumulated"] for weight in own}
         stored = {total: total + _unless(sd, is_idle, 0, own[weight]) for weight, total in totals.items()}
         gradients = {weight: stored[total] / calls for weight, total in totals.items()}
     else:
         accumulation = Accumulation(sd, analysis, terms, calls)
         names = accumulator_names(accumulation.accumulators)
-        accumulators = {weight: [step._moments[weight][name] for name in names] for weight in own}
-        gradients, stored, whole = accumulation.gradients(accumulators, step._totals)
+        accumulators = {weight: [step.moments[weight][name] for name in names] for weight in own}
+        gradients, stored, whole = accumulation.gradients(accumulators, step.totals)
         if is_idle is not None:
             waits |= functools.reduce(operator.and_, (total == 0 for total in whole.values()))
     return gradients, {state: sd.where(is_early, value, 0) for state, value in stored.items()}, waits
 
 
-def _updated(step: TrainStep, gradients: Values) -> tuple[Values, list[finiteness.Scale]]:
-    sd, calls = step._sd, step.updater.accumulate
-    done = (step._count // calls if calls > 1 else step._count).astype("float64")
-    updaters = {weight: step.updater._of_groups(step._groups[weight]) for weight in gradients}
+def _updated(step: StepState, gradients: Values) -> tuple[Values, list[finiteness.Scale]]:
+    sd, calls = step.sd, step.updater.accumulate
+    done = (step.count // calls if calls > 1 else step.count).astype("float64")
+    updaters = {weight: for_groups(step.updater, step.groups[weight]) for weight in gradients}
     clipped = {
         weight: gradients[weight]
         if u.clip_value is None
@@ -136,15 +134,15 @@ def _updated(step: TrainStep, gradients: Values) -> tuple[Values, list[finitenes
         clipped = _within_norm(sd, clipped, step.updater.clip_norm)
     new, scales, rates = Values(), [], dict[tuple[Variable, object], Variable]()
     for weight, updater in updaters.items():
-        own = [step._group_rates[group] for group in step._groups[weight] if group in step._group_rates]
-        base, schedule, old = (own or [step._rate])[-1], updater.learning_rate, step._moments[weight]
+        own = [step.group_rates[group] for group in step.groups[weight] if group in step.group_rates]
+        base, schedule, old = (own or [step.rate])[-1], updater.learning_rate, step.moments[weight]
         if (base, schedule) not in rates:
-            rates[base, schedule] = schedule._rate(sd, base, done) if isinstance(schedule, Schedule) else base
-        with sd._setting("_serving", weight):
+            rates[base, schedule] = rate_in_graph(schedule, sd, base, done) if isinstance(schedule, Schedule) else base
+        with core(sd).setting(serving=weight):
             wide = sd.as_variable(weight, gradients[weight].dtype)
             if "master" in old:  # it is out of date if something else has changed the weight
                 wide = sd.where(old["master"].astype(weight.dtype) == weight, old["master"], wide)
-            value, moments = updater._update(sd, wide, clipped[weight], old, rates[base, schedule])
+            value, moments = apply_update(updater, sd, wide, clipped[weight], old, rates[base, schedule])
             new[weight] = sd.as_variable(value, weight.dtype)
         new.update((old[name], moment) for name, moment in (moments | {"master": value}).items() if name in old)
         scales.append(finiteness.Scale(updater, wide, gradients[weight], rates[base, schedule]))

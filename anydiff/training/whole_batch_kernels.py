@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 from anydiff.executors.program import Program, Step
 from anydiff.ir import dtypes
 from anydiff.ir.node import Node, present, refill, symbols_in
-from anydiff.ir.record import with_lists
+from anydiff.ir.record import variant, with_lists
 from anydiff.training.batch_dims import BatchDims
 
 
 def is_users_kernel(step: Step) -> bool:
-    return step.form is None and not step.node.op._builtin
+    return step.form is None and not step.node.spec.builtin
 
 
 def kernels_keep_examples(batch: BatchDims, program: Program) -> bool:
@@ -44,7 +43,7 @@ def on_whole_batch(
     ]
     if batch.are_in(tuple(node.attributes.values())) or sources.count(None) != outputs.count(None):
         return None
-    kernel = node.op._kernel
+    kernel = node.spec.kernel
     assert kernel is not None
 
     def gathered(xp: Any, share: Any, axis: int) -> tuple[Any, int]:
@@ -56,10 +55,10 @@ def on_whole_batch(
         return xp.moveaxis(summed(xp, whole.ravel()).reshape(whole.shape), 0, axis).astype(share.dtype), start
 
     def run(xp: Any, **arguments: Any) -> Any:
-        given = {port: arguments.pop(port) for port in node._arguments}
+        given = {port: arguments.pop(port) for port in node.arguments}
         shares = present({port: tuple(slot) if type(slot) is list else slot for port, slot in given.items()})
         wholes = [(x, 0) if axis is None else gathered(xp, x, axis) for x, axis in zip(shares, inputs, strict=True)]
-        returned = kernel(xp, **with_lists(refill(node._arguments, (x for x, _ in wholes))), **arguments)
+        returned = kernel(xp, **with_lists(refill(node.arguments, (x for x, _ in wholes))), **arguments)
 
         def own(result: Any, axis: Any, source: Any) -> Any:
             if axis is None:
@@ -72,9 +71,7 @@ def on_whole_batch(
             return own(returned, outputs[0], sources[0])
         return type(returned)(map(own, returned, outputs, sources))
 
-    op = copy.copy(node.op)
-    op._kernel = run
-    return dataclasses.replace(node, op=op)
+    return dataclasses.replace(node, op=variant(node.op, kernel=run))
 
 
 def _batch_axis(batch: BatchDims, shape: Sequence[Any]) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from anydiff.executors.program import Program, Value
 from anydiff.ir import ArgumentError, Variable, forms
+from anydiff.ir.variable import has_value, serial_of
 from anydiff.runtime.running import program_for
 
 _MOVES = (forms.View, forms.Reshape, forms.Convert, forms.Place)
@@ -22,7 +23,7 @@ def refuse_stacked_zeros(losses: Sequence[Variable], weights: Sequence[Variable]
     program, leaves = program_for(losses, training=True)
     inputs = dict(zip(leaves, program.inputs, strict=True))
     matrices = {inputs[weight]: weight for weight in zeros if weight in inputs}
-    behind: dict[Value, Behind] = {value: frozenset() for leaf, value in inputs.items() if leaf._array is None}
+    behind: dict[Value, Behind] = {value: frozenset() for leaf, value in inputs.items() if not has_value(leaf)}
     pairs = list(_stacked(program, matrices, behind))
     for first, second in pairs:
         if first not in _learning(program, matrices, set(program.outputs)):
@@ -50,7 +51,9 @@ def _stacked(
         shared = frozenset.intersection(*paths) if paths else None
         if len(read) > (shared is None) and isinstance(step.form, _PRODUCTS):
             shared = (shared or frozenset()).union(read)
-            yield from ((first, read[-1]) for first in sorted(shared - {read[-1]}, key=lambda weight: weight._serial))
+            yield from (
+                (first, read[-1]) for first in sorted(shared - {read[-1]}, key=lambda weight: serial_of(weight))
+            )
         behind.update(dict.fromkeys(step.outputs, shared))
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from anydiff.ir import ArgumentError, Builder, DTypeError, Operand, Variable, dtypes
+from anydiff.ir import ArgumentError, Builder, DTypeError, Operand, Variable, core, dtypes
 from anydiff.ir.node import Node
+from anydiff.ir.variable import describe, producer
 from anydiff.ops.conversion import with_shape
 from anydiff.support.errors import GradientError
 from anydiff.support.source import warn
 
 
 def float_variable(sd: Builder, variable: Variable | str, what: str) -> Variable:
-    found = sd._resolve(variable)
+    found = core(sd).resolve(variable)
     if not dtypes.is_float(found.dtype):
         raise DTypeError(f'{what} must be a float variable, but "{found.name}" is {found.dtype}')
     return found
@@ -26,19 +27,19 @@ def _several(sd: Builder, x: Any, what: str) -> list[Variable]:
 def require_used(sd: Builder, y: Any, x: Any, other_advice: str = "") -> None:
     """A derivative counts as computed from all that its function was, even if it has become constant."""
     pending, asked = _several(sd, y, "y"), _several(sd, x, "x")
-    unseen, nodes = {variable for variable in asked if variable._node is not None}, set[Node]()
+    unseen, nodes = {variable for variable in asked if producer(variable) is not None}, set[Node]()
     while pending and unseen:
         variable = pending.pop()
         unseen.discard(variable)
-        node: Any = variable._node
+        node: Any = producer(variable)
         while isinstance(node, Node) and node not in nodes:
             nodes.add(node)
             pending += node.inputs
-            node = node._serves
+            node = node.serves
             pending += node.outputs if isinstance(node, Node) else ()
     for variable in filter(unseen.__contains__, asked):
         raise GradientError(
-            f"y was not computed from {variable._describe()}, so its derivative would be zeros. Differentiate by a "
+            f"y was not computed from {describe(variable)}, so its derivative would be zeros. Differentiate by a "
             f"variable that y was made from, and index the result{other_advice}"
         )
 
@@ -64,7 +65,7 @@ def _pulled_back(sd: Builder, seeds: Sequence[tuple[Variable, Variable]], wrt: l
     given = {seed for _, seed in seeds}
     return [
         sd.zeros_like(x) if gradient is None else sd.identity(gradient) if gradient in given else gradient
-        for x, gradient in zip(wrt, sd._backpropagate(seeds, wrt), strict=True)
+        for x, gradient in zip(wrt, core(sd).backpropagate(seeds, wrt), strict=True)
     ]
 
 
@@ -76,7 +77,7 @@ def jvp(sd: Builder, y: Any, x: Any, dx: Any) -> Any:
     # The gradient is linear in dy, and its derivative with respect to dy is the Jacobian itself.
     outputs, moves = _several(sd, y, "y"), _directions(sd, x, dx, "x")
     probes = [sd.zeros_like(output) for output in outputs]
-    gradients = sd._backpropagate(list(zip(outputs, probes, strict=True)), [variable for variable, _ in moves])
+    gradients = core(sd).backpropagate(list(zip(outputs, probes, strict=True)), [variable for variable, _ in moves])
     seeds = [(g, move) for g, (_, move) in zip(gradients, moves, strict=True) if g is not None]
     return _like(y, _pulled_back(sd, seeds, probes))
 
@@ -95,9 +96,9 @@ def jacobian(sd: Builder, y: Variable | str, x: Any) -> Any:
 
     def row(_: None, place: Variable) -> tuple[None, list[Variable]]:
         # Selecting the element, instead of weighing by a one-hot, keeps the others' infinities out of its row.
-        return None, grad(sd, sd.where(sd._core.iota(output.shape) == place, output, 0), wrt)
+        return None, grad(sd, sd.where(core(sd).ops.iota(output.shape) == place, output, 0), wrt)
 
-    _, rows = sd.scan(row, None, sd._core.iota((output.size,)))
+    _, rows = sd.scan(row, None, core(sd).ops.iota((output.size,)))
     blocks = [
         with_shape(sd, block, (output.size, *v.shape), "a row").reshape(output.shape + v.shape)
         for block, v in zip(rows, wrt, strict=True)
@@ -113,8 +114,8 @@ def hessian(sd: Builder, y: Variable | str, x: Any) -> Any:
 
 def loss_gradients(sd: Builder, losses: list[Variable], wrt: list[Variable]) -> tuple[list[Variable], list[Variable]]:
     """Unlisted gradients of the sum of `losses`, and those of `wrt` that it does not depend on."""
-    with sd._unlisted():
-        found = sd._backpropagate(_directions(sd, losses, None, "a loss"), _several(sd, wrt, "each of wrt"))
+    with core(sd).unlisted():
+        found = core(sd).backpropagate(_directions(sd, losses, None, "a loss"), _several(sd, wrt, "each of wrt"))
         gradients = [sd.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
     return gradients, [x for x, gradient in zip(wrt, found, strict=True) if gradient is None]
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anydiff.ir import Builder, Op, Variable, dtypes
+from anydiff.ir import Builder, Op, Variable, core, dtypes
+from anydiff.ir.cloning import expand
 from anydiff.ir.node import Node, Position, Slots, map_slots, positions, upstream
-from anydiff.ir.record import with_lists
-from anydiff.ir.replay import expand
+from anydiff.ir.record import spec, with_lists
+from anydiff.ir.variable import describe, is_literal, producer, serial_of
 from anydiff.support.errors import ArgumentError, GradientError
 from anydiff.transforms.rules import apply_rule
 from anydiff.transforms.usage import Usage, anywhere
@@ -30,19 +31,19 @@ def backpropagate(
     """The gradients at `wrt`, given (variable, its gradient) pairs. None where nothing arrives."""
     if not wrt:
         return []
-    for literal in (x for x in wrt if x._is_literal):  # equal ones are shared, and bodies read them directly
-        raise ArgumentError(f"{literal._describe()} is a literal, which has no gradient; wrap it in sd.identity first")
-    oldest = min(x._serial for x in wrt)
-    sweep = _Sweep(sd, wrt)
-    sweep.add_nodes(upstream((y for y, _ in seeds), within=lambda node: node._serial > oldest))
+    for literal in (x for x in wrt if is_literal(x)):  # equal ones are shared, and bodies read them directly
+        raise ArgumentError(f"{describe(literal)} is a literal, which has no gradient; wrap it in sd.identity first")
+    oldest = min(serial_of(x) for x in wrt)
+    backward = _BackwardPass(sd, wrt)
+    backward.add_nodes(upstream((y for y, _ in seeds), within=lambda node: node.serial > oldest))
     for y, dy in seeds:
-        sweep.accumulate(y, _Flow(dy, None))
-        sweep.usage.add(y, None)
-    sweep.run()
-    return [sweep.flows[x].gradient if x in sweep.flows else None for x in wrt]
+        backward.accumulate(y, _Flow(dy, None))
+        backward.usage.add(y, None)
+    backward.run()
+    return [backward.flows[x].gradient if x in backward.flows else None for x in wrt]
 
 
-class _Sweep:
+class _BackwardPass:
     def __init__(self, sd: Builder, wrt: Sequence[Variable]) -> None:
         self._sd = sd
         self._active = set(wrt)  # the variables that depend on `wrt`
@@ -54,8 +55,8 @@ class _Sweep:
 
     def add_nodes(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            ports = self._sd._gradient_ports(node.op)
-            wanted = {at: x for at, x in positions(node._arguments) if x in self._active and at[0] in ports}
+            ports = core(self._sd).gradient_ports(node.op)
+            wanted = {at: x for at, x in positions(node.arguments) if x in self._active and at[0] in ports}
             if wanted:
                 self._active.update(y for y in node.outputs if dtypes.is_float(y.dtype))
                 self._wanted[node] = wanted
@@ -79,40 +80,40 @@ class _Sweep:
     def run(self) -> None:
         while self._pending:
             node = self._pending.pop()
-            arriving = {at: self.flows[y] for at, y in positions(node._results) if y in self.flows}
+            arriving = {at: self.flows[y] for at, y in positions(node.results) if y in self.flows}
             if arriving:
                 with (
-                    self._sd._setting("_source", node._source or self._sd._source),
-                    self._sd._setting("_serving", node),
+                    core(self._sd).setting(source=node.source or core(self._sd).source),
+                    core(self._sd).setting(serving=node),
                 ):
                     self._visit(node, arriving)
 
     def _visit(self, node: Node, arriving: dict[Position, _Flow]) -> None:
-        rule = self._sd._derivative_of(node.op)
+        rule = core(self._sd).derivative_of(node.op)
         if rule is None:
             reason = f"{node.op.name} has no derivative; declare {node.op.name}_bp with ad.derivative"
-            raise node._blame(GradientError(reason))
+            raise node.blame(GradientError(reason))
         guarded = any(flow.live is not None for flow in arriving.values())
-        if rule._derived and (_is_see_through(node, guarded) or self._hides_usage(node)):
+        if spec(rule).derived and (_is_see_through(node, guarded) or self._hides_usage(node)):
             self._visit_body(node)
-        elif node._elementwise:
+        elif node.elementwise:
             self._visit_elementwise(node, rule, arriving)
         else:
-            gradients = self._apply(node, rule, node._arguments, arriving)
-            live = next(iter(arriving.values())).live if node.op._traits.guard else None
+            gradients = self._apply(node, rule, node.arguments, arriving)
+            live = next(iter(arriving.values())).live if node.spec.traits.guard else None
             for at, gradient in gradients.items():
                 self._deliver(node, rule, at, gradient, live)
 
     def _hides_usage(self, node: Node) -> bool:
         """Whether a rule within a user's body asks what is used, and only a part of the body's results is."""
-        if node.op._builtin or node._new_symbols or not _asks_usage_within(node):
+        if node.spec.builtin or node.new_symbols or not _asks_usage_within(node):
             return False
         return any(self.usage.of(y) is not None for y in node.outputs if y in self.flows)
 
     def _visit_body(self, node: Node) -> None:
         """Differentiate a copy of the node's body in its place, so that guards and usage pass through."""
-        assert node._body is not None
-        copies, results = expand(self._sd, node._body, node.inputs)
+        assert node.body is not None
+        copies, results = expand(self._sd, node.body, node.inputs)
         self.add_nodes(copies)
         for y, result in zip(node.outputs, results, strict=True):
             if y in self.flows:
@@ -122,7 +123,7 @@ class _Sweep:
     def _visit_elementwise(self, node: Node, rule: Op, arriving: dict[Position, _Flow]) -> None:
         sd, shape, wanted = self._sd, node.outputs[0].shape, self._wanted[node]
         arguments = map_slots(
-            node._arguments,
+            node.arguments,
             lambda at, x: sd.broadcast_to(x, shape) if at in wanted and x.shape != shape else x,
         )
         groups: dict[Variable | None, dict[Position, _Flow]] = {}
@@ -145,42 +146,43 @@ class _Sweep:
     def _deliver(self, node: Node, rule: Op, at: Position, gradient: Variable, live: Variable | None) -> None:
         x = self._wanted[node][at]
         self.usage.add(x, (node, at))
-        if x._node not in self._wanted or not _can_use_guard(x._node):
+        maker = producer(x)
+        if maker is None or maker not in self._wanted or not _can_use_guard(maker):
             live = None
         elif _keeps_zeros(node, rule):
-            assert node.op._traits.guard is not None
-            arguments = with_lists(node._arguments).values()
-            live = node.op._traits.guard(self._sd, live, at[0], *arguments, **node.attributes)
-        elif not node._elementwise:
+            assert node.spec.traits.guard is not None
+            arguments = with_lists(node.arguments).values()
+            live = node.spec.traits.guard(self._sd, live, at[0], *arguments, **node.attributes)
+        elif not node.elementwise:
             live = None
         self.accumulate(x, _Flow(gradient, None if live is None else anywhere(self._sd, live, x.shape)))
 
 
 def _keeps_zeros(node: Node, rule: Op) -> bool:
     """Whether the op says how guards pass through it. That holds for its own derivative only."""
-    return node.op._traits.guard is not None and rule is node.op._default_derivative
+    return node.spec.traits.guard is not None and rule is node.spec.default_derivative
 
 
 def _is_see_through(node: Node, guarded: bool) -> bool:
     """The `_bp` of a `where`, a sum or a broadcast is itself one. A user's body may be made of such ops too."""
-    forward = node.op._forward
-    if forward is not None and forward._traits.guard is not None and node.op._builtin:
-        return guarded or forward._traits.elementwise
-    return guarded and not node.op._builtin and not node._elementwise
+    forward = node.spec.forward
+    if forward is not None and spec(forward).traits.guard is not None and node.spec.builtin:
+        return guarded or spec(forward).traits.elementwise
+    return guarded and not node.spec.builtin and not node.elementwise
 
 
 def _asks_usage_within(node: Node) -> bool:
-    for inner in node._body.nodes if node._body is not None else ():
-        rule = inner.op._default_derivative
-        if rule is not None and any(pick.role == "usage" for pick in rule._picks.values()):
+    for inner in node.body.nodes if node.body is not None else ():
+        rule = inner.spec.default_derivative
+        if rule is not None and any(pick.role == "usage" for pick in spec(rule).picks.values()):
             return True
-        if not inner.op._builtin and _asks_usage_within(inner):
+        if not inner.spec.builtin and _asks_usage_within(inner):
             return True
     return False
 
 
 def _can_use_guard(node: Node) -> bool:
-    return node._elementwise or node.op._traits.guard is not None or _is_see_through(node, guarded=True)
+    return node.elementwise or node.spec.traits.guard is not None or _is_see_through(node, guarded=True)
 
 
 def _either(a: Variable | None, b: Variable | None) -> Variable | None:

@@ -5,40 +5,41 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anydiff.ir import ArgumentError, Builder, Dim, DTypeError, ShapeError, Size, Variable, dtypes, shapes
+from anydiff.ir import ArgumentError, Builder, Dim, DTypeError, ShapeError, Size, Variable, core, dtypes, shapes
+from anydiff.ir.cloning import Cloner
 from anydiff.ir.dims import Symbol
 from anydiff.ir.node import free_variables, upstream
-from anydiff.ir.replay import Replay
+from anydiff.ir.variable import describe, frame_of, is_literal, type_of
 
 
 def substitute(sd: Builder, outputs: Sequence[Variable], replacements: Mapping[Any, Any]) -> list[Variable]:
-    pairs = {sd._resolve(old): new for old, new in replacements.items()}
+    pairs = {core(sd).resolve(old): new for old, new in replacements.items()}
     pairs = {old: _replacement(sd, old, new) for old, new in pairs.items()}
     nodes = upstream(outputs, stop_at=pairs)
     kept = [leaf for leaf in free_variables(outputs, nodes) if leaf not in pairs]
-    sizes = _new_sizes(pairs, frozenset().union(*(leaf._type.symbols for leaf in kept)))
+    sizes = _new_sizes(pairs, frozenset().union(*(type_of(leaf).symbols for leaf in kept)))
     for old, new in pairs.items():
-        shape = old._type.substitute(sizes).shape
+        shape = type_of(old).substitute(sizes).shape
         if new.shape != shape:
             pairs[old] = sd.ensure_shape(new, shape, f'the replacement for "{old.name}"')
-    replay = Replay(sd, pairs, sizes)
+    cloner = Cloner(sd, pairs, sizes)
     for node in nodes:
-        if replay.resizes(node) or any(variable in replay.values for variable in node.inputs):
-            with sd._setting("_source", node._source):
-                replay.copy(node)
-    return [replay(output) for output in outputs]
+        if cloner.resizes(node) or any(variable in cloner.values for variable in node.inputs):
+            with core(sd).setting(source=node.source):
+                cloner.copy(node)
+    return [cloner(output) for output in outputs]
 
 
 def _replacement(sd: Builder, old: Variable, value: Any) -> Variable:
-    if old._frame is None:  # bodies read these directly, and would go on reading the old one
-        hint = "wrap it in sd.identity first" if old._is_literal else "pass training= to the call"
-        raise ArgumentError(f"{old._describe()} cannot be replaced; {hint}")
-    given = sd._resolve(value) if isinstance(value, Variable | str) else None
+    if frame_of(old) is None:  # bodies read these directly, and would go on reading the old one
+        hint = "wrap it in sd.identity first" if is_literal(old) else "pass training= to the call"
+        raise ArgumentError(f"{describe(old)} cannot be replaced; {hint}")
+    given = core(sd).resolve(value) if isinstance(value, Variable | str) else None
     if given is not None and dtypes.is_float(given.dtype) and not dtypes.is_float(old.dtype):
-        raise DTypeError(f"{old._describe()} cannot be replaced by {given._describe()}")
+        raise DTypeError(f"{describe(old)} cannot be replaced by {describe(given)}")
     new = sd.as_variable(value, old.dtype)
     if shapes.shapes_differ(old.shape, new.shape):
-        raise ShapeError(f"{old._describe()} cannot be replaced by {new._describe()}; name the dims that may change")
+        raise ShapeError(f"{describe(old)} cannot be replaced by {describe(new)}; name the dims that may change")
     return new
 
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import TypeAlias
 
-from anydiff.ir import Builder, Op, Shape, Variable, dtypes, forms
+from anydiff.ir import Builder, Op, Shape, Variable, core, dtypes, forms
+from anydiff.ir.cloning import expand
 from anydiff.ir.node import Node, Position, positions
-from anydiff.ir.record import with_lists
-from anydiff.ir.replay import expand
+from anydiff.ir.record import spec, with_lists
+from anydiff.ir.variable import holds_state
 from anydiff.transforms.rules import apply_rule
 
 # An input of a node, a variable that stands for the same value, or None for a seed.
@@ -63,14 +64,14 @@ class Usage:
         return total
 
     def _read_by(self, x: Variable, node: Node, at: Position) -> _Search:
-        sd, guard, form = self._sd, node.op._traits.guard, node.op._traits.form
-        rule = sd._derivative_of(node.op)
-        if rule is None or not (rule._derived or (rule._builtin and rule is node.op._default_derivative)):
+        sd, guard, form = self._sd, node.spec.traits.guard, node.spec.traits.form
+        rule = core(sd).derivative_of(node.op)
+        if rule is None or not (spec(rule).derived or (spec(rule).builtin and rule is node.spec.default_derivative)):
             return True
         if guard is None and _can_open(node, rule):
             self._open(node)
             return False
-        if guard is None and not node._elementwise and not _only_moves(node):
+        if guard is None and not node.elementwise and not _only_moves(node):
             return True
         after: _Mask = False
         for y in node.outputs:
@@ -80,16 +81,16 @@ class Usage:
             return False
         live = None if after is True else after
         if guard is not None:
-            live = guard(sd, live, at[0], *with_lists(node._arguments).values(), **node.attributes)
-        elif not node._elementwise:
-            if node._body is not None:
+            live = guard(sd, live, at[0], *with_lists(node.arguments).values(), **node.attributes)
+        elif not node.elementwise:
+            if node.body is not None:
                 return True
-            ((port, y),) = positions(node._results)
+            ((port, y),) = positions(node.results)
             if live is None and y.size == x.size and not isinstance(form, forms.Gather | forms.Reduce):
                 return True
             # The rule only moves its gradient, so ones arrive at just the elements that were read.
             ones = sd.broadcast_to(sd.as_variable(after).astype(y.dtype), y.shape)
-            return apply_rule(sd, node, rule, node._arguments, {port: ones}, frozenset([at]))[at] != 0
+            return apply_rule(sd, node, rule, node.arguments, {port: ones}, frozenset([at]))[at] != 0
         return True if live is None else anywhere(sd, live, x.shape)
 
     def _open(self, node: Node) -> None:
@@ -97,15 +98,15 @@ class Usage:
         if node in self._opened:
             return
         self._opened.add(node)
-        assert node._body is not None
-        copies, results = expand(self._sd, node._body, node.inputs)
+        assert node.body is not None
+        copies, results = expand(self._sd, node.body, node.inputs)
         for y, result in zip(node.outputs, results, strict=True):
             if y in self._readers:
                 self.add(result, y)
         for copy in reversed(copies):
             if any(y in self._readers for y in copy.outputs):
-                ports = self._sd._gradient_ports(copy.op)
-                for at, x in positions(copy._arguments):
+                ports = core(self._sd).gradient_ports(copy.op)
+                for at, x in positions(copy.arguments):
                     if at[0] in ports and dtypes.is_float(x.dtype):
                         self.add(x, (copy, at))
 
@@ -118,9 +119,9 @@ def _union(a: _Mask, b: _Mask) -> _Mask:
 
 def _only_moves(node: Node) -> bool:
     """Whether the node's results are elements of its inputs, or sums of them."""
-    if node._body is not None:
-        return all(map(_only_moves, node._body.nodes))
-    form = node.op._traits.form
+    if node.body is not None:
+        return all(map(_only_moves, node.body.nodes))
+    form = node.spec.traits.form
     if isinstance(form, forms.Reduce):
         return form.combiner in ("max", "min")
     if isinstance(form, forms.Scatter):
@@ -130,9 +131,9 @@ def _only_moves(node: Node) -> bool:
 
 def _can_open(node: Node, rule: Op) -> bool:
     """A rule of its own may read what the body does not. A copy would find its own sizes, or update a state again."""
-    if node._body is None or node._new_symbols or any(x._holds_state for x in node.inputs):
+    if node.body is None or node.new_symbols or any(holds_state(x) for x in node.inputs):
         return False
-    return rule._derived or _only_moves(node)
+    return spec(rule).derived or _only_moves(node)
 
 
 def anywhere(sd: Builder, live: Variable, shape: Shape) -> Variable:

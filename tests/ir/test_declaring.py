@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
+from anydiff.ir.record import spec
 
 T = {"T": ad.FLOATS}
 ONE = {"inputs": {"x": "T"}, "outputs": {"y": "T"}, "dtypes": T}
@@ -53,7 +54,7 @@ def test_a_derivative_that_does_not_fit_is_refused_at_the_decorator(inputs, outp
     exec(f"def affine_bp(sd, {', '.join(inputs)}): pass", {"__name__": __name__}, scope)
     with pytest.raises(ad.SignatureError, match=f"affine_bp: .*{message}"):
         ad.derivative(affine, inputs=inputs, outputs=outputs)(scope["affine_bp"])
-    assert affine.derivative._derived
+    assert spec(affine.derivative).derived
 
 
 def test_a_function_that_does_not_match_its_declaration():
@@ -288,3 +289,15 @@ def test_mistakes_in_the_options(options, message):
     with pytest.raises(ad.SignatureError, match=f"misdeclared: {message}"):
         ad.kernel_op(**ONE | {"shapes": lambda x: [x]} | options)(misdeclared)
     assert "misdeclared" not in ad.registered_ops()
+
+
+def test_check_op_finds_a_difference_between_tiny_values():
+    calls = []
+
+    @ad.kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, dtypes={"T": ad.FLOATS}, shapes=lambda x: [x])
+    def drifting(xp, x):
+        calls.append(x)
+        return x * (2 if len(calls) == 3 else 1)  # the third call is the compiled one
+
+    with pytest.raises(ad.Error, match="compiled code gives"):
+        ad.check_op(drifting, np.float32([1e-9, 2e-9]), order=0)

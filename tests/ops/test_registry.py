@@ -10,6 +10,8 @@ import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
 from anydiff.ir import dtypes, namespaces
 from anydiff.ir.node import free_variables, upstream
+from anydiff.ir.record import allowed_dtypes, spec
+from anydiff.ir.variable import producer
 from anydiff.ir.verifier import verify
 from tests.sampling import Refused, differentiable, dtype_cases, gradients, load_tables, outputs_to_compare
 
@@ -17,7 +19,9 @@ TABLES = load_tables()
 OPS = {
     name: op
     for name, op in ad.registered_ops().items()
-    if op._builtin and op._forward is None and not op._traits.runs_programs  # that one is tested with ONNX import
+    if spec(op).builtin
+    and spec(op).forward is None
+    and not spec(op).traits.runs_programs  # that one is tested with ONNX import
 }
 DIRECT = [name for name, table in TABLES.items() if table.call is None]
 ROUNDING = {dtypes.bfloat16: 4e-2, dtypes.float16: 5e-3, dtypes.float32: 2e-5}
@@ -56,7 +60,7 @@ def run(sd, results, feeds):
 @pytest.mark.parametrize("name", OPS)
 def test_op_has_a_derivative_samples_and_a_docstring(name):
     op = OPS[name]
-    assert op._default_derivative is not None, f"declare {name}_bp in anydiff/ops_bp"
+    assert spec(op).default_derivative is not None, f"declare {name}_bp in anydiff/ops_bp"
     assert op.derivative is ad.registered_ops()[f"{name}_bp"]
     assert name in TABLES and TABLES[name].cases, f"add a table for {name} to tests/samples"
     assert op.__doc__
@@ -65,12 +69,12 @@ def test_op_has_a_derivative_samples_and_a_docstring(name):
 def test_every_public_function_has_samples():
     public = [cls for namespace, cls in namespaces.CLASSES.items() if not namespace.startswith("_")]
     methods = [m for cls in public for m in vars(cls).values() if "anydiff.ops" in getattr(m, "__module__", "")]
-    assert [m.__name__ for m in methods if m.__name__ not in TABLES and m._op is None] == []
+    assert [m.__name__ for m in methods if m.__name__ not in TABLES and m.op is None] == []
 
 
 def test_no_float_op_escapes_the_third_order(request):
     def has_floats(op, ports):
-        return any(dtypes.is_float(dtype) for port in ports.values() for dtype in op._allowed(port))
+        return any(dtypes.is_float(dtype) for port in ports.values() for dtype in allowed_dtypes(op, port))
 
     def is_checked(table):
         smooth = (table.build(graph(), case) for case in table.cases if case.smooth)
@@ -110,7 +114,7 @@ def test_inferred_types_are_the_actual_ones(name):
             results, feeds = table.build(sd, case, unknown)
             results += gradients(sd, results, feeds)
             nodes = upstream(results)
-            verify(results, nodes, [leaf for leaf in free_variables(results, nodes) if leaf._node is None])
+            verify(results, nodes, [leaf for leaf in free_variables(results, nodes) if producer(leaf) is None])
             shapes = [sd.as_variable(list(result.shape), "int64") for result in results]
             arrays = run(sd, results + shapes, feeds)
             for result, array, shape in zip(results, arrays, arrays[len(results) :], strict=False):
@@ -150,7 +154,7 @@ def test_declared_dtypes_work_and_others_are_refused(name):
 def test_every_combination_of_optional_inputs(name):
     table = TABLES[name]
     optional = [port for port, declared in table.op.inputs.items() if declared.optional]
-    bindings = (table.op._signature.bind(*case.args, **case.kwargs) for case in table.cases if case.smooth)
+    bindings = (spec(table.op).signature.bind(*case.args, **case.kwargs) for case in table.cases if case.smooth)
     full = next((b for b in bindings if all(b.arguments.get(port) is not None for port in optional)), None)
     assert full is not None, "one case must give every optional input"
     given = dict(full.arguments)

@@ -15,8 +15,10 @@ import pytest
 from onnxruntime import OrtValue
 
 import anydiff as ad
-from anydiff.ir import dtypes
-from anydiff.runtime.running import key_base, program_for
+from anydiff.ir import core, dtypes
+from anydiff.ir.record import spec
+from anydiff.runtime.graph_core import key_base
+from anydiff.runtime.running import program_for
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
 from anydiff.serialization.onnx_export import OLDEST_OPSET, Export
@@ -84,7 +86,7 @@ class Batch:
         outputs, wrt = ([x for x in group if dtypes.is_float(x.dtype)] for group in (results, feeds))
         if not outputs or not wrt:
             return []
-        angles = [self.sd._core.iota(y.shape).astype("float32") + place / 3 for place, y in enumerate(outputs)]
+        angles = [core(self.sd).ops.iota(y.shape).astype("float32") + place / 3 for place, y in enumerate(outputs)]
         weights = [self.sd.math.cos(angle).astype(y.dtype) for angle, y in zip(angles, outputs, strict=True)]
         return self.sd.grad(outputs, wrt, weights)
 
@@ -110,7 +112,7 @@ class Batch:
     def assert_agrees(self, model):
         variables = [output.variable for output in self.outputs.values()]
         ours = dict(zip(variables, run(self.sd, variables, self.feeds), strict=True))
-        feeds = {x.name: array for x, array in self.feeds.items()} | {"runs": np.array(self.sd._runs)}
+        feeds = {x.name: array for x, array in self.feeds.items()} | {"runs": np.array(core(self.sd).runs)}
         theirs = session(model).run(None, {x.name: as_feed(feeds[x.name], x) for x in model.graph.input})
         peaks = {y: np.abs(a[np.isfinite(a)]).max(initial=0) for y, a in ours.items() if dtypes.is_float(a.dtype)}
         for (label, (y, call, tolerance)), got in zip(self.outputs.items(), theirs, strict=True):
@@ -136,7 +138,7 @@ def retyped_cases(table):
     """(label, case, the dtype that the op computes in): the first case, with each input type in each accepted dtype."""
     narrowed = dataclasses.replace(table, cases=[in_float32(table.cases[0])])
     for number, (case, dtype, accepted) in enumerate(() if table.call else dtype_cases(narrowed)):
-        promote = table.op._traits.promote
+        promote = spec(table.op).traits.promote
         if accepted and dtype != dtypes.float32:
             yield f"{dtype} ({number})", case, promote(dtype) if promote and dtype not in UNUSUAL else dtype
 
@@ -219,7 +221,7 @@ def test_the_float64_scalars_of_an_update_load_and_agree(schedule):
     sd = ad.Graph(executor="numpy")
     w, done = sd.placeholder("w", (3,)), sd.placeholder("done", (), "float64")
     rate = schedule._rate(sd, sd.as_variable(schedule._base, "float64"), done)
-    change, _ = ad.Adam()._change(sd, w, dict.fromkeys(ad.Adam()._moments, w * w), rate, done + 1)
+    change, _ = ad.Adam()._change(sd, w, dict.fromkeys(ad.Adam()._moments, w * w) | {"count": done + 1}, rate)
     model = sd.to_onnx(outputs=[rate, change])
     for count in range(10):
         feeds = {w: np.float32([1, -2, 3]), done: np.float64(count)}

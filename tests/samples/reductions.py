@@ -1,6 +1,7 @@
 import numpy as np
 
 import anydiff as ad
+from anydiff.ir import core
 from tests.sampling import booleans, case, floats, refuses, table
 
 AWKWARD = np.array([[1.0, np.nan, 3.0, np.nan], [2.0, 2.0, -np.inf, 2.0], [np.inf, 0.0, 0.0, np.inf]])
@@ -40,7 +41,7 @@ table(
     np.add,
     case(floats(2, 3), floats(2, 3)),
     case(floats(3), floats(3).astype("float32")),
-    call=lambda sd, total, term: sd._core.accumulate(total.astype("float64"), term),
+    call=lambda sd, total, term: core(sd).ops.accumulate(total.astype("float64"), term),
 )
 table(
     "sum_to",

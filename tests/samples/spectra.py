@@ -2,6 +2,7 @@ import numpy as np
 import scipy.linalg
 
 import anydiff as ad
+from anydiff.ir import core
 from tests.sampling import case, floats, positive, refuses, table
 
 SHAPES = [(4, 2), (2, 4), (2, 3, 3), (1, 1), (3, 1), (2, 0), (0, 2), (0, 3, 2)]
@@ -95,7 +96,7 @@ def reflection(x):
 
 def eigh_resolvent(sd, x, w, b, used):
     v = reflection(x)
-    return sd._core.eigh_resolvent((v * w[..., None, :]) @ v.mT, w, v, b, used)
+    return core(sd).ops.eigh_resolvent((v * w[..., None, :]) @ v.mT, w, v, b, used)
 
 
 def resolved(a, shifts, b, used):
@@ -118,7 +119,7 @@ table(
 
 def svd_resolvent(sd, left, s, right, b, used):
     u, v = reflection(left)[:, : s.shape[0]], reflection(right)[:, : s.shape[0]]
-    return sd._core.svd_resolvent((u * s) @ v.mT, u, s, v, b, used)
+    return core(sd).ops.svd_resolvent((u * s) @ v.mT, u, s, v, b, used)
 
 
 def svd_resolvent_reference(left, s, right, b, used):

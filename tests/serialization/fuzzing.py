@@ -36,7 +36,7 @@ def rich_graph():
 
 
 def with_checksum(file):
-    file.graph_checksum = zlib.crc32(file.graph.SerializeToString())
+    file.graph_checksum = zlib.crc32(file.graph.SerializeToString(), (file.version - 1) % 2**32)
     return file.SerializeToString()
 
 

@@ -141,7 +141,7 @@ def test_a_buffer_may_be_used_again():
 
 
 def test_auroc_is_nan_past_its_limit(monkeypatch):
-    monkeypatch.setattr(auroc, "MOST_SCORES", 199)
+    monkeypatch.setattr(auroc, "MAX_SCORES", 199)
     assert classify(SCORES[:199], BITS[:199]).auroc > 0.5
     result = classify(SCORES, BITS)
     assert np.isnan(result.auroc)

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
+from anydiff.ir import core
 
 A = np.arange(6.0).reshape(2, 3) / 4
 X = np.array([0.5, -1.0, 2.0])
@@ -24,8 +25,8 @@ def test_derivative_ops_are_named_nodes_that_remember_the_forward_line():
     x = sd.var("x", shape=(4, 2))
     y = sd.nn.batch_norm(x, None, None, training=True)
     sd.grad(sd.grad(y * y, x), x)
-    nodes = {node.op.name: node for node in sd.ops()}
-    assert nodes["batch_norm_bp_bp"]._source == nodes["batch_norm_bp"]._source == nodes["batch_norm"]._source
+    nodes = {node.op.name: node for node in core(sd).nodes}
+    assert nodes["batch_norm_bp_bp"].source == nodes["batch_norm_bp"].source == nodes["batch_norm"].source
     assert ad.registered_ops()["batch_norm_bp"].derivative is ad.registered_ops()["batch_norm_bp_bp"]
 
 

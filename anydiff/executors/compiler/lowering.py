@@ -125,9 +125,9 @@ class _Lowering:
         )
 
     def _computed_now(self, call: _Call, arrays: list[Any]) -> View:
-        assert call.step.node.op._kernel is not None
+        assert call.step.node.spec.kernel is not None
         with np.errstate(all="ignore"):
-            value = np.asarray(call.step.node.op._kernel(np, *arrays, **call.attributes), call.dtype)
+            value = np.asarray(call.step.node.spec.kernel(np, *arrays, **call.attributes), call.dtype)
         return self.algebra.constant(value).broadcast(call.shape)
 
     @_lower.register

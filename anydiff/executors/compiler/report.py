@@ -42,7 +42,7 @@ def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: st
 
 
 def owners(launch: p.Launch) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(step.origin._label for step in launch.origins))
+    return tuple(dict.fromkeys(step.origin.label for step in launch.origins))
 
 
 def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:

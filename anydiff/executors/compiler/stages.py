@@ -104,6 +104,6 @@ class _Staged:
         return arrays_of(self._job.program.outputs)
 
     def explain(self, sizes: Bindings) -> str:
-        cuts = ", ".join(f'"{printable(stage.cut.origin._label)}"' for stage in self._stages if stage.cut)
+        cuts = ", ".join(f'"{printable(stage.cut.origin.label)}"' for stage in self._stages if stage.cut)
         first = self._stages[0].executable.explain(sizes)
         return f"{first}\n\nThe rest is planned after {cuts}, whose shapes depend on data."

@@ -10,7 +10,7 @@ from anydiff.executors.compiler import plan as p
 from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
 from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing
 from anydiff.executors.native.toolchain import Target
-from anydiff.runtime.storage import aligned_empty
+from anydiff.support.alignment import aligned_empty
 from anydiff.support.machine import memory_limit
 
 _MOST_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used

@@ -32,7 +32,7 @@ from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.toolchain import Target, Toolchain
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
-from anydiff.runtime.storage import aligned_empty
+from anydiff.support.alignment import aligned_empty
 from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.machine import require_memory
 from anydiff.support.source import warn

@@ -4,38 +4,38 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx import ModelProto, helper
 
 from anydiff.executors.program import Program, Value, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import Variable, dtypes, shapes
+from anydiff.ir import Variable, core, dtypes, shapes
 from anydiff.ir.node import Function, free_variables, upstream
 from anydiff.ir.types import TensorType
-from anydiff.runtime.running import key_base
+from anydiff.ir.variable import has_value, is_literal, type_of
+from anydiff.runtime.graph import BaseGraph
+from anydiff.runtime.graph_core import StepExport, key_base
+from anydiff.runtime.storage import require_stored
 from anydiff.serialization import embedding
 from anydiff.serialization.onnx_common import NEWEST_OPSET, UPGRADE_ADVICE
 from anydiff.serialization.onnx_export import runtimes, sizes
 from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, text, walk
 from anydiff.serialization.onnx_export.steps import write_program
 from anydiff.serialization.onnx_export.table import body_to_write
-from anydiff.serialization.onnx_export.writer import Subgraph, Wire, Writer, Written
+from anydiff.serialization.onnx_export.wires import Draft, Subgraph, Wire, Written, draft_of
+from anydiff.serialization.onnx_export.writer import Writer
 from anydiff.support.errors import ArgumentError, UnsupportedOpError
 from anydiff.support.files import PathLike
 from anydiff.support.source import warn
 from anydiff.support.version import VERSION
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
-    from anydiff.training.step import TrainStep
 
 DEFAULT_OPSET = 18  # the first with bitwise ops, which the random generator needs
 OLDEST_OPSET = 13
 
 
 def export_graph(
-    sd: Graph,
+    sd: BaseGraph,
     path: PathLike | None,
     outputs: Sequence[Variable],
     opset: int | None,
@@ -50,18 +50,13 @@ def export_graph(
 
 
 def export_step(
-    step: TrainStep,
-    results: Mapping[str, Variable],
-    stored: Mapping[Variable, Variable],
-    skipped: Variable,
-    path: PathLike | None,
-    opset: int | None,
-    external_data: bool | None,
+    sd: BaseGraph, step: StepExport, path: PathLike | None, opset: int | None, external_data: bool | None
 ) -> ModelProto:
-    more = {f"{variable.name}.next": new for variable, new in stored.items()} | {f"{step.name}/skipped": skipped}
-    for name in filter(step._sd.__contains__, more):
+    more = {f"{variable.name}.next": new for variable, new in step.stored.items()}
+    more[f"{step.name}/skipped"] = step.skipped
+    for name in filter(sd.__contains__, more):
         raise ArgumentError(f'the name "{name}" is needed for an output; rename that variable')
-    export = Export(step._sd, {**results, **more}, opset, True, list(stored), (step._key_base, step._count))
+    export = Export(sd, {**step.results, **more}, opset, True, list(step.stored), (step.key_base, step.counter))
     return export.finish(path, external_data)
 
 
@@ -73,7 +68,7 @@ class Export:
 
     def __init__(
         self,
-        sd: Graph,
+        sd: BaseGraph,
         results: Mapping[str, Variable],
         opset: int | None,
         training: bool,
@@ -83,17 +78,17 @@ class Export:
         opset = DEFAULT_OPSET if opset is None else opset
         if not shapes.is_int(opset) or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
             raise ArgumentError(f"opset must be from {OLDEST_OPSET} to {NEWEST_OPSET}, not {opset!r}{UPGRADE_ADVICE}")
-        self._sd, self._onnx = sd, Writer(int(opset), training)
+        self._sd, self._onnx = sd, Writer(Draft(int(opset), training))
         self._leaves: dict[Variable, Wire] = {}
         self._names: dict[Wire, str] = {}
         outputs = self._write(results, fed_back, key)
         needed = {*outputs, *(self._leaves[variable] for variable in fed_back)}
-        nodes = needed_nodes(self._onnx._nodes, needed)
+        nodes = needed_nodes(draft_of(self._onnx).nodes, needed)
         _check_written(nodes)
-        used = [variable for variable in sd._names if self._leaves.get(variable) in needed]
-        inputs = [self._leaves[v] for v in (*(v for v in used if v._array is None), *fed_back)]
+        used = [variable for variable in core(sd).names if self._leaves.get(variable) in needed]
+        inputs = [self._leaves[v] for v in (*(v for v in used if not has_value(v)), *fed_back)]
         self._assembler = Assembler(self._names, [*sd, *results])
-        self._assembler.arrays.update({text(v.name): (v._array, v.kind) for v in used if v._array is not None})
+        self._assembler.arrays.update({text(v.name): (require_stored(v), v.kind) for v in used if has_value(v)})
         self.model: ModelProto = helper.make_model_gen_version(
             self._assembler.graph("anydiff", Subgraph(inputs, nodes, outputs)),
             opset_imports=[helper.make_opsetid("", int(opset))],
@@ -104,15 +99,15 @@ class Export:
     def _write(self, results: Mapping[str, Variable], fed_back: Sequence[Variable], key: Any) -> list[Wire]:
         sd, onnx, ends = self._sd, self._onnx, list(results.values())
         nodes = upstream(ends)
-        leaves = [v for v in free_variables(ends, nodes) if not v._is_literal and v is not sd.training]
+        leaves = [v for v in free_variables(ends, nodes) if not is_literal(v) and v is not sd.training]
         for variable in dict.fromkeys([*leaves, *fed_back, *sd.inputs]):  # any placeholder may have to supply a dim
-            if variable is not sd._run_key:
-                wire = self._leaves[variable] = onnx._wire(variable._type)
+            if variable is not core(sd).run_key:
+                wire = self._leaves[variable] = draft_of(onnx).wire(type_of(variable))
                 self._names[wire] = variable.name
-                sizes.offer(onnx, wire, variable._type.symbols)
-        self._leaves[sd._run_key] = self._key(key)
+                sizes.offer(onnx, wire, type_of(variable).symbols)
+        self._leaves[core(sd).run_key] = self._key(key)
         named = [variable for node in nodes for variable in node.outputs if variable in sd]
-        named.sort(key=lambda variable: not sd._names.was_chosen(variable))
+        named.sort(key=lambda variable: not core(sd).names.was_chosen(variable))
         whole = flatten(
             Function(tuple(leaves), tuple(nodes), (*ends, *named)),
             onnx.training,
@@ -125,7 +120,7 @@ class Export:
             inputs = [sizes.ensured(onnx, wire, wire.shape, sizes.not_supplied_by(onnx, wire)) for wire in inputs]
         made = write_program(onnx, program, inputs, wires)
         outputs = [
-            self._output(name, Wire(y.number, *v._type)) for (name, v), y in zip(results.items(), made, strict=True)
+            self._output(name, Wire(y.number, *type_of(v))) for (name, v), y in zip(results.items(), made, strict=True)
         ]
         for variable, value in zip(named, whole.outputs[len(ends) :], strict=True):
             if value in wires and variable.name not in results:
@@ -134,7 +129,9 @@ class Export:
 
     def _output(self, name: str, wire: Wire) -> Wire:
         if self._names.get(wire, name) != name or self._onnx.value_of(wire) is not None:
-            (wire,) = self._onnx._add_typed(Written("Identity", [wire], (), {}), [TensorType(wire.dtype, wire.shape)])
+            (wire,) = draft_of(self._onnx).add_typed(
+                Written("Identity", [wire], (), {}), [TensorType(wire.dtype, wire.shape)]
+            )
         self._names[wire] = name
         return wire
 

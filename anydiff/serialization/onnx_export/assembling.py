@@ -13,12 +13,12 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Size, dtypes
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, KIND_KEY
-from anydiff.serialization.onnx_export.writer import Subgraph, Wire, Written
+from anydiff.serialization.onnx_export.wires import Subgraph, Wire, Written
 from anydiff.support.errors import ArgumentError
 from anydiff.support.files import PathLike, as_path, raw_bytes, replacing
 
-_MOST_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the tensors' own fields
-_MOST_INLINE_BYTES = 1024  # a larger constant is an initializer, and a larger initializer may be external
+_MAX_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the tensors' own fields
+_MAX_INLINE_BYTES = 1024  # a larger constant is an initializer, and a larger initializer may be external
 _EXTERNAL_ALIGNMENT = 4096  # so that runtimes can map the file
 
 
@@ -84,7 +84,7 @@ class Assembler:
 
     def _node(self, node: Written) -> NodeProto | None:
         outputs = [self.name(wire, node.op_type) for wire in node.outputs]
-        if node.op_type == "Constant" and node.attributes["value"].nbytes > _MOST_INLINE_BYTES:
+        if node.op_type == "Constant" and node.attributes["value"].nbytes > _MAX_INLINE_BYTES:
             self.arrays[outputs[0]] = node.attributes["value"], "constant"
             return None
         attributes = {key: self._attribute(f"{outputs[0]}/{key}", value) for key, value in node.attributes.items()}
@@ -102,7 +102,7 @@ class Assembler:
 
     def finish(self, model: ModelProto, path: PathLike | None, external_data: bool | None) -> None:
         """Add the initializers, and write the files."""
-        is_large = model.ByteSize() + sum(array.nbytes for array, _ in self.arrays.values()) > _MOST_BYTES
+        is_large = model.ByteSize() + sum(array.nbytes for array, _ in self.arrays.values()) > _MAX_BYTES
         if is_large and (path is None or external_data is False):
             raise ArgumentError("a model of over 2 GB needs external data, and so a path")
         if external_data and path is None:
@@ -114,7 +114,7 @@ class Assembler:
             for name, (array, kind) in self.arrays.items():
                 tensor = model.graph.initializer.add(name=name)
                 _describe(tensor, array, kind)
-                if beside is None or data is None or array.nbytes <= _MOST_INLINE_BYTES:
+                if beside is None or data is None or array.nbytes <= _MAX_INLINE_BYTES:
                     tensor.raw_data = array.tobytes()
                     continue
                 data.write(bytes(-data.tell() % _EXTERNAL_ALIGNMENT))

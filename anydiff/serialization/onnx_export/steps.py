@@ -15,7 +15,8 @@ from anydiff.ir.record import with_lists
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_export import rules, sizes  # noqa: F401  (importing the rules fills the table)
 from anydiff.serialization.onnx_export.table import rule_for
-from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
+from anydiff.serialization.onnx_export.wires import Wire, Written, draft_of
+from anydiff.serialization.onnx_export.writer import Writer, inner_writer
 from anydiff.support.errors import SignatureError, UnsupportedOpError
 
 _COUNTER, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
@@ -39,7 +40,7 @@ def write_program(
     for step in program.steps:
         keep(step.outputs, _write_step(onnx, step, list(map(wire_of, step.inputs))))
         for value in step.outputs if step.finds_sizes and not step.bodies else ():
-            sizes.offer(onnx, found[value], step.node._new_symbols)
+            sizes.offer(onnx, found[value], step.node.new_symbols)
     return list(map(wire_of, program.outputs))
 
 
@@ -55,24 +56,24 @@ def _write_step(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
     try:
         if rule is None or rule.write is None:
             raise UnsupportedOpError(_why_no_rule(step))
-        returned = rule.write(onnx, *with_lists(refill(node._arguments, inputs)).values(), **node.attributes)
+        returned = rule.write(onnx, *with_lists(refill(node.arguments, inputs)).values(), **node.attributes)
     except UnsupportedOpError as error:
         outer = _KNOWN_AS.get(step.origin.op.name, step.origin.op.name)
         name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
-        where = f", built at {step.origin._source}" if step.origin._source else ""
+        where = f", built at {step.origin.source}" if step.origin.source else ""
         fault = Written("", inputs, (), {}, fault=f"{name} ({error}){where}")
-        return onnx._add_typed(fault, _types(step.outputs))
+        return draft_of(onnx).add_typed(fault, _types(step.outputs))
     results = trees.leaves(returned)
     if [getattr(wire, "dtype", None) for wire in results] != [value.type.dtype for value in step.outputs]:
         expected, got = (", ".join(str(getattr(x, "dtype", x)) for x in xs) for xs in (node.outputs, results))
-        raise node._blame(SignatureError(f"its ONNX rule must return wires of ({expected}), but returned ({got})"))
+        raise node.blame(SignatureError(f"its ONNX rule must return wires of ({expected}), but returned ({got})"))
     return results
 
 
 def _why_no_rule(step: Step) -> str:
-    if step.node.op._traits.runs_programs:
+    if step.node.spec.traits.runs_programs:
         return "it was imported with a fed operand that decides what is built"
-    return "ONNX has no such op" if step.node.op._builtin else "give it a rule with ad.onnx_rule"
+    return "ONNX has no such op" if step.node.spec.builtin else "give it a rule with ad.onnx_rule"
 
 
 def _branch(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
@@ -81,15 +82,15 @@ def _branch(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
         return write_program(onnx, step.bodies[0 if known else 1], inputs[1:])
     graphs = {}
     for name, body in zip(("then_branch", "else_branch"), step.bodies, strict=True):
-        inner = onnx._inner()
-        graphs[name] = inner._close((), write_program(inner, body, inputs[1:]))
-    return onnx._add_typed(Written("If", inputs[:1], (), graphs), _types(step.outputs))
+        inner = inner_writer(onnx)
+        graphs[name] = draft_of(inner).close((), write_program(inner, body, inputs[1:]))
+    return draft_of(onnx).add_typed(Written("If", inputs[:1], (), graphs), _types(step.outputs))
 
 
 def _parameters(inner: Writer, step: Step, body: Program) -> tuple[list[Wire], list[Wire]]:
     """New inputs for a body's carries and items."""
     _, carries, items = split_loop_inputs(step, _types(body.inputs))
-    return list(map(inner._wire, carries)), list(map(inner._wire, items))
+    return list(map(draft_of(inner).wire, carries)), list(map(draft_of(inner).wire, items))
 
 
 def _scan(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
@@ -98,25 +99,31 @@ def _scan(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
     # `Scan` needs a sequence, and runtimes refuse an empty one, which a dim may turn out to give.
     if not sequences or isinstance(length, Dim) or length == 0:
         return _counted_loop(onnx, step, inputs)
-    inner = onnx._inner()
+    inner = inner_writer(onnx)
     carries, items = _parameters(inner, step, body)
-    graph = inner._close(carries + items, write_program(inner, body, constants + carries + items))
+    graph = draft_of(inner).close(carries + items, write_program(inner, body, constants + carries + items))
     attributes: dict[str, Any] = {"body": graph, "num_scan_inputs": len(sequences)}
     for name, count in (("input", len(sequences)), ("output", len(step.outputs) - step.carries)):
         attributes |= {f"scan_{name}_directions": [1] * count} if reverse and count else {}
-    return onnx._add_typed(Written("Scan", start + sequences, (), attributes), _types(step.outputs))
+    return draft_of(onnx).add_typed(Written("Scan", start + sequences, (), attributes), _types(step.outputs))
 
 
 def _counted_loop(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
     (constants, start, sequences), (body,) = split_loop_inputs(step, inputs), step.bodies
     length, reverse = step.node.attributes["length"], step.node.attributes["reverse"]
-    inner = onnx._inner()
-    trip, going, carries = inner._wire(_COUNTER), inner._wire(_FLAG), _parameters(inner, step, body)[0]
+    inner = inner_writer(onnx)
+    trip, going, carries = (
+        draft_of(inner).wire(_COUNTER),
+        draft_of(inner).wire(_FLAG),
+        _parameters(inner, step, body)[0],
+    )
     place = inner.op("Sub", length - 1, trip) if reverse else trip
     items = [inner.op("Gather", sequence, place) for sequence in sequences]
-    graph = inner._close([trip, going, *carries], [going, *write_program(inner, body, constants + carries + items)])
+    graph = draft_of(inner).close(
+        [trip, going, *carries], [going, *write_program(inner, body, constants + carries + items)]
+    )
     loop = Written("Loop", [onnx.constant(length, "int64"), onnx.constant(True), *start], (), {"body": graph})
-    results = onnx._add_typed(loop, _types(step.outputs))
+    results = draft_of(onnx).add_typed(loop, _types(step.outputs))
 
     def in_place(stack: Wire) -> Wire:
         ordered = onnx.op("Slice", stack, [-1], [_BEFORE_THE_FIRST], [0], [-1]) if reverse else stack
@@ -127,12 +134,12 @@ def _counted_loop(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
 
 def _while(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
     (constants, start, _), (condition, body) = split_loop_inputs(step, inputs), step.bodies
-    first, inner = write_program(onnx, condition, constants + start)[0], onnx._inner()
-    trip, going, count = inner._wire(_COUNTER), inner._wire(_FLAG), inner._wire(_COUNTER)
+    first, inner = write_program(onnx, condition, constants + start)[0], inner_writer(onnx)
+    trip, going, count = draft_of(inner).wire(_COUNTER), draft_of(inner).wire(_FLAG), draft_of(inner).wire(_COUNTER)
     carries = _parameters(inner, step, body)[0]
     moved = write_program(inner, body, constants + carries)
     counted = Wire(inner.op("Add", count, 1).number, *_COUNTER)
     outputs = [*write_program(inner, condition, constants + moved), *moved, counted]
-    graph = inner._close([trip, going, *carries, count], outputs)
+    graph = draft_of(inner).close([trip, going, *carries, count], outputs)
     loop = Written("Loop", [None, first, *start, onnx.constant(0, "int64")], (), {"body": graph})
-    return onnx._add_typed(loop, _types(step.outputs))
+    return draft_of(onnx).add_typed(loop, _types(step.outputs))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anydiff.ir import Op, tracing
 from anydiff.ir.node import Function, Node
-from anydiff.ir.record import Traits, with_lists
+from anydiff.ir.record import Traits, spec, variant, with_lists
 from anydiff.ir.registry import find_op
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def lowers(name: str, *, when: Condition | None = None) -> Callable[[Any], Any]:
 
     def register(body: Callable[..., Any]) -> Callable[..., Any]:
         op = find_op(name)
-        stand_in = dataclasses.replace(op, _body=body, _kernel=None, _traits=Traits(), _takes_wanted=False)
+        stand_in = variant(op, body=body, kernel=None, traits=Traits(), takes_wanted=False)
         _RULES[op].append(Rule(0, when, stand_in=stand_in))
         return body
 
@@ -56,10 +55,10 @@ def lowers(name: str, *, when: Condition | None = None) -> Callable[[Any], Any]:
 
 
 def rule_for(onnx: Writer, node: Node) -> Rule | None:
-    theirs = node.op._onnx_rule or (node.op._original and node.op._original._onnx_rule)
+    theirs = node.spec.onnx_rule or (node.spec.original and spec(node.spec.original).onnx_rule)
     if theirs:
         return Rule(0, None, theirs)
-    inputs = with_lists(node._arguments).values()
+    inputs = with_lists(node.arguments).values()
     for rule in _RULES.get(node.op, ()):
         if rule.since <= onnx.opset and (rule.when is None or rule.when(onnx, *inputs, **node.attributes)):
             return rule
@@ -70,6 +69,6 @@ def body_to_write(onnx: Writer, node: Node) -> Function | None:
     """What takes the node's place, or None if it is written as it is."""
     rule = rule_for(onnx, node)
     if rule is None or rule.stand_in is None:
-        return node._body if rule is None else None
+        return node.body if rule is None else None
     sd = node.outputs[0].graph
-    return tracing.body_of(sd, rule.stand_in, node._arguments, node.attributes, node._request).function
+    return tracing.body_of(sd, rule.stand_in, node.arguments, node.attributes, node.request).function

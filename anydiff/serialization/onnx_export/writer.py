@@ -4,71 +4,30 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import ChainMap
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import DType, DTypeLike, Shape, Size, dtypes
-from anydiff.ir.attributes import freeze, key_of
-from anydiff.ir.dims import Symbol, Symbolic
+from anydiff.ir import DType, DTypeLike, Size, dtypes
+from anydiff.ir.attributes import key_of
+from anydiff.ir.dims import Symbolic
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, NEWEST_OPSET, dtype_of, type_name
 from anydiff.serialization.onnx_export import runtimes, sizes
+from anydiff.serialization.onnx_export.wires import Draft, Wire, Written
 from anydiff.support.errors import ArgumentError, DTypeError, UnsupportedOpError
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # two of these are never the same value
-_MOST_COMPARED_BYTES = 4096
-
-
-@dataclass(frozen=True)
-class Wire:
-    """A value in the ONNX graph. A rule's inputs have their shapes, and what the rule makes has none."""
-
-    number: int
-    dtype: DType = field(compare=False)
-    shape: Shape = field(default=None, compare=False)  # type: ignore[arg-type]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-
-@dataclass(eq=False)
-class Written:
-    """One node. `fault` is for one that stands for what cannot be written, which matters only if it is needed."""
-
-    op_type: str
-    inputs: Sequence[Wire | None]
-    outputs: Sequence[Wire]
-    attributes: dict[str, Any]
-    metadata: dict[str, str] = field(default_factory=dict)
-    fault: str | None = None
-
-
-@dataclass(eq=False)
-class Subgraph:
-    inputs: Sequence[Wire]
-    nodes: Sequence[Written]
-    outputs: Sequence[Wire]
+_MAX_COMPARED_BYTES = 4096
 
 
 class Writer:
     """`opset` is the file's, and `training` is the value that `sd.training` has in it."""
 
-    def __init__(self, opset: int, training: bool, outer: Writer | None = None) -> None:
-        self.opset, self.training = opset, training
-        self._root: Writer = outer._root if outer else self
-        self._nodes: list[Written] = []
-        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
-        self._values: dict[Wire, NDArray] = outer._values if outer else {}
-        self._constants: dict[Hashable, Wire] = {}  # each graph has its own, where shape inference can see them
-        self._made: ChainMap[Hashable, Any] = outer._made.new_child() if outer else ChainMap()
-        self._size_sources: dict[Symbol, tuple[Wire, int]] = outer._size_sources if outer else {}
+    def __init__(self, draft: Draft) -> None:
+        self.opset, self.training, self._draft = draft.opset, draft.training, draft
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> Wire:
         """Add a standard ONNX node, and return its first output.
@@ -94,7 +53,7 @@ class Writer:
         bound = _bind(op_type, formals, wires)
         wires = [x and self.cast(x, _working_dtype(schema, place, x.dtype)) for place, x in enumerate(wires)]
         working, results = _bind(op_type, formals, wires), [_formal(schema.outputs, place) for place in range(count)]
-        made = self._add(op_type, wires, [_output_dtype(f, working, attributes) for f in results], attributes)
+        made = self._draft.add(op_type, wires, [_output_dtype(f, working, attributes) for f in results], attributes)
         return [self.cast(y, bound.get(formal.type_str, y.dtype)) for y, formal in zip(made, results, strict=True)]
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> Wire:
@@ -102,17 +61,17 @@ class Writer:
         if isinstance(value, Symbolic):
             return self.cast(sizes.scalar(self, value), dtype or dtypes.int64)
         array = np.asarray(value, None if dtype is None else dtypes.as_dtype(dtype))
-        is_small = array.nbytes <= _MOST_COMPARED_BYTES
-        key, owner = (key_of(array), self) if is_small else (id(array), self._root)
-        if key not in owner._constants:
-            wire = owner._constants[key] = self._wire(TensorType(dtypes.as_dtype(array.dtype), array.shape))
-            owner._nodes.append(Written("Constant", (), [wire], {"value": array}))
-            self._values[wire] = array
-        return owner._constants[key]
+        is_small = array.nbytes <= _MAX_COMPARED_BYTES
+        key, owner = (key_of(array), self._draft) if is_small else (id(array), self._draft.root)
+        if key not in owner.constants:
+            wire = owner.constants[key] = self._draft.wire(TensorType(dtypes.as_dtype(array.dtype), array.shape))
+            owner.nodes.append(Written("Constant", (), [wire], {"value": array}))
+            self._draft.values[wire] = array
+        return owner.constants[key]
 
     def value_of(self, wire: Wire) -> NDArray | None:
         """The value of a constant, and None for any other wire."""
-        return self._values.get(wire)
+        return self._draft.values.get(wire)
 
     def sizes(self, shape: Sequence[Size]) -> Wire:
         """An int64 vector of numbers and dims."""
@@ -132,7 +91,7 @@ class Writer:
         dtype = dtypes.as_dtype(dtype)
         if x.dtype == dtype:
             return x
-        return Wire(self._add("Cast", [x], [dtype], {"to": ELEMENT_TYPES[dtype]})[0].number, dtype, x.shape)
+        return Wire(self._draft.add("Cast", [x], [dtype], {"to": ELEMENT_TYPES[dtype]})[0].number, dtype, x.shape)
 
     def reshape(self, x: Wire, shape: Sequence[Size]) -> Wire:
         """`x` in a shape of numbers and dims, any of which may be 0."""
@@ -169,32 +128,9 @@ class Writer:
             return self.cast(self.sizes(value), dtype)
         return self.constant(value, dtype)
 
-    def _wire(self, type_: TensorType) -> Wire:
-        return Wire(next(self._numbers), *type_)
 
-    def _add(
-        self, op_type: str, inputs: Sequence[Wire | None], results: Sequence[DType], attributes: dict[str, Any]
-    ) -> list[Wire]:
-        key = (op_type, *inputs, len(results), key_of(freeze(op_type, attributes)))
-        if key not in self._made or op_type.startswith(_RANDOM):
-            self._made[key] = [Wire(next(self._numbers), dtype) for dtype in results]
-            self._nodes.append(Written(op_type, inputs, self._made[key], attributes))
-        made: list[Wire] = self._made[key]
-        return made
-
-    def _add_typed(self, node: Written, types: Sequence[TensorType]) -> list[Wire]:
-        """Add a node as it is, with new outputs."""
-        node.outputs = outputs = list(map(self._wire, types))
-        self._nodes.append(node)
-        return outputs
-
-    def _inner(self) -> Writer:
-        return Writer(self.opset, self.training, self)
-
-    def _close(self, inputs: Sequence[Wire], outputs: Sequence[Wire]) -> Subgraph:
-        """A subgraph's outputs must be its own, and distinct."""
-        copies = [self._add_typed(Written("Identity", [y], (), {}), [TensorType(y.dtype, y.shape)])[0] for y in outputs]
-        return Subgraph(inputs, self._nodes, copies)
+def inner_writer(outer: Writer) -> Writer:
+    return Writer(Draft(outer.opset, outer.training, outer._draft))
 
 
 @functools.cache

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-from anydiff.api.graph import Graph
+from anydiff.ir import core
+from anydiff.runtime.graph import BaseGraph
 from anydiff.serialization import embedding
 from anydiff.serialization.onnx_common import all_nodes
 from anydiff.serialization.onnx_import.functions import unsupported_ops
@@ -17,6 +18,8 @@ from anydiff.serialization.onnx_import.top_level import build_graph
 from anydiff.support.errors import UnsupportedOpError
 from anydiff.support.files import naming
 from anydiff.support.source import user_line
+
+AnyGraph = TypeVar("AnyGraph", bound=BaseGraph)
 
 
 def survey(source: Any) -> tuple[int | None, Mapping[str, int], Mapping[str, int]]:
@@ -29,14 +32,16 @@ def survey(source: Any) -> tuple[int | None, Mapping[str, int], Mapping[str, int
     return opset_of(model.opset_import), counts, unsupported_ops(model)
 
 
-def import_model(source: Any, executor: str, seed: int | None, shapes: Mapping[str, Any]) -> Graph:
-    sd = Graph(seed, executor)
+def import_model(
+    new_graph: Callable[[], AnyGraph], source: Any, is_seeded: bool, shapes: Mapping[str, Any]
+) -> AnyGraph:
+    """Unless `is_seeded`, a graph that is embedded in the file keeps its own seed."""
+    sd, exact = new_graph(), new_graph()
     with naming(source):
         model, path = read_model(source)
         check_structure(model)
-        exact = None if shapes else embedding.restored(model, Tensors(path).array, executor)
-        if exact is not None:
-            exact._seed = exact.seed if seed is None else sd.seed
+        if not shapes and embedding.restore(exact, model, Tensors(path).array):
+            core(exact).seed = sd.seed if is_seeded else exact.seed
             return exact
         embedding.warn_of_lost_derivatives(model)
         model = with_functions_inlined(model)
@@ -44,6 +49,6 @@ def import_model(source: Any, executor: str, seed: int | None, shapes: Mapping[s
         if missing:
             listed = ", ".join(name + f" ({count} nodes)" * (count > 1) for name, count in missing.items())
             raise UnsupportedOpError(f"these ONNX ops cannot be imported: {listed}")
-        with sd._setting("_source", user_line()):
+        with core(sd).setting(source=user_line()):
             build_graph(Importer(sd, model, Tensors(path)), shapes)
     return sd

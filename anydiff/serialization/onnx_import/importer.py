@@ -7,28 +7,36 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import Dim, Variable, dtypes
+from anydiff.ir import Dim, Variable, core, dtypes
 from anydiff.ir.types import TensorType
-from anydiff.ir.variable import Kind
-from anydiff.runtime.storage import aligned_empty
+from anydiff.ir.variable import (
+    Kind,
+    fix_value,
+    frame_of,
+    has_value,
+    holds_state,
+    is_literal,
+    set_holds_state,
+    type_of,
+)
+from anydiff.runtime.graph import BaseGraph
+from anydiff.runtime.storage import require_stored
 from anydiff.serialization.onnx_common import all_nodes, names_read, subgraphs
 from anydiff.serialization.onnx_import import functions, rules  # noqa: F401  (importing them fills the table)
 from anydiff.serialization.onnx_import.kinds import Kinds
 from anydiff.serialization.onnx_import.reading import describe, function_key, in_order, opset_of
 from anydiff.serialization.onnx_import.static import UNKNOWN, Evaluator
-from anydiff.serialization.onnx_import.table import RULES, Call, NeedsValue
+from anydiff.serialization.onnx_import.table import RULES, NeedsValue, OnnxNode
 from anydiff.serialization.onnx_import.tensors import Tensors
-from anydiff.support.errors import Error, FormatError, UnsupportedOpError
-
-if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
+from anydiff.support.alignment import aligned_empty
+from anydiff.support.errors import Error, FormatError, UnsupportedOpError, details
 
 # What Python and NumPy raise when a rule is given attributes or operands that make no sense.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
@@ -48,7 +56,7 @@ class Importer:
     """`evaluate` gives a variable's value for the present feeds, where a part of a model is built for those."""
 
     def __init__(
-        self, sd: Graph, model: ModelProto, tensors: Tensors, evaluate: Callable[[Variable], NDArray] | None = None
+        self, sd: BaseGraph, model: ModelProto, tensors: Tensors, evaluate: Callable[[Variable], NDArray] | None = None
     ) -> None:
         self.sd, self.model, self.tensors = sd, model, tensors
         self.root = Scope(ChainMap(), opset_of(model.opset_import) or 0, stores=evaluate is None)
@@ -94,25 +102,27 @@ class Importer:
     def build(self, node: NodeProto, scope: Scope) -> list[Any]:
         """The node's outputs."""
         try:
-            with self.sd._transaction():
+            with core(self.sd).transaction():
                 returned = self._build(node, scope)
         except (FormatError, UnsupportedOpError) as error:
             raise type(error)(f"{describe(node)}: {error}") from None
         except (Error, *_NONSENSE) as error:
-            types = ", ".join(str(getattr(scope.values.get(name), "_type", None)) for name in node.input)
-            reason = error._reason if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            types = ", ".join(
+                str(type_of(v) if isinstance(v, Variable) else None) for v in map(scope.values.get, node.input)
+            )
+            reason = details(error).reason if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             raise FormatError(f"{describe(node)} cannot be built from ({types}): {reason}") from error
         results = list(returned) if isinstance(returned, tuple) else [returned]
         if any(node.output[len(results) :]):
             raise FormatError(f"{describe(node)} has {len(node.output)} outputs, but gives {len(results)}")
         return results
 
-    def view(self, node: NodeProto, scope: Scope) -> tuple[Call, list[Any]]:
+    def view(self, node: NodeProto, scope: Scope) -> tuple[OnnxNode, list[Any]]:
         """A standard node and its inputs, as its rule takes them."""
         inputs = [scope.values[name] if name else None for name in node.input]
         schema = functions.schema_of(node.op_type, scope.opset)
         assert schema is not None
-        return Call(self, node, scope, schema), inputs + [None] * (_input_count(node.op_type) - len(inputs))
+        return OnnxNode(self, node, scope, schema), inputs + [None] * (_input_count(node.op_type) - len(inputs))
 
     def _build(self, node: NodeProto, scope: Scope) -> Any:
         if function_key(node) in self._functions:
@@ -146,12 +156,12 @@ class Importer:
 
     def define(self, name: str, value: Any, scope: Scope) -> None:
         if isinstance(value, Variable):
-            if self.sd._frame is self.sd._root:  # a size in a body that does not run may be negative
+            if core(self.sd).frame is core(self.sd).root:  # a size in a body that does not run may be negative
                 self._static.sizes.update(size for size in value.shape if isinstance(size, Dim))
-            if scope is self.root and scope.stores and not (value._name == name and value in self.sd):
-                holds_state = value._holds_state
-                value = self.sd._named(value if value in self.sd else self.sd.identity(value), name)
-                value._holds_state = holds_state
+            if scope is self.root and scope.stores and not (value.name == name and value in self.sd):
+                is_state = holds_state(value)
+                value = core(self.sd).named(value if value in self.sd else self.sd.identity(value), name)
+                set_holds_state(value, is_state)
         scope.values[name] = value
 
     def inputs_of(self, nodes: Iterable[NodeProto]) -> list[str]:
@@ -167,7 +177,7 @@ class Importer:
 
     def _tensor(self, name: str, message: Any, array: NDArray, scope: Scope) -> Variable:
         if not scope.stores:
-            return self.sd._literal(array)
+            return core(self.sd).literal(array)
         earlier = self._stored.get((name, id(message)))  # a loop's body may be built more than once
         if earlier is None or earlier not in self.sd:
             kind = self._kinds.of(name, array, message)
@@ -176,12 +186,12 @@ class Importer:
         return earlier
 
     def _store(self, name: str, kind: Kind, array: NDArray, *, exact: bool) -> Variable:
-        names = self.sd._names
+        names = core(self.sd).names
         candidates = itertools.chain([name], (f"{name}:{number}" for number in itertools.count(1)))
         free = next(n for n in candidates if exact or (n not in self.sd and n not in names.reserved))
         stored = aligned_empty(array.shape, array.dtype)
         stored[...] = array
-        return self.sd._add_leaf(free, kind, TensorType(array.dtype, array.shape), stored)
+        return core(self.sd).add_leaf(free, kind, TensorType(array.dtype, array.shape), stored)
 
     def with_weights_lifted(self, node: NodeProto) -> NodeProto:
         """A copy of a node that is put off, whose subgraphs read their tensors from the main graph."""
@@ -207,7 +217,7 @@ class Importer:
 
     def _unshared(self, node: NodeProto, place: int, value: Any) -> Any:
         """Exporters merge tensors that happen to be equal, which training would then tie together."""
-        if not isinstance(value, Variable) or value._array is None or value._is_literal:
+        if not isinstance(value, Variable) or not has_value(value) or is_literal(value):
             return value
         copy = self._kinds.own_copy(node, place, value)
         if copy is None:
@@ -215,7 +225,9 @@ class Importer:
         name, kind = copy
         key = name, id(value)
         if key not in self._stored or self._stored[key] not in self.sd:
-            self._stored[key] = self._store(name, kind, value._array, exact=name in node.output and name not in self.sd)
+            self._stored[key] = self._store(
+                name, kind, require_stored(value), exact=name in node.output and name not in self.sd
+            )
             self._pinned.append(value)
         return self._stored[key]
 
@@ -226,7 +238,7 @@ class Importer:
         if known is None or not is_useful(known.array):
             return None
         for source in known.sources:
-            source._fix()
+            fix_value(source)
         return known.array
 
     def constant_value(self, variable: Variable) -> NDArray | None:
@@ -246,10 +258,12 @@ class Importer:
         return self._known(value, lambda array: all(map(proves, array.reshape(-1).tolist()))) is not None
 
     def fed_value(self, variable: Variable) -> NDArray:
-        if variable.kind == "constant" and variable._array is not None:
-            variable._fix()
-            return variable._array
-        if self._evaluate is None or variable._frame is not self.sd._root:  # the loop around it is then unrolled
+        if variable.kind == "constant" and has_value(variable):
+            fix_value(variable)
+            return require_stored(variable)
+        if (
+            self._evaluate is None or frame_of(variable) is not core(self.sd).root
+        ):  # the loop around it is then unrolled
             raise NeedsValue
         return self._evaluate(variable)
 
@@ -261,7 +275,7 @@ def _input_count(op_type: str) -> int:
     return sum(formal.option != formal.option.Variadic for formal in inputs)
 
 
-def _constant(node: Call) -> NDArray:
+def _constant(node: OnnxNode) -> NDArray:
     if len(node.proto.attribute) != 1:
         raise FormatError("it must have exactly one attribute")
     name = node.proto.attribute[0].name

@@ -15,6 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Variable, dtypes
 from anydiff.ir.variable import Kind
+from anydiff.runtime.storage import require_stored
 from anydiff.serialization.onnx_common import KIND_KEY, all_nodes, metadata_of, subgraphs
 from anydiff.serialization.onnx_import.origins import GENERATED_NAME, Origins, read_at
 
@@ -120,8 +121,7 @@ class Kinds:
             return None
         meant = self._origins.merged.get(read_at(node, place))
         if meant is not None:
-            assert stored._array is not None
-            return meant, self.of(meant, stored._array, None)
+            return meant, self.of(meant, require_stored(stored), None)
         statistic = _STATISTICS.get(node.op_type, {}).get(place)
         # PyTorch's files tell merged statistics from those of one layer that is applied twice. Others do not.
         may_be_merged = self._readers[node.input[place]] > 1 and not self._origins.is_torch

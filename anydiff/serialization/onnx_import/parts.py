@@ -15,19 +15,19 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
-from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.program import Program
-from anydiff.ir import Builder, Variable, derivative, dtypes, kernel_op
+from anydiff.ir import Builder, Variable, core, derivative, dtypes, kernel_op
 from anydiff.ir.node import Position
 from anydiff.ir.types import TensorType
+from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.running import program_for
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.reading import check_structure, in_order, read_model, with_functions_inlined
 from anydiff.serialization.onnx_import.tensors import Tensors
 from anydiff.support.errors import FormatError, ShapeError
 
-_MOST_VARIANTS = 16  # of one part, for one set of input types
+_MAX_VARIANTS = 16  # of one part, for one set of input types
 
 
 def _types(key: Any, training: Any, operands: Any, types: Any) -> list[list[TensorType]]:
@@ -49,7 +49,7 @@ def onnx_part(
     built = next((variant for variant in variants if variant.fits(operands)), None)
     if built is None:
         built = _build(model, requests, bool(training), key, operands)
-        variants[:] = [built, *variants[: _MOST_VARIANTS - 1]]
+        variants[:] = [built, *variants[: _MAX_VARIANTS - 1]]
     results: list[NDArray] = run(built.program, [given[0 if at is None else at + 1] for at in built.inputs])
     for result, (_, shape) in zip(results, types, strict=True):
         if result.ndim != len(shape):
@@ -109,9 +109,9 @@ def _variants(*key: Any) -> list[_Variant]:
 
 
 def _build(data: bytes, requests: Any, training: bool, key: NDArray, operands: Sequence[NDArray]) -> _Variant:
-    sd = Graph(0, "numpy")
+    sd = BaseGraph(0, "numpy")
     fed = [sd.placeholder(f"operand {place}", x.shape, x.dtype) for place, x in enumerate(operands)]
-    places: dict[Variable, int | None] = {sd._run_key: None, **{x: place for place, x in enumerate(fed)}}
+    places: dict[Variable, int | None] = {core(sd).run_key: None, **{x: place for place, x in enumerate(fed)}}
     decisive: set[int | None] = set()
 
     def evaluate(variable: Variable) -> NDArray:
@@ -136,7 +136,7 @@ def _build(data: bytes, requests: Any, training: bool, key: NDArray, operands: S
     return _Variant(program, [places[leaf] for leaf in leaves], built_for)
 
 
-def _import(sd: Graph, model: ModelProto, fed: list[Variable], evaluate: Any) -> tuple[int, list[Variable]]:
+def _import(sd: BaseGraph, model: ModelProto, fed: list[Variable], evaluate: Any) -> tuple[int, list[Variable]]:
     importer = Importer(sd, model, Tensors(None), evaluate)
     scope = importer.root
     scope.values.update(zip((value.name for value in model.graph.input), fed, strict=False))

@@ -26,9 +26,9 @@ from anydiff.serialization.onnx_common import (
 from anydiff.support.errors import ArgumentError, FormatError
 from anydiff.support.files import MAGIC, open_to_read
 
-MOST_NESTING = 24  # of subgraphs and of function calls
-_MOST_INLINED_BYTES = 2**28
-_MOST_INLINED_NODES = 1_000_000
+MAX_NESTING = 24  # of subgraphs and of function calls
+_MAX_INLINED_BYTES = 2**28
+_MAX_INLINED_NODES = 1_000_000
 
 
 def read_model(source: Any) -> tuple[ModelProto, Path | None]:
@@ -80,7 +80,7 @@ def check_structure(model: ModelProto) -> None:
 
 
 def _check_depth(bodies: list[Any]) -> None:
-    for _ in range(MOST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         for body in bodies:  # protobuf hands over text that is not UTF-8 as bytes
             names = [name for node in body.node for name in (node.op_type, node.domain, *node.input, *node.output)]
             names += defined_names(body) if isinstance(body, GraphProto) else ()
@@ -88,7 +88,7 @@ def _check_depth(bodies: list[Any]) -> None:
                 raise FormatError(f"it is corrupt: the name {name!r:.60} is not UTF-8")
         bodies = [graph for body in bodies for node in body.node for graph in subgraphs(node)]
     if bodies:
-        raise FormatError(f"it is nested too deeply: over {MOST_NESTING} subgraphs lie one inside another")
+        raise FormatError(f"it is nested too deeply: over {MAX_NESTING} subgraphs lie one inside another")
 
 
 def function_key(message: Any) -> tuple[str, str, str]:
@@ -114,9 +114,9 @@ def with_functions_inlined(model: ModelProto) -> ModelProto:
     except graphlib.CycleError as error:
         raise FormatError(f'its functions are cyclic: "{error.args[1][0][1]}" calls itself') from None
     depth, nodes, size = cost([k for k in map(function_key, all_nodes(model.graph.node)) if k in bodies], 0, 0)
-    if depth > MOST_NESTING:
-        raise FormatError(f"it is nested too deeply: over {MOST_NESTING} functions call one another")
-    if nodes > _MOST_INLINED_NODES or size > _MOST_INLINED_BYTES + sum(f.ByteSize() for f in model.functions):
+    if depth > MAX_NESTING:
+        raise FormatError(f"it is nested too deeply: over {MAX_NESTING} functions call one another")
+    if nodes > _MAX_INLINED_NODES or size > _MAX_INLINED_BYTES + sum(f.ByteSize() for f in model.functions):
         raise FormatError(f"its functions expand too far: to {nodes:,} nodes, of {size:,} bytes")
     try:
         inlined: ModelProto = onnx.inliner.inline_local_functions(_with_default_attributes(model, bodies))

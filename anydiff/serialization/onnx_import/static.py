@@ -18,12 +18,14 @@ import numpy as np
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Variable, dims, dtypes, forms
+from anydiff.ir.dims import terms_of
 from anydiff.ir.node import Function, Node, refill, symbols_in, upstream
 from anydiff.ir.record import with_lists
+from anydiff.ir.variable import is_literal, stored_array
 from anydiff.support.errors import Error
 
 UNKNOWN = object()
-_MOST_ELEMENTS = 4096
+_MAX_ELEMENTS = 4096
 _LONGEST_DIM = 2000  # in characters of its canonical form, which repeated products would double
 
 
@@ -41,7 +43,7 @@ class _Ratio(NamedTuple):
 
 def _is_small(variable: Variable) -> bool:
     return all(isinstance(size, int) for size in variable.shape) and (
-        math.prod(max(size, 1) for size in variable.shape) <= _MOST_ELEMENTS
+        math.prod(max(size, 1) for size in variable.shape) <= _MAX_ELEMENTS
     )
 
 
@@ -92,8 +94,8 @@ class Evaluator:
     def is_nonnegative(self, size: Any) -> bool:
         if not isinstance(size, Dim):
             return isinstance(size, int | float) and size >= 0
-        whole = size - size._terms.get((), 0)
-        return dims._never_negative(size) or size in self.sizes or (whole in self.sizes and size - whole >= 0)
+        whole = size - terms_of(size).get((), 0)
+        return dims.never_negative(size) or size in self.sizes or (whole in self.sizes and size - whole >= 0)
 
     def _less(self, a: Any, b: Any) -> Any:
         if self.is_nonnegative(b - a - 1):
@@ -108,9 +110,7 @@ class Evaluator:
             inputs = [_look_up(variable, known) for variable in node.inputs]
             results: Sequence[Known | None] = [None] * len(node.outputs)
             if any(map(_is_small, node.outputs)):
-                results = (
-                    self._call(node._body, inputs) if node._body else [self._primitive(node, inputs), *results[1:]]
-                )
+                results = self._call(node.body, inputs) if node.body else [self._primitive(node, inputs), *results[1:]]
             known.update(zip(node.outputs, results, strict=True))
 
     def _call(self, body: Function, inputs: Sequence[Known | None]) -> list[Known | None]:
@@ -120,7 +120,7 @@ class Evaluator:
 
     def _primitive(self, node: Node, inputs: Sequence[Known | None]) -> Known | None:
         given = [known for known in inputs if known is not None]
-        if len(given) < len(inputs) or len(node.outputs) > 1 or node._regions or not node.op._builtin:
+        if len(given) < len(inputs) or len(node.outputs) > 1 or node.regions or not node.spec.builtin:
             return None
         if given and all(k.array.dtype == object and all(x is UNKNOWN for x in k.array.flat) for k in given):
             return None
@@ -136,7 +136,7 @@ class Evaluator:
         return Known(array, frozenset().union(*(known.sources for known in given)))
 
     def _array(self, node: Node, arrays: list[NDArray]) -> NDArray | None:
-        form, output = node.op._traits.form, node.outputs[0]
+        form, output = node.spec.traits.form, node.outputs[0]
         if isinstance(form, forms.Fill) and isinstance(node.attributes["size"], Dim):
             return _each(lambda: _converted(node.attributes["size"], output, self))
         if symbols_in(tuple(node.attributes.values())):
@@ -178,8 +178,8 @@ class Evaluator:
 def _look_up(variable: Variable, known: Mapping[Variable, Known | None]) -> Known | None:
     if not _is_small(variable):
         return None
-    if variable.kind == "constant" and variable._array is not None:
-        return Known(variable._array, frozenset(() if variable._is_literal else [variable]))
+    if variable.kind == "constant" and (array := stored_array(variable)) is not None:
+        return Known(array, frozenset(() if is_literal(variable) else [variable]))
     return known.get(variable) or Known(np.full(variable.shape, UNKNOWN, object))
 
 
@@ -188,10 +188,10 @@ def _objects(array: NDArray) -> Any:
 
 
 def _kernel(node: Node, arrays: list[NDArray], attributes: Mapping[str, Any]) -> NDArray:
-    assert node.op._kernel is not None
+    assert node.spec.kernel is not None
     has_objects = any(array.dtype == object for array in arrays)
     arrays = [array.astype(dtypes.widened(array.dtype), copy=False) for array in arrays]
-    result = node.op._kernel(np, **with_lists(refill(node._arguments, arrays)), **attributes)
+    result = node.spec.kernel(np, **with_lists(refill(node.arguments, arrays)), **attributes)
     return result if isinstance(result, np.ndarray) else _each(lambda: result) if has_objects else np.asarray(result)
 
 

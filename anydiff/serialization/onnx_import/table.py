@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import Dim, DType, Size, Variable
+from anydiff.ir import Dim, DType, Size, Variable, core
 from anydiff.serialization.onnx_common import dtype_of
-from anydiff.serialization.onnx_import.tensors import MOST_RANK
+from anydiff.serialization.onnx_import.tensors import MAX_RANK, Tensors
 from anydiff.support.errors import FormatError, UnsupportedOpError
 
-if TYPE_CHECKING:
-    from anydiff.serialization.onnx_import.importer import Importer, Scope
+
+class Importing(Protocol):
+    """What a node asks of the importer, which depends on this table."""
+
+    tensors: Tensors
+
+    def constant_value(self, variable: Variable) -> NDArray | None: ...
+    def fed_value(self, variable: Variable) -> NDArray: ...
+    def elements(self, variable: Variable) -> list[Any]: ...
+    def is_nonnegative(self, value: Any) -> bool: ...
+    def subgraph(self, graph: GraphProto, outer: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
 class Rule(NamedTuple):
@@ -47,7 +56,7 @@ def rule(*op_types: str, rank: Callable[..., int | None] | None = None) -> Calla
     return register
 
 
-def same_rank(node: Call, x: Variable, *others: object) -> int:
+def same_rank(node: OnnxNode, x: Variable, *others: object) -> int:
     return x.ndim
 
 
@@ -55,14 +64,14 @@ class NeedsValue(Exception):
     """A rule needs a value that is not known until the graph runs."""
 
 
-class Call:
+class OnnxNode:
     """One node, as its rule sees it."""
 
-    def __init__(self, importer: Importer, proto: NodeProto, scope: Scope, schema: Any) -> None:
+    def __init__(self, importer: Importing, proto: NodeProto, scope: Any, schema: Any) -> None:
         self._importer, self._scope, self._schema = importer, scope, schema
         self.proto = proto
         self.op_type: str = proto.op_type
-        self.opset = scope.opset
+        self.opset: int = scope.opset
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._check()
 
@@ -149,7 +158,7 @@ class Call:
         """An integer operand's elements: numbers, dims, and None for each that depends on data."""
         if not isinstance(variable.size, int):
             return self.ints(variable)
-        if variable.size > 2 * MOST_RANK:
+        if variable.size > 2 * MAX_RANK:
             return self.ints(variable)
         return tuple(item if isinstance(item, int | Dim) else None for item in self._importer.elements(variable))
 
@@ -159,8 +168,8 @@ class Call:
 
         def counted(place: int) -> Size:
             message = f"{self.op_type} cannot take the size {{value}}"
-            count = sd._core.check_index(flat[place].astype("int64"), 2**60, wrap=False, message=message)
-            return sd._core.count_up(count).shape[0]
+            count = core(sd).ops.check_index(flat[place].astype("int64"), 2**60, wrap=False, message=message)
+            return core(sd).ops.count_up(count).shape[0]
 
         return tuple(counted(place) if size is None else size for place, size in enumerate(self.symbolic(variable)))
 

@@ -15,12 +15,12 @@ from anydiff.ir import shapes
 from anydiff.serialization.onnx_common import dtype_of
 from anydiff.support.errors import FormatError
 
-MOST_RANK = 32
-_MOST_SPARSE_ELEMENTS = 2**28  # once made dense
+MAX_RANK = 32
+_MAX_SPARSE_ELEMENTS = 2**28  # once made dense
 
 
 def checked_shape(sizes: Any, what: str) -> tuple[int, ...]:
-    if len(sizes) > MOST_RANK or any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**60:
+    if len(sizes) > MAX_RANK or any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**60:
         raise FormatError(f"{what} has the impossible shape {shapes.show(sizes):.80}")
     return tuple(sizes)
 
@@ -76,8 +76,8 @@ class Tensors:
     def _dense(self, sparse: SparseTensorProto) -> NDArray:
         what = f'the sparse tensor "{sparse.values.name}"'
         shape, values, places = checked_shape(sparse.dims, what), self.array(sparse.values), self.array(sparse.indices)
-        if math.prod(shape) > _MOST_SPARSE_ELEMENTS:
-            raise FormatError(f"{what} has over {_MOST_SPARSE_ELEMENTS:,} elements")
+        if math.prod(shape) > _MAX_SPARSE_ELEMENTS:
+            raise FormatError(f"{what} has over {_MAX_SPARSE_ELEMENTS:,} elements")
         dense = np.zeros(shape, values.dtype)
         try:
             flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), shape)

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
-from anydiff.ir import ALL_DTYPES, DType, Variable
+from anydiff.ir import ALL_DTYPES, DType, Variable, core
 from anydiff.serialization.onnx_common import all_nodes, defined_names, dtype_of, names_read, type_name
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.parts import onnx_part
@@ -31,7 +31,7 @@ def build_graph(importer: Importer, shapes: Mapping[str, Any]) -> None:
         raise ArgumentError(f'shapes names "{unknown}", but the inputs are: {", ".join(v.name for v in fed)}')
     if not all(stored) or not all(value.name for value in fed) or len({value.name for value in fed}) < len(fed):
         raise FormatError("an input or an initializer has no name, or shares one")
-    sd._names.reserved = defined_names(graph)
+    core(sd).names.reserved = defined_names(graph)
     for value in fed:
         dtype, shape = _input_type(value, shapes.get(value.name))
         importer.define(value.name, sd.placeholder(value.name, shape, dtype), scope)
@@ -42,7 +42,7 @@ def build_graph(importer: Importer, shapes: Mapping[str, Any]) -> None:
         if not isinstance(output, Variable):
             raise UnsupportedOpError(f'the output "{value.name}" is a sequence or an optional, not a tensor')
     sd.outputs = outputs
-    sd._names.reserved = set()
+    core(sd).names.reserved = set()
 
 
 def _input_type(value: ValueInfoProto, given: Any) -> tuple[DType, Any]:
@@ -158,7 +158,7 @@ class _Walk:
         model = ModelProto(graph=graph, opset_import=self._model.opset_import, functions=self._model.functions)
         results = sd.apply(
             onnx_part,
-            sd._fresh_key(),
+            core(sd).fresh_key(),
             sd.training,
             operands,
             model=model.SerializeToString(),

@@ -11,28 +11,28 @@ from typing import Any, BinaryIO
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import dtypes, shapes
-from anydiff.runtime.storage import aligned_empty
+from anydiff.runtime.graph import BaseGraph
 from anydiff.serialization.saving import schema
 from anydiff.serialization.saving.reading import read_graph
 from anydiff.serialization.saving.writing import GraphWriter
+from anydiff.support.alignment import aligned_empty
 from anydiff.support.errors import FormatError
 from anydiff.support.files import MAGIC, PathLike, naming, open_to_read, raw_bytes, replacing
 
 # The tags of File's fields, and its two fixed32s.
 _VERSION_TAG, _CHECKSUM_TAG, _GRAPH_TAG, _DATA_TAG = 2 << 3 | 5, 3 << 3 | 5, 4 << 3 | 2, 5 << 3 | 2
 _HEADER = struct.Struct("<BIBI")
-_MOST_RANK = 64
+_MAX_RANK = 64
 
 
-def save(sd: Graph, path: PathLike) -> None:
+def save(sd: BaseGraph, path: PathLike) -> None:
     with replacing(path) as file:
         write(sd, file)
 
 
-def write(sd: Graph, file: BinaryIO) -> None:
+def write(sd: BaseGraph, file: BinaryIO) -> None:
     writer = GraphWriter(sd)
     for tensor, array in zip(writer.message.tensors, writer.arrays, strict=True):
         tensor.checksum = zlib.crc32(raw_bytes(array))
@@ -57,12 +57,13 @@ def _write_field(file: BinaryIO, tag: int, data: memoryview) -> None:
     file.write(data)
 
 
-def load(path: PathLike, executor: str) -> Graph:
+def load(sd: BaseGraph, path: PathLike) -> None:
+    """Fill the empty graph."""
     with naming(path), open_to_read(path) as file:
-        return read(file, executor)
+        read(sd, file)
 
 
-def read(file: BinaryIO, executor: str) -> Graph:
+def read(sd: BaseGraph, file: BinaryIO) -> None:
     version, checksum = _read_header(file)
     data = file.read(_field_size(file, _GRAPH_TAG, "its graph"))
     if _checksum(data, version) != checksum:
@@ -71,7 +72,7 @@ def read(file: BinaryIO, executor: str) -> Graph:
     arrays = [_read_tensor(file, tensor, _TensorName(message, place)) for place, tensor in enumerate(message.tensors)]
     if file.read(1):
         raise FormatError("it is corrupt: there are bytes after its last tensor")
-    return read_graph(message, arrays, executor, version)
+    read_graph(sd, message, arrays, version)
 
 
 def parse_graph(data: bytes) -> Any:
@@ -129,7 +130,7 @@ class _TensorName:
 def empty_tensor(tensor: Any, size: int, what: object) -> NDArray:
     """An array for the tensor, if `size` bytes fill it exactly."""
     shape = tuple(tensor.shape)
-    if not dtypes.is_dtype_name(tensor.dtype) or len(shape) > _MOST_RANK or math.prod(filter(None, shape)) >= 2**60:
+    if not dtypes.is_dtype_name(tensor.dtype) or len(shape) > _MAX_RANK or math.prod(filter(None, shape)) >= 2**60:
         raise FormatError(f"it is corrupt: {what} has an impossible dtype or shape")
     dtype = dtypes.as_dtype(tensor.dtype)
     claimed = math.prod(shape) * dtype.itemsize

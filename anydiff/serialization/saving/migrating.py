@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from anydiff.api.graph import Graph
 from anydiff.ir import Variable
 from anydiff.ir.types import TensorType
+from anydiff.runtime.graph import BaseGraph
 
 
 def add_moments_of_version_2(
-    sd: Graph, prefix: str, moments: dict[str, Variable], kept: Mapping[str, TensorType], updates: int
+    sd: BaseGraph, prefix: str, moments: dict[str, Variable], kept: Mapping[str, TensorType], updates: int
 ) -> None:
     """Version 1 used the step's count of `updates` for each weight. A master of zeros is taken from its weight."""
     for name, value in [("count", updates), ("master", 0)]:

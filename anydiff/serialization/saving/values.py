@@ -13,7 +13,7 @@ from anydiff import schedules
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ALL_DTYPES, Dim, dims, dtypes
 from anydiff.ir.attributes import key_of
-from anydiff.ir.dims import Formula, Symbol, Symbolic
+from anydiff.ir.dims import Formula, Symbol, Symbolic, terms_of
 from anydiff.serialization.saving.schema import decoded, encoded
 from anydiff.support.errors import FormatError, UnsupportedOpError
 from anydiff.training import updaters
@@ -27,8 +27,8 @@ _FORMULAS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "tr
 _RECORDS = {name: getattr(module, name) for module in (updaters, schedules) for name in module.__all__}
 
 # A value may use an earlier one many times, so a small table could stand for an enormous value.
-_MOST_DEPTH = 100
-_MOST_ITEMS = 2**22
+_MAX_DEPTH = 100
+_MAX_ITEMS = 2**22
 
 
 class Opaque:
@@ -58,7 +58,7 @@ class ValueWriter:
             self._graph.symbols[self._symbols[symbol]].order = order
 
     def add(self, value: Any) -> int:
-        key: Any = (type(value), value.key) if isinstance(value, dims._Keyed) else key_of(value)
+        key: Any = (type(value), value.key) if isinstance(value, dims.Keyed) else key_of(value)
         if key not in self._places:
             fields = self._fields(value)
             self._places[key] = len(self._graph.values)
@@ -88,9 +88,9 @@ class ValueWriter:
         if isinstance(value, Symbol):
             return {"symbol": self.symbol(value)}
         if isinstance(value, Dim):
-            terms = [{"coefficient": self.add(c), "factors": self._all(fs)} for fs, c in value._terms.items()]
+            terms = [{"coefficient": self.add(c), "factors": self._all(fs)} for fs, c in terms_of(value).items()]
             return {"dim": {"terms": terms}}
-        if isinstance(value, dims._Call | Formula):
+        if isinstance(value, dims.SizeCall | Formula):
             plain = [
                 part if part is None or isinstance(part, Symbolic) else np.asarray(part).item()
                 for part in value.arguments
@@ -135,7 +135,7 @@ def read_values(messages: Sequence[Any], symbols: Sequence[Symbol], tensors: Seq
         parts = [extents[place] for place in _parts(kind, body)]
         own = len(symbols[body].key) if kind == "symbol" else len(body) if kind == "long_integer" else 1
         extents.append((1 + max((depth for depth, _ in parts), default=0), own + sum(size for _, size in parts)))
-        if extents[-1][0] > _MOST_DEPTH or extents[-1][1] > _MOST_ITEMS:
+        if extents[-1][0] > _MAX_DEPTH or extents[-1][1] > _MAX_ITEMS:
             raise FormatError("an attribute or a size is nested too deeply, or is too large")
         values.append(_value(kind, body, values, symbols, tensors))
     return values
@@ -181,14 +181,14 @@ def _value(kind: str | None, body: Any, values: list[Any], symbols: Sequence[Sym
             return symbols[body]
         case "size_function":
             arguments = _typed(values, body.arguments, int | Dim | None)
-            return dims._Call(_SIZE_FUNCTIONS[body.function], *arguments)
+            return dims.SizeCall(_SIZE_FUNCTIONS[body.function], *arguments)
         case "formula":
             left, right = _typed(values, body.arguments, int | float | Symbolic)
             return Formula(_FORMULAS[body.function], left, right)
         case "dim":
-            factors = (_typed(values, term.factors, Symbol | dims._Call) for term in body.terms)
+            factors = (_typed(values, term.factors, Symbol | dims.SizeCall) for term in body.terms)
             coefficients = _typed(values, [term.coefficient for term in body.terms], int)
-            return dims._polynomial(dict(zip(factors, coefficients, strict=True)))
+            return dims.polynomial(dict(zip(factors, coefficients, strict=True)))
         case "record":
             if body.type not in _RECORDS:
                 raise FormatError(f"it is too new: there is no updater or schedule {body.type!r:.60} in this release")

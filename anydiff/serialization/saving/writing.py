@@ -7,17 +7,21 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import Op, Variable, dtypes, tracing
+from anydiff.ir import Op, Variable, core, dtypes, tracing
 from anydiff.ir.node import Function, Node, Slots, free_variables, upstream
+from anydiff.ir.record import spec
+from anydiff.ir.variable import frame_of, has_value, holds_state, is_fixed, is_literal, source_of, type_of
+from anydiff.runtime.graph import BaseGraph
+from anydiff.runtime.storage import require_stored
 from anydiff.serialization.saving import schema, user_ops
 from anydiff.serialization.saving.schema import encoded
 from anydiff.serialization.saving.values import ValueWriter, is_plain
 from anydiff.support.errors import UnsupportedOpError
 from anydiff.support.source import Source
 from anydiff.support.version import VERSION
+from anydiff.training.step import state_of, steps_of
 
 if TYPE_CHECKING:
-    from anydiff.api.graph import Graph
     from anydiff.training.step import TrainStep
 
 Numbers = dict[Variable, int]
@@ -26,35 +30,43 @@ Numbers = dict[Variable, int]
 class GraphWriter:
     """With `outputs`, only what those are computed from is written, and no steps."""
 
-    def __init__(self, sd: Graph, outputs: Sequence[Variable] | None = None) -> None:
+    def __init__(self, sd: BaseGraph, outputs: Sequence[Variable] | None = None) -> None:
         self._sd = sd
-        self.message = schema.Graph(written_by=VERSION, runs=sd._runs, streams=sd._root.streams)
+        self.message = schema.Graph(written_by=VERSION, runs=core(sd).runs, streams=core(sd).root.streams)
         self.arrays: list[NDArray] = []  # of the message's tensors
         self._places: dict[Hashable, int] = {}
         self._values = ValueWriter(self.message, self._tensor)
-        self._listed = set(sd._nodes)
+        self._listed = set(core(sd).nodes)
         self._write(outputs)
 
     def _write(self, outputs: Sequence[Variable] | None) -> None:
         sd, graph = self._sd, self.message
-        steps = list(sd.steps.values()) if outputs is None else []
-        ends = list(outputs) if outputs is not None else [*sd._names, *sd._losses, *sd._outputs]
-        ends += [v for step in steps for v in (*step._losses, *step._outputs, *step._updates.values())]
+        steps = list(steps_of(sd).values()) if outputs is None else []
+        ends = list(outputs) if outputs is not None else [*core(sd).names, *core(sd).losses, *core(sd).outputs]
+        ends += [
+            v
+            for step in steps
+            for v in (*state_of(step).losses, *state_of(step).outputs, *state_of(step).updates.values())
+        ]
         nodes = upstream(ends)
-        leaves = [leaf for leaf in free_variables(ends, nodes) if leaf._frame is not None]
+        leaves = [leaf for leaf in free_variables(ends, nodes) if frame_of(leaf) is not None]
         if outputs is not None:  # any placeholder may have to supply a dim
-            needed = Function((), tuple(nodes), ()).symbols.difference(*(leaf._type.symbols for leaf in leaves))
-            leaves += [x for x in sd.inputs if not needed.isdisjoint(x._type.symbols)]
-        numbers = self._fill(graph.main, Function((sd._run_key, *leaves), tuple(nodes), ()), is_main=True)
+            needed = Function((), tuple(nodes), ()).symbols.difference(*(type_of(leaf).symbols for leaf in leaves))
+            leaves += [x for x in sd.inputs if not needed.isdisjoint(type_of(x).symbols)]
+        numbers = self._fill(graph.main, Function((core(sd).run_key, *leaves), tuple(nodes), ()), is_main=True)
         for specimen in user_ops.specimens(sd, nodes):
             self._function(specimen)
-        for variable in (variable for variable in sd._names if variable in numbers):
-            generated = not sd._names.was_chosen(variable)
+        for variable in (variable for variable in core(sd).names if variable in numbers):
+            generated = not core(sd).names.was_chosen(variable)
             graph.names.add(variable=numbers[variable], name=encoded(variable.name), generated=generated)
-        graph.losses.extend(self._all(sd._losses, numbers) if all(loss in numbers for loss in sd._losses) else ())
-        graph.outputs.extend(self._all(sd._outputs if outputs is None else outputs, numbers))
-        for op, rule in sd._derivatives.items():
-            if op._kernel is None or op._builtin or op in self._places:  # an unused kernel op need not be there
+        graph.losses.extend(
+            self._all(core(sd).losses, numbers) if all(loss in numbers for loss in core(sd).losses) else ()
+        )
+        graph.outputs.extend(self._all(core(sd).outputs if outputs is None else outputs, numbers))
+        for op, rule in core(sd).derivatives.items():
+            if (
+                spec(op).kernel is None or spec(op).builtin or op in self._places
+            ):  # an unused kernel op need not be there
                 graph.derivatives.add(op=self._op(op), derivative=self._op(rule))
         for step in steps:
             self._step(step, numbers)
@@ -80,17 +92,20 @@ class GraphWriter:
     def _op(self, op: Op) -> int:
         if op not in self._places:
             fields: dict[str, Any] = {"name": encoded(op.name)}
-            if op._forward is not None and (op._derived or not op._builtin):
-                fields |= {"forward": self._op(op._forward), "is_default": op._forward._default_derivative is op}
-            if op._derived:
+            if (forward := spec(op).forward) is not None and (spec(op).derived or not spec(op).builtin):
+                fields |= {
+                    "forward": self._op(forward),
+                    "is_default": spec(forward).default_derivative is op,
+                }
+            if spec(op).derived:
                 fields["kind"] = schema.DERIVED
-            elif not op._builtin:
-                fields |= {"kind": schema.KERNEL if op._body is None else schema.BODY, **user_ops.signature_of(op)}
+            elif not spec(op).builtin:
+                fields |= {"kind": schema.KERNEL if spec(op).body is None else schema.BODY, **user_ops.signature_of(op)}
             if op not in self._places:  # its forward op may have added it
                 self._places[op] = len(self.message.ops)
                 self.message.ops.add(**fields)
-            rule = op._default_derivative
-            if rule is not None and not op._builtin and not rule._derived:
+            rule = spec(op).default_derivative
+            if rule is not None and not spec(op).builtin and not spec(rule).derived:
                 self._op(rule)  # without it, the body would be differentiated instead
         return self._places[op]
 
@@ -109,8 +124,8 @@ class GraphWriter:
             return numbers[variable]
         if variable is self._sd.training:
             return schema.TRAINING
-        assert variable._array is not None and variable._is_literal
-        return schema.FIRST_LITERAL - self._tensor(variable._array)
+        assert is_literal(variable)
+        return schema.FIRST_LITERAL - self._tensor(require_stored(variable))
 
     def _all(self, variables: Any, numbers: Numbers) -> list[int]:
         return [self._reference(variable, numbers) for variable in variables]
@@ -121,12 +136,12 @@ class GraphWriter:
         for parameter in function.parameters:
             fields = {"name": encoded(parameter.name), "dtype": parameter.dtype.name}
             saved = message.parameters.add(
-                **fields, shape=self._values.add(parameter.shape), holds_state=parameter._holds_state
+                **fields, shape=self._values.add(parameter.shape), holds_state=holds_state(parameter)
             )
-            if is_main and parameter._frame is not None:
-                stored = None if parameter._array is None else self._tensor(parameter._array)
-                kind, source = schema.KINDS.index(parameter.kind), self._source(parameter._source)
-                saved.MergeFrom(type(saved)(kind=kind, tensor=stored, fixed=parameter._is_fixed, source=source))
+            if is_main and frame_of(parameter) is not None:
+                stored = self._tensor(require_stored(parameter)) if has_value(parameter) else None
+                kind, source = schema.KINDS.index(parameter.kind), self._source(source_of(parameter))
+                saved.MergeFrom(type(saved)(kind=kind, tensor=stored, fixed=is_fixed(parameter), source=source))
         for node in function.nodes:
             message.nodes.add(**self._node(node, numbers))
             for number, output in enumerate(node.outputs, count + 1):
@@ -146,36 +161,36 @@ class GraphWriter:
                 for port, slot in held.items()
             ]
 
-        requests, request = [], node._request
+        requests, request = [], node.request
         while request is not None:
             ports, places = zip(*sorted(request.wanted), strict=True) if request.wanted else ((), ())
             requests.append({"ports": ports, "places": places, "elementwise": request.elementwise})
             request = request.of_forward
         return {
             "op": self._op(node.op),
-            "inputs": slots(node._arguments, lambda variables: self._all(variables, numbers)),
-            "outputs": slots(node._results, lambda variables: [int(v is not None) for v in variables]),
+            "inputs": slots(node.arguments, lambda variables: self._all(variables, numbers)),
+            "outputs": slots(node.results, lambda variables: [int(v is not None) for v in variables]),
             "attributes": [self._attribute(node, name, value) for name, value in node.attributes.items()],
-            "body": None if node._body is None else self._function(node._body),
+            "body": None if node.body is None else self._function(node.body),
             "body_is_shared": tracing.has_cached_body(self._sd, node),
-            "key": self._reference(node._key, numbers),
+            "key": self._reference(node.key, numbers),
             "requests": requests,
-            "new_symbols": [] if node._body or node._regions else list(map(self._values.symbol, node._new_symbols)),
-            "sized_by": self._all(node._sized_by, numbers),
-            "elementwise": node._elementwise,
+            "new_symbols": [] if node.body or node.regions else list(map(self._values.symbol, node.new_symbols)),
+            "sized_by": self._all(node.sized_by, numbers),
+            "elementwise": node.elementwise,
             "listed": node in self._listed,
-            "holding_state": [place for place, output in enumerate(node.outputs) if output._holds_state],
-            "source": self._source(node._source),
+            "holding_state": [place for place, output in enumerate(node.outputs) if holds_state(output)],
+            "source": self._source(node.source),
         }
 
     def _attribute(self, node: Node, name: str, value: Any) -> dict[str, Any]:
         if isinstance(value, Function):
             return {"name": encoded(name), "function": self._function(value)}
-        if node.op._builtin and isinstance(value, type):
+        if node.spec.builtin and isinstance(value, type):
             value = dtypes.as_dtype(value)
-        if node.op._kernel is not None and not is_plain(value):
+        if node.spec.kernel is not None and not is_plain(value):
             reason = f"its attribute {name}, {value!r:.60}, cannot be saved; use numbers, text, arrays and tuples"
-            raise node._blame(UnsupportedOpError(reason))
+            raise node.blame(UnsupportedOpError(reason))
         return {"name": encoded(name), "value": self._values.add(value)}
 
     def _step(self, step: TrainStep, numbers: Numbers) -> None:
@@ -184,21 +199,21 @@ class GraphWriter:
                 "variable": numbers[weight],
                 "moment_names": list(moments),
                 "moments": self._all(moments.values(), numbers),
-                "groups": step._groups[weight],
+                "groups": state_of(step).groups[weight],
             }
-            for weight, moments in step._moments.items()
+            for weight, moments in state_of(step).moments.items()
         ]
         self.message.steps.add(
             name=encoded(step.name),
             updater=self._values.add(step.updater),
-            losses=self._all(step._losses, numbers),
-            outputs=self._all(step._outputs, numbers),
+            losses=self._all(state_of(step).losses, numbers),
+            outputs=self._all(state_of(step).outputs, numbers),
             weights=weights,
-            update_targets=self._all(step._updates, numbers),
-            update_values=self._all(step._updates.values(), numbers),
-            count=numbers[step._count],
-            learning_rate=numbers[step._rate],
-            group_rates={group: numbers[state] for group, state in step._group_rates.items()},
-            place=vars(step._place) | {"notes": self._values.add(step._place.notes)},
-            totals=self._reference(step._totals, numbers),
+            update_targets=self._all(state_of(step).updates, numbers),
+            update_values=self._all(state_of(step).updates.values(), numbers),
+            count=numbers[state_of(step).count],
+            learning_rate=numbers[state_of(step).rate],
+            group_rates={group: numbers[state] for group, state in state_of(step).group_rates.items()},
+            place=vars(state_of(step).place) | {"notes": self._values.add(state_of(step).place.notes)},
+            totals=self._reference(state_of(step).totals, numbers),
         )

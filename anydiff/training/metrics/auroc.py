@@ -6,7 +6,7 @@ import numpy as np
 
 from anydiff.training.metrics.rows import Array
 
-MOST_SCORES = 2**24  # examples times classes
+MAX_SCORES = 2**24  # examples times classes
 _SUM_TOLERANCE = 0.02  # wide enough for probabilities that were rounded to bfloat16
 _HUGE = 1e300  # stands in for an infinite logit, so that differences are defined
 
@@ -20,7 +20,7 @@ class KeptScores:
 
     def add(self, scores: Array, labels: Array) -> None:
         self._size += scores.size
-        if self._size <= MOST_SCORES:
+        if self._size <= MAX_SCORES:
             self._batches.append((scores.copy(), labels))
         else:
             self._batches.clear()

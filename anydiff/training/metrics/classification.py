@@ -12,11 +12,11 @@ import numpy as np
 from anydiff.ir import shapes
 from anydiff.support.errors import ArgumentError, IndexRangeError, ShapeError
 from anydiff.training.metrics.auroc import KeptScores
-from anydiff.training.metrics.report import MOST_LINES, Report, breakdown, table
+from anydiff.training.metrics.report import MAX_LINES, Report, breakdown, table
 from anydiff.training.metrics.rows import Array, as_numbers, as_rows, describe, is_one_hot
 
-MOST_CLASSES = 2**24
-MOST_MATRIX_CLASSES = 10_000
+MAX_CLASSES = 2**24
+MAX_MATRIX_CLASSES = 10_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -55,8 +55,8 @@ class Classification(Report):
     def confusion_matrix(self) -> Array:
         """Counts, with a row for each true class and a column for each predicted one. Up to 10,000 classes."""
         classes = len(self.support)
-        if classes > MOST_MATRIX_CLASSES:
-            raise ShapeError(f"a confusion matrix holds up to {MOST_MATRIX_CLASSES:,} classes, not {classes:,}")
+        if classes > MAX_MATRIX_CLASSES:
+            raise ShapeError(f"a confusion matrix holds up to {MAX_MATRIX_CLASSES:,} classes, not {classes:,}")
         true, predicted, counts = self._cells
         matrix = np.zeros((classes, classes), np.int64)
         matrix[true, predicted] = counts
@@ -71,7 +71,7 @@ class Classification(Report):
             self._summary(),
             breakdown("class", np.union1d(*self._cells[:2]).tolist(), columns),
         ]
-        if classes <= MOST_LINES:
+        if classes <= MAX_LINES:
             rows = [[label, *row] for label, row in enumerate(self.confusion_matrix.tolist())]
             parts.append(table(["true \\ predicted", *range(classes)], rows))
         return "\n\n".join(parts)
@@ -85,14 +85,14 @@ class _Tally:
         self._room = 0
 
     def add(self, true: Array, predicted: Array) -> None:
-        self._parts.append(np.unique(true * MOST_CLASSES + predicted, return_counts=True))
+        self._parts.append(np.unique(true * MAX_CLASSES + predicted, return_counts=True))
         self._room -= len(self._parts[-1][0])
         if self._room < 0:
             self._merge()
 
     def cells(self) -> tuple[Array, Array, Array]:
         pairs, counts = self._merge()
-        return pairs // MOST_CLASSES, pairs % MOST_CLASSES, counts
+        return pairs // MAX_CLASSES, pairs % MAX_CLASSES, counts
 
     def _merge(self) -> tuple[Array, Array]:
         pairs, counts = map(np.concatenate, zip(*self._parts, strict=True))
@@ -129,13 +129,13 @@ class ClassificationScorer:
     def add(self, predictions: Any, labels: Any) -> None:
         predicted, true = self._rows(predictions, labels)
         width = predicted.shape[1] if predicted.shape[1] > 1 or predicted.dtype.kind == "f" else 0
-        classes = max(width, 2) if width else MOST_CLASSES
+        classes = max(width, 2) if width else MAX_CLASSES
         if self._width is not None and self._width != width:
             raise ShapeError(f"this batch has {_form(width)}, but an earlier one had {_form(self._width)}")
         if self._threshold is not None and width != 1:
             raise ArgumentError(f"threshold applies to {_form(1)}, but the predictions have {_form(width)}")
-        if classes > MOST_CLASSES:
-            raise ShapeError(f"there may be up to {MOST_CLASSES:,} classes, not {classes:,}")
+        if classes > MAX_CLASSES:
+            raise ShapeError(f"there may be up to {MAX_CLASSES:,} classes, not {classes:,}")
         true = _label_classes(true)
         if self._ignore_index is not None:
             kept = true.astype(np.float64) != self._ignore_index

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from anydiff.training.metrics.rows import Array
 
-MOST_LINES = 20
+MAX_LINES = 20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +40,6 @@ def table(heads: Sequence[object], rows: Sequence[Sequence[object]]) -> str:
 
 def breakdown(what: str, numbers: Sequence[int], columns: Mapping[str, Array]) -> str:
     """A table of the first classes or columns among `numbers`."""
-    rows = [[number, *(column[number].item() for column in columns.values())] for number in numbers[:MOST_LINES]]
-    more = f"\nand {len(numbers) - MOST_LINES:,} more" if len(numbers) > MOST_LINES else ""
+    rows = [[number, *(column[number].item() for column in columns.values())] for number in numbers[:MAX_LINES]]
+    more = f"\nand {len(numbers) - MAX_LINES:,} more" if len(numbers) > MAX_LINES else ""
     return table([what, *columns], rows) + more

@@ -7,6 +7,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import anydiff as ad
+from anydiff.ir import core
 from tests.serialization.export_rules.exporting import OPSETS, Exported, check, floats, spoiled, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -26,8 +27,8 @@ def test_slices_and_their_adjoints(size, step):
     x, spans = floats(size), list(itertools.product(BOUNDS, BOUNDS, [step]))
 
     def results(sd, x):
-        parts = [sd._core.strided_slice(x, [span]) for span in spans]
-        return parts + [sd._core.unslice(part, x.shape, [span]) for part, span in zip(parts, spans, strict=True)]
+        parts = [core(sd).ops.strided_slice(x, [span]) for span in spans]
+        return parts + [core(sd).ops.unslice(part, x.shape, [span]) for part, span in zip(parts, spans, strict=True)]
 
     check(results, x, expected=[x[slice(*span)] for span in spans] + [placed(x, slice(*span)) for span in spans])
 
@@ -87,7 +88,7 @@ def test_scatters(dtype, count):
         ufunc.at(y, index, updates)
 
     def results(sd, x, i, j, updates):
-        return [*(sd._core.scatter_at(x, [i, j], updates, mode) for mode in ("set", *UFUNCS)), x[i, j]]
+        return [*(core(sd).ops.scatter_at(x, [i, j], updates, mode) for mode in ("set", *UFUNCS)), x[i, j]]
 
     check(results, x, *index, updates, expected=[*expected, x[index]], tolerance=2e-3 if dtype == "float16" else 1e-6)
 
@@ -102,7 +103,7 @@ def test_twenty_thousand_rows_into_one():
 @pytest.mark.parametrize(("mode", "opset"), [("add", 16), ("mul", 16), ("max", 18), ("set", 18)])
 def test_scatters_say_which_opset_they_need(mode, opset):
     def build(sd, x, i):
-        return sd._core.scatter_at(x, [i], 2, mode)
+        return core(sd).ops.scatter_at(x, [i], 2, mode)
 
     check(build, floats(3), [0, 0], opsets=[opset])
     with pytest.raises(ad.UnsupportedOpError, match=f"needs opset {opset}"):
@@ -115,4 +116,4 @@ def test_distinct_constant_indices_are_set_at_any_opset():
 
 @pytest.mark.parametrize("mask", [True, False, np.zeros((0, 2), "bool"), floats(3, 4) > 0])
 def test_true_positions(mask):
-    check(lambda sd, mask: sd._core.true_positions(mask), mask, expected=np.argwhere(mask).T, opsets=OPSETS[::3])
+    check(lambda sd, mask: core(sd).ops.true_positions(mask), mask, expected=np.argwhere(mask).T, opsets=OPSETS[::3])

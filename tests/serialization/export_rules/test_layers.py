@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from anydiff.ir import core
 from tests.serialization.export_rules.exporting import (
     INF,
     NAN,
@@ -146,7 +147,9 @@ def test_rows_of_minus_infinity():
     expected = [
         np.float32([[first] * 2, second, [NAN] * 2]) for first, second in [(NAN, [0, 1]), (NAN, [-INF, 0]), (0, [0, 1])]
     ]
-    check(lambda sd, x: [sd.nn.softmax(x), sd.nn.log_softmax(x), sd._core.attention_weights(x)], x, expected=expected)
+    check(
+        lambda sd, x: [sd.nn.softmax(x), sd.nn.log_softmax(x), core(sd).ops.attention_weights(x)], x, expected=expected
+    )
 
 
 def test_lstm_gates_are_reordered():

@@ -7,6 +7,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 import anydiff as ad
 from anydiff.serialization.onnx_common import type_name
 from anydiff.serialization.onnx_export import OLDEST_OPSET, runtimes
+from anydiff.serialization.onnx_export.wires import Draft
 from anydiff.serialization.onnx_export.writer import Writer
 from tests.serialization.models import session
 
@@ -54,9 +55,10 @@ def test_the_tables_are_onnxruntimes():
 
 def written(op_type, *dtypes, opset=18, **attributes):
     """The result's dtype, and the one that the node computes in."""
-    writer = Writer(opset, False)
+    draft = Draft(opset, False)
+    writer = Writer(draft)
     y = writer.op(op_type, *(writer.constant([1], dtype) for dtype in dtypes), **attributes)
-    return y.dtype.name, next(node for node in writer._nodes if node.op_type == op_type).inputs[-1].dtype.name
+    return y.dtype.name, next(node for node in draft.nodes if node.op_type == op_type).inputs[-1].dtype.name
 
 
 @pytest.mark.parametrize(

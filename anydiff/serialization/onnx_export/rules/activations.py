@@ -12,7 +12,8 @@ from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ops.activations import SATURATED
 from anydiff.serialization.onnx_export.rules.arithmetic import of_floats, same_as
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 _SOFTPLUS_IS_LINEAR = 17  # from here on, in float32
 _SOFTSIGN_IS_ONE = 2.0**30  # from here on, in float32

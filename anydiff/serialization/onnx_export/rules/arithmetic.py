@@ -10,7 +10,8 @@ import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
 from anydiff.serialization.onnx_export.table import Condition, lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 
 def same_as(when: Condition | None = None, **op_types: str) -> None:

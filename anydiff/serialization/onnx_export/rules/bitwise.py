@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
+from anydiff.ir.record import kernel_of
 from anydiff.ops import random
 from anydiff.serialization.onnx_export.rules.arithmetic import same_as
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 
 def _of_booleans(onnx: Writer, x: Wire, *others: Wire) -> bool:
@@ -48,6 +50,5 @@ def right_shift(onnx: Writer, x: Wire, shift: Wire) -> Wire:
 @lowers("random_bits")
 def random_bits(sd: Builder, key: Variable, counter: Variable) -> Variable:
     """The kernel uses only operators and casts, so it builds its own graph."""
-    assert random.random_bits._kernel is not None
-    bits: Variable = random.random_bits._kernel(None, key, counter)
+    bits: Variable = kernel_of(random.random_bits)(None, key, counter)
     return bits

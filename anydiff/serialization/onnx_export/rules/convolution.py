@@ -16,7 +16,8 @@ from anydiff.serialization.onnx_export.rules.structure import (
     transposed,
 )
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 
 def _node(onnx: Writer, op_type: str, x: Wire, weight: Wire, bias: Wire | None, **attributes: Any) -> Wire:

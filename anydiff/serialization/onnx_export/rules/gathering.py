@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
+from anydiff.ir import Builder, Size, Variable, core, dims, dtypes, shapes
 from anydiff.serialization.onnx_export.rules.structure import counting, filled, nan_where, require_opset, shaped
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 _FIRST_OPSET = {"add": 16, "mul": 16, "min": 18, "max": 18}
 _FOR_BOOL = {"add": "max", "mul": "min"}
@@ -66,9 +67,9 @@ def _has_one_index(onnx: Writer, x: Variable, indices: list[Variable], *updates:
 
 def _with_one_index(sd: Builder, x: Variable, indices: list[Variable]) -> tuple[Variable, list[Variable]]:
     """`x` with its indexed axes merged, and the index into that."""
-    flat = sd._core.check_index(indices[0], x.shape[0])
+    flat = core(sd).ops.check_index(indices[0], x.shape[0])
     for index, size in zip(indices[1:], x.shape[1:], strict=False):
-        flat = flat * size + sd._core.check_index(index, size)
+        flat = flat * size + core(sd).ops.check_index(index, size)
     return x.reshape((dims.product(x.shape[: len(indices)]), *x.shape[len(indices) :])), [flat]
 
 
@@ -79,7 +80,7 @@ def gather_rows(onnx: Writer, x: Wire, indices: list[Wire]) -> Wire:
 
 @lowers("gather_at")
 def gather_at(sd: Builder, x: Variable, indices: list[Variable]) -> Variable:
-    return sd._core.gather_at(*_with_one_index(sd, x, indices))
+    return core(sd).ops.gather_at(*_with_one_index(sd, x, indices))
 
 
 @writes("scatter_at", when=_has_one_index)
@@ -114,7 +115,7 @@ def _combined(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wir
 
 @lowers("scatter_at")
 def scatter_at(sd: Builder, x: Variable, indices: list[Variable], updates: Variable, mode: str) -> Variable:
-    return sd._core.scatter_at(*_with_one_index(sd, x, indices), updates, mode).reshape(x.shape)
+    return core(sd).ops.scatter_at(*_with_one_index(sd, x, indices), updates, mode).reshape(x.shape)
 
 
 @writes("true_positions")

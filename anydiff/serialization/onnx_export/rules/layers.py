@@ -13,7 +13,8 @@ from anydiff.ir import Shape, Variable, dtypes, shapes
 from anydiff.ops.normalization import FOLLOW
 from anydiff.serialization.onnx_export.rules.structure import any_over, are_known, filled, reduced
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 _SMALLEST_EPSILON = float(np.finfo("float32").tiny)
 

@@ -7,7 +7,8 @@ import math
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.serialization.onnx_export.rules.arithmetic import number, of_floats, same_as
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 same_as(equal="Equal", less="Less", less_equal="LessOrEqual", greater="Greater", greater_equal="GreaterOrEqual")
 same_as(logical_and="And", logical_or="Or", logical_xor="Xor", logical_not="Not")

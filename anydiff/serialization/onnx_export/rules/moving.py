@@ -10,7 +10,8 @@ from anydiff.serialization.onnx_common import OP_KEY
 from anydiff.serialization.onnx_export import sizes
 from anydiff.serialization.onnx_export.rules.structure import counting, transposed
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer, Written
+from anydiff.serialization.onnx_export.wires import Wire, Written, draft_of
+from anydiff.serialization.onnx_export.writer import Writer
 
 
 @writes("cast")
@@ -26,7 +27,7 @@ def ensure_shape(onnx: Writer, x: Wire, shape: Shape, what: str) -> Wire:
 @writes("stop_gradient")
 def stop_gradient(onnx: Writer, x: Wire) -> Wire:
     marked = Written("Identity", [x], (), {}, {OP_KEY: "stop_gradient"})
-    return onnx._add_typed(marked, [TensorType(x.dtype, x.shape)])[0]
+    return draft_of(onnx).add_typed(marked, [TensorType(x.dtype, x.shape)])[0]
 
 
 @writes("reshape")

@@ -7,7 +7,8 @@ import numpy as np
 from anydiff.ir import Size, dims, dtypes, shapes
 from anydiff.serialization.onnx_export.rules.structure import HIGHEST, any_over, has_ordering_key, ordering_key
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 from anydiff.support.errors import UnsupportedOpError
 
 

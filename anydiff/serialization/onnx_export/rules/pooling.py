@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import Builder, Ints, Variable, dims, dtypes, shapes
+from anydiff.ir import Builder, Ints, Variable, core, dims, dtypes, shapes
 from anydiff.ops.patches import Windows, as_sizes
 from anydiff.ops.pooling import pooling_windows
 from anydiff.serialization.onnx_export.rules.structure import (
@@ -19,7 +19,8 @@ from anydiff.serialization.onnx_export.rules.structure import (
     padded,
 )
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 _WINDOW_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 _POOLED = (dtypes.float16, dtypes.float32)  # onnxruntime lacks most of these ops in other dtypes
@@ -75,9 +76,9 @@ def max_pool_indices(onnx: Writer, x: Wire, **settings: Any) -> Wire:
 def max_pool_bp(sd: Builder, x: Variable, y: Variable, dy: Variable, **settings: Any) -> Variable:
     """A scatter to each window's winner, where the body would make several arrays of all the windows."""
     planes, area = dims.product(x.shape[:2]), dims.product(x.shape[2:])
-    starts = sd._core.iota(x.shape[:2] + (1,) * (x.ndim - 2)) * area
-    winners = starts + sd._core.max_pool_indices(x, x.ndim - 2, **settings)
-    return sd._core.scatter_at(sd.zeros((planes * area,), x.dtype), [winners], dy, "add").reshape(x.shape)
+    starts = core(sd).ops.iota(x.shape[:2] + (1,) * (x.ndim - 2)) * area
+    winners = starts + core(sd).ops.max_pool_indices(x, x.ndim - 2, **settings)
+    return core(sd).ops.scatter_at(sd.zeros((planes * area,), x.dtype), [winners], dy, "add").reshape(x.shape)
 
 
 def _counts_padding(x: Any, settings: dict[str, Any]) -> bool:

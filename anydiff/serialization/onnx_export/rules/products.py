@@ -5,7 +5,8 @@ from __future__ import annotations
 from anydiff.ir import dtypes
 from anydiff.serialization.onnx_export.rules.structure import matrix_product, reduced, transposed
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 
 def _swapped(onnx: Writer, x: Wire) -> Wire:

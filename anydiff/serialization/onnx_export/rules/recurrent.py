@@ -13,7 +13,8 @@ from anydiff.ir import Size, Variable, dtypes
 from anydiff.serialization.onnx_export.rules.gathering import check_index
 from anydiff.serialization.onnx_export.rules.structure import are_known, counting, nan_where, padded
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 _OUR_GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}  # for each of ONNX's gates, its place among ours
 

@@ -18,9 +18,10 @@ from anydiff.serialization.onnx_export.rules.structure import (
     transposed,
 )
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
-_MOST_FLOAT32_TERMS = 2**14  # runtimes add one term at a time, so a longer sum drifts
+_MAX_FLOAT32_TERMS = 2**14  # runtimes add one term at a time, so a longer sum drifts
 
 
 def _count(x: Any, axes: Sequence[int]) -> Size:
@@ -31,7 +32,7 @@ def _adding_dtype(x: Wire, axes: Sequence[int]) -> DType:
     if not dtypes.is_float(x.dtype):
         return x.dtype
     count = _count(x, axes)
-    return dtypes.widened(x.dtype) if isinstance(count, int) and count <= _MOST_FLOAT32_TERMS else dtypes.float64
+    return dtypes.widened(x.dtype) if isinstance(count, int) and count <= _MAX_FLOAT32_TERMS else dtypes.float64
 
 
 def _added(onnx: Writer, op_type: str, x: Wire, axes: Sequence[int], keepdims: bool) -> Wire:

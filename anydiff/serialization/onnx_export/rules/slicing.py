@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anydiff.ir import Builder, Shape, Size, Variable, dims, dtypes
+from anydiff.ir import Builder, Shape, Size, Variable, core, dims, dtypes
 from anydiff.ops.creation import positions_along
 from anydiff.ops.slicing import Span
 from anydiff.ops.windows import window_count
@@ -19,7 +19,8 @@ from anydiff.serialization.onnx_export.rules.structure import (
     transposed,
 )
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 
 
 def _in_int64(span: Span) -> Any:
@@ -139,7 +140,7 @@ def overlap_add(sd: Builder, x: Variable, size: Shape, stride: Any, dilation: An
     lead = x.shape[: -2 * len(size)]
     places = _window_places(sd, size, x.shape[-len(size) :], stride, dilation).flatten()
     rows = x.reshape((dims.product(lead), places.size)).T
-    total = sd._core.scatter_at(sd.zeros((dims.product(size), rows.shape[1]), x.dtype), [places], rows, "add")
+    total = core(sd).ops.scatter_at(sd.zeros((dims.product(size), rows.shape[1]), x.dtype), [places], rows, "add")
     return total.T.reshape(lead + size)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ops.common.families import special
-from anydiff.ops.special import _BERNOULLI, _SHIFT, polynomial
+from anydiff.ops.special import BERNOULLI, SHIFT, polynomial
 from anydiff.serialization.onnx_export.rules.arithmetic import same_as
 from anydiff.serialization.onnx_export.table import lowers
 
@@ -38,11 +38,11 @@ def erfc(sd: Builder, x: Variable) -> Variable:
 
 
 def _lgamma_of_positive(sd: Builder, x: Variable) -> Variable:
-    """Stirling's series. The recurrence carries a small `x` up by `_SHIFT`, to where that holds."""
-    is_small = x < _SHIFT
-    z = sd.where(is_small, x + _SHIFT, x)
-    passed = sd.where(is_small, functools.reduce(operator.mul, (x + step for step in range(1, _SHIFT)), x), 1)
-    series = polynomial(sd, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)], 1 / (z * z)) / z
+    """Stirling's series. The recurrence carries a small `x` up by `SHIFT`, to where that holds."""
+    is_small = x < SHIFT
+    z = sd.where(is_small, x + SHIFT, x)
+    passed = sd.where(is_small, functools.reduce(operator.mul, (x + step for step in range(1, SHIFT)), x), 1)
+    series = polynomial(sd, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)], 1 / (z * z)) / z
     y = (z - 0.5) * (sd.math.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2 + series - sd.math.log(passed)
     return sd.where((x == 1) | (x == 2), 0, y)
 

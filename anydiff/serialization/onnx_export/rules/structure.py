@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import Size, dims, dtypes
-from anydiff.serialization.onnx_export.writer import Wire, Writer
+from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.writer import Writer
 from anydiff.support.errors import UnsupportedOpError
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
-_MOST_LISTED = 64  # a longer count is a Range, which keeps the file small
+_MAX_LISTED = 64  # a longer count is a Range, which keeps the file small
 _BEYOND_FLOAT32 = 1e300
 
 
@@ -36,7 +37,7 @@ def filled(onnx: Writer, shape: Sequence[Size], value: Any, dtype: Any) -> Wire:
 def counting(onnx: Writer, shape: Sequence[Size]) -> Wire:
     """0, 1, 2, ... in row-major order."""
     count = dims.product(shape)
-    if isinstance(count, int) and count <= _MOST_LISTED and are_known(shape):
+    if isinstance(count, int) and count <= _MAX_LISTED and are_known(shape):
         return onnx.constant(np.arange(count, dtype="int64").reshape(tuple(map(int, shape))))
     return onnx.reshape(shaped(onnx.op("Range", 0, count, 1), [count]), shape)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.ir.variable import producer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.serialization.onnx_import.rules.shapes import as_matrix
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 # From here on, softplus(x) is x in float64.
 SOFTPLUS_IS_LINEAR = 40.0
@@ -38,24 +39,24 @@ def as_float(x: Variable) -> Variable:
 
 
 @rule(*_SAME_AS_OURS)
-def same_as_ours(sd: Builder, node: Call, x: Variable) -> Variable:
+def same_as_ours(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     name, *attributes = _SAME_AS_OURS[node.op_type]
     result: Variable = getattr(sd.nn, name)(x, *(node[attribute] for attribute in attributes))
     return result
 
 
 @rule("Softplus")
-def softplus(sd: Builder, node: Call, x: Variable) -> Variable:
+def softplus(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.nn.softplus(x, threshold=SOFTPLUS_IS_LINEAR)
 
 
 @rule("Selu")
-def selu(sd: Builder, node: Call, x: Variable) -> Variable:
+def selu(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.as_variable(sd.nn.elu(widened(x), node["alpha"]) * node["gamma"], x.dtype)
 
 
 @rule("PRelu")
-def prelu(sd: Builder, node: Call, x: Variable, slope: Variable) -> Variable:
+def prelu(sd: Builder, node: OnnxNode, x: Variable, slope: Variable) -> Variable:
     if node.opset < 7 and slope.ndim == 1:  # one for each channel
         return sd.nn.prelu(x, slope)
     return sd.where(x > 0, x, x * sd.broadcast_to(slope, x.shape))
@@ -66,17 +67,17 @@ def hard_sigmoid_of(x: Variable, alpha: float, beta: float) -> Variable:
 
 
 @rule("HardSigmoid")
-def hard_sigmoid(sd: Builder, node: Call, x: Variable) -> Variable:
+def hard_sigmoid(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return hard_sigmoid_of(x, node["alpha"], node["beta"])
 
 
 @rule("ThresholdedRelu")
-def thresholded_relu(sd: Builder, node: Call, x: Variable) -> Variable:
+def thresholded_relu(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.where(widened(x) > node["alpha"], x, 0)
 
 
 @rule("Shrink")
-def shrink(sd: Builder, node: Call, x: Variable) -> Variable:
+def shrink(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     real = as_float(x)
     bias, limit = node["bias"], node["lambd"]
     return sd.as_variable(sd.where(real < -limit, real + bias, sd.where(real > limit, real - bias, 0)), x.dtype)
@@ -87,12 +88,12 @@ def _swish(sd: Builder, x: Variable, alpha: float) -> Variable:
 
 
 @rule("Swish")
-def swish(sd: Builder, node: Call, x: Variable) -> Variable:
+def swish(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.as_variable(_swish(sd, widened(x), node["alpha"]), x.dtype)
 
 
 @rule("SwiGLU", "GeGLU")
-def gated_unit(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+def gated_unit(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
     x = widened(a)
     gate = _swish(sd, x, node["alpha"]) if node.op_type == "SwiGLU" else sd.nn.gelu(x, node["approximate"])
     return sd.as_variable(gate * widened(with_shape(sd, b, a.shape, "B")), a.dtype)
@@ -115,7 +116,7 @@ def precise_log_softmax(x: Variable, axis: int) -> Variable:
 
 
 @rule("Softmax", "LogSoftmax", "Hardmax")
-def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
+def softmax(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     along: Callable[[Variable, int], Variable] = {"LogSoftmax": precise_log_softmax, "Hardmax": _hardmax}.get(
         node.op_type, sd.nn.softmax
     )
@@ -126,13 +127,13 @@ def softmax(sd: Builder, node: Call, x: Variable) -> Variable:
 
 def _operands(variable: Variable, op_name: str) -> list[Variable]:
     """The inputs of the op that made `variable`, if it has that name."""
-    while variable._node is not None and variable._node.op.name == "identity":
-        variable = variable._node.inputs[0]
-    return list(variable._node.inputs) if variable._node is not None and variable._node.op.name == op_name else []
+    while (node := producer(variable)) is not None and node.op.name == "identity":
+        variable = node.inputs[0]
+    return list(node.inputs) if node is not None and node.op.name == op_name else []
 
 
 @rule("Log")
-def log(sd: Builder, node: Call, x: Variable) -> Variable:
+def log(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     """A log-softmax that was written out has `log(sum(exp(v - max(v))))`, which rounds small probabilities away."""
     for powers in _operands(x, "sum"):
         for shifted in _operands(powers, "exp"):
@@ -142,7 +143,7 @@ def log(sd: Builder, node: Call, x: Variable) -> Variable:
                 and any(v is pair[0] for v in _operands(pair[1], "max"))
                 and x.shape == pair[1].shape != shifted.shape
             ):
-                axes: tuple[int, ...] = x._node.attributes.get("axis", ()) if x._node else ()
+                axes: tuple[int, ...] = maker.attributes.get("axis", ()) if (maker := producer(x)) else ()
                 if len(axes) == 1 and x.ndim == shifted.ndim:
                     # One of the terms is 1 by value, but it still has a derivative.
                     is_first = _hardmax(shifted, axes[0]) > 0

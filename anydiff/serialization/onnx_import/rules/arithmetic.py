@@ -7,7 +7,7 @@ import math
 
 from anydiff.ir import Builder, Variable, dtypes
 from anydiff.serialization.onnx_import.rules.activations import as_float, widened
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 _LOWER_CASE = (
     *("Abs", "Sign", "Ceil", "Floor", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log1p", "IsNaN"),
@@ -30,18 +30,18 @@ _SAME_AS_OURS = {
 
 
 @rule(*_SAME_AS_OURS)
-def same_as_ours(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def same_as_ours(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     result: Variable = getattr(sd.math, _SAME_AS_OURS[node.op_type])(*operands)
     return result
 
 
 @rule("Erf")
-def erf(sd: Builder, node: Call, x: Variable) -> Variable:
+def erf(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.as_variable(sd.math.erf(as_float(x)), x.dtype)
 
 
 @rule("IsInf")
-def is_infinite(sd: Builder, node: Call, x: Variable) -> Variable:
+def is_infinite(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     if node["detect_negative"] and node["detect_positive"]:
         return sd.math.isinf(x)
     if node["detect_negative"] or node["detect_positive"]:
@@ -49,11 +49,11 @@ def is_infinite(sd: Builder, node: Call, x: Variable) -> Variable:
     return sd.zeros_like(x, "bool")
 
 
-def _cannot_be_negative(node: Call, x: Variable) -> bool:
+def _cannot_be_negative(node: OnnxNode, x: Variable) -> bool:
     return dtypes.kind_of(x.dtype) == "uint" or node.is_nonnegative(x)
 
 
-def truncated_quotient(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+def truncated_quotient(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
     """ONNX rounds an integer division toward zero, and we round it down."""
     if not _cannot_be_negative(node, b):
         return a // b + sd.as_variable((a % b != 0) & ((a < 0) != (b < 0)), a.dtype)
@@ -64,12 +64,12 @@ def truncated_quotient(sd: Builder, node: Call, a: Variable, b: Variable) -> Var
 
 
 @rule("Div")
-def divide(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+def divide(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
     return a / b if dtypes.is_float(a.dtype) else truncated_quotient(sd, node, a, b)
 
 
 @rule("Mod")
-def modulo(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+def modulo(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
     if not node.choice("fmod", 0, 1):
         return a % b
     if not dtypes.is_float(a.dtype):
@@ -79,7 +79,7 @@ def modulo(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
 
 
 @rule("Pow")
-def power(sd: Builder, node: Call, x: Variable, exponent: Variable) -> Variable:
+def power(sd: Builder, node: OnnxNode, x: Variable, exponent: Variable) -> Variable:
     known = node.peek(exponent) if exponent.size == 1 and exponent.ndim <= x.ndim else None
     if known is not None and abs(number := float(known.item())) <= 64 and x.dtype.type(abs(number)) == abs(number):
         return x ** (number if dtypes.is_float(x.dtype) else int(number))  # small powers compile to products
@@ -90,18 +90,18 @@ def power(sd: Builder, node: Call, x: Variable, exponent: Variable) -> Variable:
 
 
 @rule("Min", "Max")
-def extreme(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def extreme(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     return functools.reduce(sd.math.minimum if node.op_type == "Min" else sd.math.maximum, operands)
 
 
 @rule("Sum", "Mean")
-def total(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def total(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     result = functools.reduce(sd.math.add, map(widened, operands))
     return sd.as_variable(result / len(operands) if node.op_type == "Mean" else result, operands[0].dtype)
 
 
 @rule("Clip")
-def clip(sd: Builder, node: Call, x: Variable, low: Variable | None, high: Variable | None) -> Variable:
+def clip(sd: Builder, node: OnnxNode, x: Variable, low: Variable | None, high: Variable | None) -> Variable:
     def bound(name: str, operand: Variable | None) -> Variable | None:
         if name in node:
             return sd.as_variable(sd.as_variable(node[name], "float32"), x.dtype)
@@ -120,15 +120,15 @@ def as_scalar(operand: Variable) -> Variable:
 
 
 @rule("Cast")
-def cast(sd: Builder, node: Call, x: Variable) -> Variable:
+def cast(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.as_variable(x, node.dtype("to"))
 
 
 @rule("CastLike")
-def cast_like(sd: Builder, node: Call, x: Variable, like: Variable) -> Variable:
+def cast_like(sd: Builder, node: OnnxNode, x: Variable, like: Variable) -> Variable:
     return sd.as_variable(x, like.dtype)
 
 
 @rule("Where")
-def where(sd: Builder, node: Call, condition: Variable, a: Variable, b: Variable) -> Variable:
+def where(sd: Builder, node: OnnxNode, condition: Variable, a: Variable, b: Variable) -> Variable:
     return sd.where(condition, a, b)

@@ -7,13 +7,13 @@ import math
 import operator
 from typing import Any
 
-from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
+from anydiff.ir import Builder, Size, Variable, core, dims, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
 from anydiff.ops.normalization import part_size
 from anydiff.serialization.onnx_import.rules.activations import widened
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 
@@ -39,7 +39,7 @@ def _scaled(x: Variable, scale: float | None, features: Size) -> Variable:
     return x * (sd.math.rsqrt(sd.as_variable(dims.maximum(features, 1), x.dtype)) if scale is None else scale)
 
 
-def _with_mask(sd: Builder, node: Call, scores: Variable, mask: Variable) -> Variable:
+def _with_mask(sd: Builder, node: OnnxNode, scores: Variable, mask: Variable) -> Variable:
     is_flags, keys = mask.dtype == dtypes.bool_, scores.shape[-1]
     mask = mask if is_flags else sd.as_variable(mask, scores.dtype)
     own = mask.shape[-1] if mask.ndim else keys
@@ -50,7 +50,9 @@ def _with_mask(sd: Builder, node: Call, scores: Variable, mask: Variable) -> Var
     return sd.where(mask, scores, -math.inf) if is_flags else scores + mask
 
 
-def _within_reach(sd: Builder, node: Call, scores: Variable, cached: Size | None, lengths: Variable | None) -> Variable:
+def _within_reach(
+    sd: Builder, node: OnnxNode, scores: Variable, cached: Size | None, lengths: Variable | None
+) -> Variable:
     """`scores` with -inf for the keys that are padding, in the future, or outside the window."""
     batch, _, queries, keys = scores.shape
     key, query, rules = positions_along(sd, keys, 3, 4), positions_along(sd, queries, 2, 4), []
@@ -69,7 +71,7 @@ def _within_reach(sd: Builder, node: Call, scores: Variable, cached: Size | None
 @rule("Attention")
 def attention(
     sd: Builder,
-    node: Call,
+    node: OnnxNode,
     q: Variable,
     k: Variable,
     v: Variable,
@@ -96,7 +98,7 @@ def attention(
     scores = capped if mask is None else _with_mask(sd, node, capped, mask)
     scores = _within_reach(sd, node, scores, None if past_k is None else past_k.shape[2], lengths)
     precision = dtypes.common_dtype([scores.dtype, node.dtype("softmax_precision", scores.dtype)])
-    weights = sd.as_variable(sd._core.attention_weights(sd.as_variable(scores, precision)), values.dtype)
+    weights = sd.as_variable(core(sd).ops.attention_weights(sd.as_variable(scores, precision)), values.dtype)
     y = sd.as_variable(weights @ values, q.dtype)
     shown = (product, capped, scores, weights)[node.choice("qk_matmul_output_mode", 0, 1, 2, 3)]
     return sd.swapaxes(y, 1, 2).flatten(2) if is_packed else y, k, v, sd.as_variable(shown, q.dtype)
@@ -104,7 +106,7 @@ def attention(
 
 @rule("RotaryEmbedding")
 def rotary_embedding(
-    sd: Builder, node: Call, x: Variable, cos: Variable, sin: Variable, positions: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, cos: Variable, sin: Variable, positions: Variable | None
 ) -> Variable:
     data = widened(_unpacked(x, node["num_heads"], "num_heads") if x.ndim == 3 else x)
     shapes.require_rank(data.shape, "X", 4)
@@ -128,7 +130,7 @@ def rotary_embedding(
 @rule("LinearAttention")
 def linear_attention(
     sd: Builder,
-    node: Call,
+    node: OnnxNode,
     query: Variable,
     key: Variable,
     value: Variable,
@@ -168,7 +170,7 @@ def linear_attention(
 
 @rule("CausalConvWithState")
 def causal_convolution(
-    sd: Builder, node: Call, x: Variable, weight: Variable, bias: Variable | None, past: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, weight: Variable, bias: Variable | None, past: Variable | None
 ) -> tuple[Variable, Variable]:
     for what, operand in (("input", x), ("weight", weight)):
         shapes.require_rank(operand.shape, what, 3)
@@ -190,7 +192,7 @@ def causal_convolution(
 
 @rule("GroupedMatMul")
 def grouped_product(
-    sd: Builder, node: Call, x: Variable, weights: Variable, chosen: Variable, bias: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, weights: Variable, chosen: Variable, bias: Variable | None
 ) -> Variable:
     """Every group's product is taken, since a copy of the chosen matrix for each row would not fit in memory."""
     products = sd.einsum("mk,gnk->mgn" if node["transB"] else "mk,gkn->mgn", widened(x), widened(weights))

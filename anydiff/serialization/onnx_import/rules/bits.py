@@ -7,18 +7,18 @@ import numpy as np
 
 from anydiff.ir import Builder, DType, Variable, dtypes
 from anydiff.ops.gathering import zeros_if_all
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 
 @rule("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
-def bitwise(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def bitwise(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     result: Variable = getattr(sd.bitwise, node.op_type.lower().replace("bitwise", "bitwise_"))(*operands)
     return result
 
 
 @rule("BitShift")
-def shift(sd: Builder, node: Call, x: Variable, places: Variable) -> Variable:
+def shift(sd: Builder, node: OnnxNode, x: Variable, places: Variable) -> Variable:
     return x << places if node.choice("direction", "LEFT", "RIGHT") == "LEFT" else x >> places
 
 
@@ -54,7 +54,7 @@ class _FloatFormat:
 
 
 @rule("BitCast")
-def bit_cast(sd: Builder, node: Call, x: Variable) -> Variable:
+def bit_cast(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     dtype = node.dtype("to")
     if dtype.itemsize != x.dtype.itemsize:
         raise FormatError(f"{x.dtype} and {dtype} differ in width")

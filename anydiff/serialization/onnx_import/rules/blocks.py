@@ -6,18 +6,18 @@ from anydiff.ir import Builder, Variable, dims, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.patches import as_sizes
 from anydiff.serialization.onnx_import.rules.convolution import windows_of
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 
 @rule("DepthToSpace", "SpaceToDepth")
-def move_blocks(sd: Builder, node: Call, x: Variable) -> Variable:
+def move_blocks(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     shapes.require_rank(x.shape, "the input", 4)
     ours = sd.cnn.depth_to_space if node.op_type == "DepthToSpace" else sd.cnn.space_to_depth
     return ours(x, node["blocksize"], node.choice("mode", "DCR", "CRD"))
 
 
 @rule("Col2Im")
-def col2im(sd: Builder, node: Call, x: Variable, image_shape: Variable, block_shape: Variable) -> Variable:
+def col2im(sd: Builder, node: OnnxNode, x: Variable, image_shape: Variable, block_shape: Variable) -> Variable:
     shapes.require_rank(x.shape, "the input", 3)
     size = node.sizes(image_shape)
     rank = len(size)

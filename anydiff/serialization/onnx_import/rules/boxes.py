@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anydiff.ir import Builder, Size, Variable, dtypes, shapes
+from anydiff.ir import Builder, Size, Variable, core, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
 from anydiff.ops.pooling import spatial_size
 from anydiff.ops.resizing import neighbours
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 # What is read for the boxes has the axes (box, row, column, tap down, tap across, channel).
 
@@ -25,7 +25,7 @@ def _on_axis(values: Variable, axis: int) -> Variable:
 
 def _read(sd: Builder, x: Variable, images: Variable, places: list[Variable]) -> Variable:
     first = in_range(sd, images, x.shape[0], "a box's image").expand_dims((1, 2, 3, 4))
-    return sd._core.gather_at(sd.moveaxis(x, 1, -1), [first, *(_on_axis(p, axis) for axis, p in enumerate(places))])
+    return core(sd).ops.gather_at(sd.moveaxis(x, 1, -1), [first, *(_on_axis(p, axis) for axis, p in enumerate(places))])
 
 
 def _first_largest(sd: Builder, values: Variable) -> Variable:
@@ -34,7 +34,7 @@ def _first_largest(sd: Builder, values: Variable) -> Variable:
     return sd.take_along_axis(taps, sd.argmax(taps, 3, keepdims=True), 3).squeeze(3)
 
 
-def _most(sd: Builder, node: Call, counts: Variable) -> Size:
+def _most(sd: Builder, node: OnnxNode, counts: Variable) -> Size:
     """The largest of `counts` as a size, and at least 1."""
     return node.sizes(sd.concat([counts.flatten().astype("int64"), sd.ones((1,), "int64")]).max())[0]
 
@@ -48,7 +48,7 @@ class _Samples(NamedTuple):
     per_bin: Variable
 
 
-def _samples(sd: Builder, node: Call, start: Variable, length: Variable, bins: int, size: Size) -> _Samples:
+def _samples(sd: Builder, node: OnnxNode, start: Variable, length: Variable, bins: int, size: Size) -> _Samples:
     step, most = length / bins, node["sampling_ratio"]
     if most > 0:
         count = sd.full(step.shape, most, step.dtype)
@@ -69,7 +69,7 @@ def _samples(sd: Builder, node: Call, start: Variable, length: Variable, bins: i
 
 
 @rule("RoiAlign")
-def roi_align(sd: Builder, node: Call, x: Variable, rois: Variable, images: Variable) -> Variable:
+def roi_align(sd: Builder, node: OnnxNode, x: Variable, rois: Variable, images: Variable) -> Variable:
     shapes.require_rank(x.shape, "x", 4)
     shapes.require_rank(images.shape, "batch_indices", 1)
     is_centred = node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel"
@@ -93,7 +93,7 @@ def roi_align(sd: Builder, node: Call, x: Variable, rois: Variable, images: Vari
 
 
 @rule("MaxRoiPool")
-def max_roi_pool(sd: Builder, node: Call, x: Variable, rois: Variable) -> Variable:
+def max_roi_pool(sd: Builder, node: OnnxNode, x: Variable, rois: Variable) -> Variable:
     shapes.require_rank(x.shape, "x", 4)
     rois = sd.as_variable(sd.stop_gradient(with_shape(sd, rois, (rois.shape[0], 5), "rois")), dtypes.widened(x.dtype))
     scaled = rois[:, 1:] * node["spatial_scale"]
@@ -116,7 +116,7 @@ def max_roi_pool(sd: Builder, node: Call, x: Variable, rois: Variable) -> Variab
 @rule("NonMaxSuppression", rank=lambda *_: 2)
 def non_max_suppression(
     sd: Builder,
-    node: Call,
+    node: OnnxNode,
     boxes: Variable,
     scores: Variable,
     most: Variable | None,
@@ -142,9 +142,11 @@ def non_max_suppression(
         image, own_scores = item
         enough = None if known_limit is None else max(int(known_limit), 0)
         kept = sd.image.non_max_suppression(sd.take(boxes, image, 0), own_scores, enough, highest)
-        return None, sd._core.scatter_at(sd.full((count,), -1, "int64"), [sd._core.iota(kept.shape)], kept, "set")
+        return None, core(sd).ops.scatter_at(
+            sd.full((count,), -1, "int64"), [core(sd).ops.iota(kept.shape)], kept, "set"
+        )
 
-    items = sd.repeat(sd._core.iota((batch,)), classes), sd.stop_gradient(scores).flatten(0, 1)
+    items = sd.repeat(core(sd).ops.iota((batch,)), classes), sd.stop_gradient(scores).flatten(0, 1)
     ranked = sd.scan(choose, None, items)[1].reshape((batch, classes, count))
-    image, label, place = sd.nonzero((ranked >= 0) & (sd._core.iota((count,)) < limit))
-    return sd.stack([image, label, sd._core.gather_at(ranked, [image, label, place])], 1)
+    image, label, place = sd.nonzero((ranked >= 0) & (core(sd).ops.iota((count,)) < limit))
+    return sd.stack([image, label, core(sd).ops.gather_at(ranked, [image, label, place])], 1)

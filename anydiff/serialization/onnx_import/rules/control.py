@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from anydiff.ir import Builder, Variable, shapes, trees
+from anydiff.ir import Builder, Variable, core, shapes, trees
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.serialization.onnx_import.rules.subgraphs import (
@@ -15,12 +15,12 @@ from anydiff.serialization.onnx_import.rules.subgraphs import (
     require_few_trips,
     stacked,
 )
-from anydiff.serialization.onnx_import.table import Call, NeedsValue, rule
+from anydiff.serialization.onnx_import.table import NeedsValue, OnnxNode, rule
 from anydiff.support.errors import FormatError, ShapeError
 
 
 @rule("If")
-def branch(sd: Builder, node: Call, condition: Variable) -> tuple[Any, ...]:
+def branch(sd: Builder, node: OnnxNode, condition: Variable) -> tuple[Any, ...]:
     seen: set[Any] = set()
 
     def traced(name: str) -> tuple[Any, ...]:
@@ -33,7 +33,7 @@ def branch(sd: Builder, node: Call, condition: Variable) -> tuple[Any, ...]:
     known = node.peek(condition)
     if known is None:
         try:
-            with sd._transaction():
+            with core(sd).transaction():
                 return tuple(sd.if_cond(condition, lambda: traced("then_branch"), lambda: traced("else_branch")))
         except (ShapeError, FormatError, NeedsValue):  # a branch may make sense only when it is taken
             known = node.array(condition)
@@ -41,7 +41,7 @@ def branch(sd: Builder, node: Call, condition: Variable) -> tuple[Any, ...]:
 
 
 def _scanned(
-    sd: Builder, node: Call, start: Sequence[Variable], sequences: Sequence[Variable], steps: Variable | None = None
+    sd: Builder, node: OnnxNode, start: Sequence[Variable], sequences: Sequence[Variable], steps: Variable | None = None
 ) -> tuple[Sequence[Variable], Sequence[Variable]]:
     """The final states and the outputs of a scan along the first axes. After `steps` trips, the outputs are 0."""
     graph, count = node["body"], len(start)
@@ -73,20 +73,20 @@ def _scanned(
     return start, stacked(sd, graph, rows, count)
 
 
-def _each(node: Call, attribute: str, count: int) -> tuple[int, ...]:
+def _each(node: OnnxNode, attribute: str, count: int) -> tuple[int, ...]:
     values: tuple[int, ...] = node.get(attribute, (0,) * count)
     if len(values) != count:
         raise FormatError(f"its attribute {attribute} has {len(values)} values, but must have {count}")
     return values
 
 
-def _states_and_sequences(node: Call, operands: Sequence[Any]) -> tuple[Sequence[Variable], Sequence[Variable]]:
+def _states_and_sequences(node: OnnxNode, operands: Sequence[Any]) -> tuple[Sequence[Variable], Sequence[Variable]]:
     count = node["num_scan_inputs"]
     shapes.require_range(count, "num_scan_inputs", 1, len(operands))
     return operands[:-count], operands[-count:]
 
 
-def _batched_scan(sd: Builder, node: Call, lengths: Variable | None, *operands: Variable) -> tuple[Variable, ...]:
+def _batched_scan(sd: Builder, node: OnnxNode, lengths: Variable | None, *operands: Variable) -> tuple[Variable, ...]:
     """At opset 8 every operand has a batch axis, and each sample may have its own length."""
     start, sequences = _states_and_sequences(node, operands)
     if lengths is not None:
@@ -104,7 +104,7 @@ def _batched_scan(sd: Builder, node: Call, lengths: Variable | None, *operands: 
 
 
 @rule("Scan")
-def scan(sd: Builder, node: Call, *operands: Any) -> tuple[Variable, ...]:
+def scan(sd: Builder, node: OnnxNode, *operands: Any) -> tuple[Variable, ...]:
     if node.opset < 9:
         return _batched_scan(sd, node, *operands)
 

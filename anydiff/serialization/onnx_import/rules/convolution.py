@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from anydiff.ir import Builder, Shape, Size, Variable, dims, shapes
+from anydiff.ir import Builder, Shape, Size, Variable, core, dims, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.patches import Windows
 from anydiff.ops.slicing import pad_with
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 OUR_RANKS = (1, 2, 3)  # the numbers of spatial axes that `sd.cnn` has ops for
@@ -19,7 +19,7 @@ def spatial_rank(x: Variable) -> int:
     return x.ndim - 2
 
 
-def listed(node: Call, name: str, count: int, least: int) -> tuple[int, ...]:
+def listed(node: OnnxNode, name: str, count: int, least: int) -> tuple[int, ...]:
     """An attribute of `count` integers, none below `least`, which is also their default."""
     values: tuple[int, ...] = node[name] or (least,) * count
     if len(values) != count or any(value < least for value in values):
@@ -27,12 +27,12 @@ def listed(node: Call, name: str, count: int, least: int) -> tuple[int, ...]:
     return values
 
 
-def auto_pad(node: Call) -> str:
+def auto_pad(node: OnnxNode) -> str:
     mode: str = node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
     return mode or "NOTSET"
 
 
-def windows_of(node: Call, size: Shape, kernel: Shape) -> Windows:
+def windows_of(node: OnnxNode, size: Shape, kernel: Shape) -> Windows:
     """The windows that `strides`, `dilations`, `pads` and `auto_pad` ask for."""
     rank, mode = len(size), auto_pad(node)
     if "kernel_shape" in node and shapes.shapes_differ(node["kernel_shape"], kernel):
@@ -45,7 +45,7 @@ def windows_of(node: Call, size: Shape, kernel: Shape) -> Windows:
     return replace(windows, padding=tuple((b, a) for a, b in windows.padding)) if mode == "SAME_LOWER" else windows
 
 
-def our_padding(node: Call, windows: Windows) -> tuple[int, ...] | str | None:
+def our_padding(node: OnnxNode, windows: Windows) -> tuple[int, ...] | str | None:
     """The `padding` with which our ops have these windows, if there is one."""
     widths = tuple(before for before, after in windows.padding if isinstance(before, int) and before == after)
     if len(widths) == len(windows.size):
@@ -58,7 +58,7 @@ def kernel_of(x: Variable, weight: Variable) -> Shape:
     return weight.shape[2:]
 
 
-def groups_of(node: Call, name: str = "group") -> int:
+def groups_of(node: OnnxNode, name: str = "group") -> int:
     return shapes.as_ints(node[name], 1, name)[0]
 
 
@@ -67,17 +67,17 @@ def with_bias(sd: Builder, y: Variable, bias: Variable | None) -> Variable:
 
 
 @rule("Conv")
-def conv(sd: Builder, node: Call, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
+def conv(sd: Builder, node: OnnxNode, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
     windows, groups = windows_of(node, x.shape[2:], kernel_of(x, weight)), groups_of(node)
     padding = our_padding(node, windows)
     if padding is None:
-        y = sd._core.convolve(x, weight, windows.stride, windows.padding, windows.dilation, groups)
+        y = core(sd).ops.convolve(x, weight, windows.stride, windows.padding, windows.dilation, groups)
         return with_bias(sd, y, bias)
     ours = (sd.cnn.conv1d, sd.cnn.conv2d, sd.cnn.conv3d)[x.ndim - 3]
     return ours(x, weight, bias, windows.stride, padding, windows.dilation, groups)
 
 
-def _cropped_to(node: Call, whole: Size, wanted: Size) -> tuple[Size, Size]:
+def _cropped_to(node: OnnxNode, whole: Size, wanted: Size) -> tuple[Size, Size]:
     """What to cut from each end. An axis that is too short grows at its end, by a negative cut."""
     excess = dims.maximum(whole - wanted, 0)
     before = excess // 2 if auto_pad(node) == "SAME_UPPER" else excess - excess // 2
@@ -85,7 +85,7 @@ def _cropped_to(node: Call, whole: Size, wanted: Size) -> tuple[Size, Size]:
 
 
 @rule("ConvTranspose")
-def conv_transpose(sd: Builder, node: Call, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
+def conv_transpose(sd: Builder, node: OnnxNode, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
     windows, groups = windows_of(node, x.shape[2:], kernel_of(x, weight)), groups_of(node)
     rank, stride, dilation = x.ndim - 2, windows.stride, windows.dilation
     extra = listed(node, "output_padding", rank, 0)
@@ -106,6 +106,6 @@ def conv_transpose(sd: Builder, node: Call, x: Variable, weight: Variable, bias:
     ends = [after - more for (_, after), more in zip(windows.padding, extra, strict=True)]
     pairs = [(before, dims.maximum(end, 0)) for (before, _), end in zip(windows.padding, ends, strict=True)]
     size = tuple(n - before - after for n, (before, after) in zip(reached, pairs, strict=True))
-    y = sd._core.convolve_input(x, weight, size, stride, pairs, dilation, groups)
+    y = core(sd).ops.convolve_input(x, weight, size, stride, pairs, dilation, groups)
     y = pad_with(sd, y, [(0, 0), (0, 0), *((0, dims.maximum(-end, 0)) for end in ends)])
     return with_bias(sd, with_shape(sd, y, (*y.shape[:2], *wanted[-rank:]), "the result") if wanted else y, bias)

@@ -7,12 +7,12 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anydiff.ir import Builder, Size, Variable, dims, shapes
+from anydiff.ir import Builder, Size, Variable, core, dims, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.patches import without_margins
 from anydiff.ops.slicing import pad_with
-from anydiff.serialization.onnx_import.table import Call, rule, same_rank
+from anydiff.serialization.onnx_import.table import OnnxNode, rule, same_rank
 from anydiff.support.errors import FormatError
 
 _RADIX = 64  # a longer transform is split into ones of at most this length
@@ -81,7 +81,7 @@ def _by_convolution(sd: Builder, x: _Complex, length: Size, sign: int) -> _Compl
         rest = (rest + _RADIX - 1) // _RADIX
     factors.append(rest)
     longer = dims.product(factors)
-    place, around = sd._core.iota((length,)), sd._core.iota((longer,))
+    place, around = core(sd).ops.iota((length,)), core(sd).ops.iota((longer,))
     chirp, lag = _roots(sd, place * place, 2 * length, sign), sd.math.minimum(around, longer - around)
     response = _in_stages(sd, _roots(sd, lag * lag, 2 * length, -sign), factors, -1)
     spectrum = _in_stages(sd, x.times(chirp).map(lambda part: _fitted(sd, part, longer)), factors, -1)
@@ -95,7 +95,7 @@ def _transformed(sd: Builder, x: _Complex, length: Size, sign: int) -> _Complex:
     return _by_convolution(sd, x, length, sign) if factors is None else _in_stages(sd, x, factors, sign)
 
 
-def _parts(sd: Builder, node: Call, x: Variable) -> _Complex:
+def _parts(sd: Builder, node: OnnxNode, x: Variable) -> _Complex:
     """ONNX keeps a real number, or a complex one's two parts, on the last axis."""
     (count,) = node.ints(sd.size(x, -1))
     if count not in (1, 2):
@@ -103,16 +103,16 @@ def _parts(sd: Builder, node: Call, x: Variable) -> _Complex:
     return _Complex(*sd.unstack(sd.as_variable(with_shape(sd, x, (*x.shape[:-1], count), "x"), "float64"), -1))
 
 
-def _spectrum(sd: Builder, node: Call, x: _Complex, length: Size) -> _Complex:
+def _spectrum(sd: Builder, node: OnnxNode, x: _Complex, length: Size) -> _Complex:
     if node["onesided"] and x.imaginary is not None:
         node.refuse("a complex signal and onesided=1")
     y = _transformed(sd, x, length, -1)
     return y.map(lambda part: _fitted(sd, part, length // 2 + 1)) if node["onesided"] else y
 
 
-def _signal(sd: Builder, node: Call, x: _Complex, length: Size) -> _Complex:
+def _signal(sd: Builder, node: OnnxNode, x: _Complex, length: Size) -> _Complex:
     if node["onesided"]:  # each bin also stands for its mirror image, unless it is its own
-        twice = 2 * sd._core.iota(x.real.shape[-1:])
+        twice = 2 * core(sd).ops.iota(x.real.shape[-1:])
         copies = sd.where((twice == 0) | (twice == length), 1, 2)
         x = x.map(lambda part: sd.where(twice <= length, part * copies, 0))
     y = _transformed(sd, x, length, 1).map(lambda part: part / length)
@@ -123,12 +123,12 @@ def _stacked(sd: Builder, y: _Complex, like: Variable) -> Variable:
     return sd.as_variable(sd.stack([part for part in y if part is not None], -1), like.dtype)
 
 
-def _positive_size(node: Call, operand: Variable, what: str) -> Size:
+def _positive_size(node: OnnxNode, operand: Variable, what: str) -> Size:
     return shapes.as_size(node.sizes(operand.reshape(()))[0], what, least=1)
 
 
 @rule("DFT", rank=same_rank)
-def dft(sd: Builder, node: Call, x: Variable, dft_length: Variable | None, axis: Variable | None) -> Variable:
+def dft(sd: Builder, node: OnnxNode, x: Variable, dft_length: Variable | None, axis: Variable | None) -> Variable:
     at = shapes.as_axis(node.get("axis", -2) if axis is None else node.ints(axis.reshape(()))[0], x.ndim)
     if at == x.ndim - 1:
         raise FormatError("axis cannot be the last one, which holds the parts of a complex number")
@@ -143,7 +143,12 @@ def dft(sd: Builder, node: Call, x: Variable, dft_length: Variable | None, axis:
 
 @rule("STFT", rank=lambda *_: 4)
 def stft(
-    sd: Builder, node: Call, x: Variable, frame_step: Variable, window: Variable | None, frame_length: Variable | None
+    sd: Builder,
+    node: OnnxNode,
+    x: Variable,
+    frame_step: Variable,
+    window: Variable | None,
+    frame_length: Variable | None,
 ) -> Variable:
     x = x.expand_dims(2) if x.ndim == 2 else x  # as PyTorch writes a real signal
     shapes.require_rank(x.shape, "the signal", 3)
@@ -154,10 +159,10 @@ def stft(
 
     def framed(part: Variable) -> Variable:
         if isinstance(step, int):
-            frames = sd._core.sliding_windows(part, (length,), (step,), (1,))
+            frames = core(sd).ops.sliding_windows(part, (length,), (step,), (1,))
         else:
             starts = positions_along(sd, (x.shape[1] - length) // step + 1, 0, 2) * step
-            frames = sd.take(part, starts + sd._core.iota((length,)), 1)
+            frames = sd.take(part, starts + core(sd).ops.iota((length,)), 1)
         return frames if window is None else frames * with_shape(sd, window, (length,), "the window")
 
     return _stacked(sd, _spectrum(sd, node, _parts(sd, node, x).map(framed), length), x)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.ir import Builder, Variable, core, dtypes, shapes
 from anydiff.ops.common.families import to_wide_integer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range, indices_along
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 
 @rule("Gather")
-def gather(sd: Builder, node: Call, x: Variable, indices: Variable) -> Variable:
+def gather(sd: Builder, node: OnnxNode, x: Variable, indices: Variable) -> Variable:
     return sd.take(x, indices, node["axis"])
 
 
-def _element_places(sd: Builder, node: Call, x: Variable, indices: Variable) -> list[Variable]:
+def _element_places(sd: Builder, node: OnnxNode, x: Variable, indices: Variable) -> list[Variable]:
     """Unlike NumPy's, these indices do not broadcast, and may be shorter than `x` on any axis."""
     shapes.require_rank(indices.shape, "indices", x.ndim)
     axis = shapes.as_axis(node["axis"], x.ndim)
@@ -25,32 +25,32 @@ def _element_places(sd: Builder, node: Call, x: Variable, indices: Variable) -> 
 
 
 @rule("GatherElements")
-def gather_elements(sd: Builder, node: Call, x: Variable, indices: Variable) -> Variable:
-    return sd._core.gather_at(x, _element_places(sd, node, x, indices))
+def gather_elements(sd: Builder, node: OnnxNode, x: Variable, indices: Variable) -> Variable:
+    return core(sd).ops.gather_at(x, _element_places(sd, node, x, indices))
 
 
 def _scattered_mean(sd: Builder, x: Variable, places: list[Variable], updates: Variable) -> Variable:
     """Each element of `x` counts once, with all the updates that reach it."""
     exact = dtypes.float64 if dtypes.is_float(x.dtype) else to_wide_integer(x.dtype)
     x, updates = sd.as_variable(x, exact), sd.as_variable(updates, exact)
-    counts = sd._core.scatter_at(sd.ones_like(x), places, sd.as_variable(1, exact), "add")
+    counts = core(sd).ops.scatter_at(sd.ones_like(x), places, sd.as_variable(1, exact), "add")
     if dtypes.is_float(exact):
-        return sd._core.scatter_at(x, places, updates, "add") / counts
+        return core(sd).ops.scatter_at(x, places, updates, "add") / counts
     # Quotients and remainders are added apart, so that no sum overflows.
-    divisors = sd._core.gather_at(counts, places)
-    wholes = sd._core.scatter_at(x // counts, places, updates // divisors, "add")
-    return wholes + sd._core.scatter_at(x % counts, places, updates % divisors, "add") // counts
+    divisors = core(sd).ops.gather_at(counts, places)
+    wholes = core(sd).ops.scatter_at(x // counts, places, updates // divisors, "add")
+    return wholes + core(sd).ops.scatter_at(x % counts, places, updates % divisors, "add") // counts
 
 
-def _scattered(sd: Builder, node: Call, x: Variable, places: list[Variable], updates: Variable) -> Variable:
+def _scattered(sd: Builder, node: OnnxNode, x: Variable, places: list[Variable], updates: Variable) -> Variable:
     mode = node.choice("reduction", "none", "add", "mul", "min", "max", "mean")
     if mode == "mean":
         return sd.as_variable(_scattered_mean(sd, x, places, updates), x.dtype)
-    return sd._core.scatter_at(x, places, updates, "set" if mode == "none" else mode)
+    return core(sd).ops.scatter_at(x, places, updates, "set" if mode == "none" else mode)
 
 
 @rule("Scatter", "ScatterElements")
-def scatter_elements(sd: Builder, node: Call, x: Variable, indices: Variable, updates: Variable) -> Variable:
+def scatter_elements(sd: Builder, node: OnnxNode, x: Variable, indices: Variable, updates: Variable) -> Variable:
     updates = with_shape(sd, updates, indices.shape, "updates")
     return _scattered(sd, node, x, _element_places(sd, node, x, indices), updates)
 
@@ -60,13 +60,13 @@ def _with_depth(sd: Builder, indices: Variable, depth: int) -> Variable:
 
 
 @rule("GatherND")
-def gather_nd(sd: Builder, node: Call, x: Variable, indices: Variable) -> Variable:
+def gather_nd(sd: Builder, node: OnnxNode, x: Variable, indices: Variable) -> Variable:
     (depth,) = node.ints(sd.size(indices, -1))  # it decides the rank
     return sd.gather_nd(x, _with_depth(sd, indices, depth), node.get("batch_dims", 0))
 
 
 @rule("ScatterND")
-def scatter_nd(sd: Builder, node: Call, x: Variable, indices: Variable, updates: Variable) -> Variable:
+def scatter_nd(sd: Builder, node: OnnxNode, x: Variable, indices: Variable, updates: Variable) -> Variable:
     depth = x.ndim + indices.ndim - 1 - updates.ndim
     indices = _with_depth(sd, indices, depth)
     updates = with_shape(sd, updates, indices.shape[:-1] + x.shape[depth:], "updates")
@@ -76,7 +76,7 @@ def scatter_nd(sd: Builder, node: Call, x: Variable, indices: Variable, updates:
 
 
 @rule("TensorScatter")
-def write_to_cache(sd: Builder, node: Call, cache: Variable, update: Variable, starts: Variable | None) -> Variable:
+def write_to_cache(sd: Builder, node: OnnxNode, cache: Variable, update: Variable, starts: Variable | None) -> Variable:
     axis = shapes.as_axis(node["axis"], cache.ndim)
     if axis == 0:
         raise FormatError("its axis must not be that of the batch")
@@ -89,34 +89,34 @@ def write_to_cache(sd: Builder, node: Call, cache: Variable, update: Variable, s
     if node.choice("mode", "linear", "circular") == "circular":
         steps = steps % capacity
     places = [positions_along(sd, batch, 0, 2), in_range(sd, steps, capacity, "a place in the cache")]
-    written = sd._core.scatter_at(sd.moveaxis(cache, axis, 1), places, sd.moveaxis(update, axis, 1), "set")
+    written = core(sd).ops.scatter_at(sd.moveaxis(cache, axis, 1), places, sd.moveaxis(update, axis, 1), "set")
     return sd.moveaxis(written, 1, axis)
 
 
 @rule("ReverseSequence")
-def reverse_sequence(sd: Builder, node: Call, x: Variable, lengths: Variable) -> Variable:
+def reverse_sequence(sd: Builder, node: OnnxNode, x: Variable, lengths: Variable) -> Variable:
     return sd.reverse_sequence(x, lengths, node["time_axis"], node["batch_axis"])
 
 
 @rule("NonZero")
-def nonzero(sd: Builder, node: Call, x: Variable) -> Variable:
-    return sd._core.true_positions(sd.as_variable(x, "bool"))
+def nonzero(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
+    return core(sd).ops.true_positions(sd.as_variable(x, "bool"))
 
 
 @rule("Compress")
-def compress(sd: Builder, node: Call, x: Variable, condition: Variable) -> Variable:
+def compress(sd: Builder, node: OnnxNode, x: Variable, condition: Variable) -> Variable:
     shapes.require_rank(condition.shape, "condition", 1)
     return sd.take(x, sd.nonzero(condition)[0], node["axis"])
 
 
 @rule("TopK")
-def top_k(sd: Builder, node: Call, x: Variable, k: Variable | None) -> tuple[Variable, ...]:
+def top_k(sd: Builder, node: OnnxNode, x: Variable, k: Variable | None) -> tuple[Variable, ...]:
     count = node["k"] if k is None else node.sizes(as_scalar(k))[0]
     return tuple(sd.top_k(x, count, node["axis"], bool(node.get("largest", 1))))
 
 
 @rule("Unique")
-def unique(sd: Builder, node: Call, x: Variable) -> tuple[Variable, ...]:
+def unique(sd: Builder, node: OnnxNode, x: Variable) -> tuple[Variable, ...]:
     values, first, inverse, counts = sd.unique(x, True, True, True, node["axis"])
     if node["sorted"]:
         return values, first, inverse.flatten(), counts

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from anydiff.ir import Builder, Variable, shapes, trees
+from anydiff.ir import Builder, Variable, core, shapes, trees
 from anydiff.serialization.onnx_import.rules.subgraphs import (
-    MOST_UNROLLED_TRIPS,
+    MAX_UNROLLED_TRIPS,
     Body,
     call_as_declared,
     count_unrolled_trip,
     require_few_trips,
     stacked,
 )
-from anydiff.serialization.onnx_import.table import Call, NeedsValue, rule
+from anydiff.serialization.onnx_import.table import NeedsValue, OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 
 @rule("Loop")
-def loop(sd: Builder, node: Call, most: Variable | None, condition: Variable | None, *start: Any) -> tuple[Any, ...]:
+def loop(
+    sd: Builder, node: OnnxNode, most: Variable | None, condition: Variable | None, *start: Any
+) -> tuple[Any, ...]:
     if len(node["body"].output) <= len(start):
         raise FormatError(f"its body must give a condition and {len(start)} carried values")
     # Without a first condition the specification ignores the body's, but runtimes obey it, and exporters rely on that.
@@ -26,7 +28,7 @@ def loop(sd: Builder, node: Call, most: Variable | None, condition: Variable | N
 
 
 class _Loop:
-    def __init__(self, sd: Builder, node: Call, most: Variable | None, first: Variable, start: list[Any]) -> None:
+    def __init__(self, sd: Builder, node: OnnxNode, most: Variable | None, first: Variable, start: list[Any]) -> None:
         self._sd, self._node, self._start = sd, node, start
         self._most = None if most is None else sd.math.maximum(most.reshape(()), 0)
         self._first = first.reshape(())
@@ -34,7 +36,7 @@ class _Loop:
 
     def build(self) -> tuple[Any, ...]:
         try:
-            with self._sd._transaction():
+            with core(self._sd).transaction():
                 body = Body(self._sd, self._trip, self._zero, self._start)
         except NeedsValue:
             return self._unrolled()
@@ -69,7 +71,7 @@ class _Loop:
         # If it is too long to unroll, sizes that may be equal are taken to be, and are checked when it runs.
         most = self._node.peek(self._count()) if self._is_true(body.results[0]) else None
         return (
-            most is not None and most.item() > MOST_UNROLLED_TRIPS and not any(shapes.shapes_differ(*p) for p in pairs)
+            most is not None and most.item() > MAX_UNROLLED_TRIPS and not any(shapes.shapes_differ(*p) for p in pairs)
         )
 
     def _as_scan(self, body: Body, count: Variable) -> tuple[Any, ...]:

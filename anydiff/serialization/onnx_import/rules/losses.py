@@ -9,14 +9,14 @@ from anydiff.ops.common.losses import weighted
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.serialization.onnx_import.rules.activations import precise_log_softmax, widened
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 _NO_LABEL = int(np.iinfo("int64").min)
 
 
 @rule("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy(
-    sd: Builder, node: Call, scores: Variable, labels: Variable, weights: Variable | None
+    sd: Builder, node: OnnxNode, scores: Variable, labels: Variable, weights: Variable | None
 ) -> tuple[Variable, Variable]:
     logs = precise_log_softmax(widened(scores), 1)
     loss = negative_log_likelihood(sd, node, logs, labels, weights)
@@ -25,7 +25,7 @@ def softmax_cross_entropy(
 
 @rule("NegativeLogLikelihoodLoss")
 def negative_log_likelihood(
-    sd: Builder, node: Call, logs: Variable, labels: Variable, weights: Variable | None
+    sd: Builder, node: OnnxNode, logs: Variable, labels: Variable, weights: Variable | None
 ) -> Variable:
     shapes.require_rank(logs.shape, "input", 2, or_more=True)
     reduction, (batch, classes, *space) = node.choice("reduction", "mean", "sum", "none"), logs.shape

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.serialization.onnx_import.rules.activations import as_float, widened
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 
 @rule("MatMul")
-def matmul(sd: Builder, node: Call, a: Variable, b: Variable) -> Variable:
+def matmul(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
     return sd.as_variable(a @ b, a.dtype)
 
 
@@ -19,7 +19,7 @@ def _scaled(x: Variable, factor: float) -> Variable:
 
 
 @rule("Gemm")
-def gemm(sd: Builder, node: Call, a: Variable, b: Variable, c: Variable | None) -> Variable:
+def gemm(sd: Builder, node: OnnxNode, a: Variable, b: Variable, c: Variable | None) -> Variable:
     shapes.require_rank(a.shape, "A", 2 if node.opset < 29 else 1, or_more=node.opset >= 29)
     shapes.require_rank(b.shape, "B", 2)
     product = sd.matmul(widened(a), widened(b), bool(node["transA"] and a.ndim > 1), bool(node["transB"]))
@@ -30,10 +30,10 @@ def gemm(sd: Builder, node: Call, a: Variable, b: Variable, c: Variable | None) 
 
 
 @rule("Einsum")
-def einsum(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def einsum(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     return sd.as_variable(sd.einsum(node["equation"], *operands), operands[0].dtype)
 
 
 @rule("Det")
-def determinant(sd: Builder, node: Call, x: Variable) -> Variable:
+def determinant(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.as_variable(sd.linalg.det(as_float(x)), x.dtype)

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.ir.variable import holds_state
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.normalization import moments_over, other_axes, part_size
 from anydiff.serialization.onnx_import.rules.activations import widened
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 
-def _stashed(node: Call, x: Variable) -> Variable:
+def _stashed(node: OnnxNode, x: Variable) -> Variable:
     least = node.dtype("stash_type", dtypes.float32)
     return x.graph.as_variable(x, dtypes.common_dtype([dtypes.widened(x.dtype), dtypes.widened(least)]))
 
 
 @rule("BatchNormalization")
 def batch_normalization(
-    sd: Builder, node: Call, x: Variable, gamma: Variable, beta: Variable, mean: Variable, variance: Variable
+    sd: Builder, node: OnnxNode, x: Variable, gamma: Variable, beta: Variable, mean: Variable, variance: Variable
 ) -> tuple[Variable, ...]:
     data = x.expand_dims(1) if x.ndim == 1 else x
     channels = (1,) if node.get("spatial", 1) else tuple(range(1, data.ndim))
     is_training = bool(node["training_mode"]) if node.opset >= 14 else any(node.proto.output[1:])
     kept = node["momentum"]
-    has_statistics = not is_training or (mean._holds_state and variance._holds_state)
+    has_statistics = not is_training or (holds_state(mean) and holds_state(variance))
     y = sd.nn.batch_norm(
         data,
         mean if has_statistics else None,
@@ -44,12 +45,12 @@ def batch_normalization(
 
 
 @rule("InstanceNormalization")
-def instance_normalization(sd: Builder, node: Call, x: Variable, gamma: Variable, beta: Variable) -> Variable:
+def instance_normalization(sd: Builder, node: OnnxNode, x: Variable, gamma: Variable, beta: Variable) -> Variable:
     return sd.nn.instance_norm(x, gamma, beta, node["epsilon"])
 
 
 @rule("GroupNormalization")
-def group_normalization(sd: Builder, node: Call, x: Variable, gamma: Variable, beta: Variable) -> Variable:
+def group_normalization(sd: Builder, node: OnnxNode, x: Variable, gamma: Variable, beta: Variable) -> Variable:
     groups = node["num_groups"]
     if node.opset < 21 and gamma.shape != x.shape[1:2]:  # there was a value for each group
         shape = (groups, part_size(x.shape[1], "channels", groups, "num_groups"))
@@ -60,13 +61,13 @@ def group_normalization(sd: Builder, node: Call, x: Variable, gamma: Variable, b
     return sd.as_variable(sd.nn.group_norm(_stashed(node, x), groups, gamma, beta, node["epsilon"]), x.dtype)
 
 
-def _trailing_axes(node: Call, x: Variable) -> tuple[int, ...]:
+def _trailing_axes(node: OnnxNode, x: Variable) -> tuple[int, ...]:
     return tuple(range(shapes.as_axis(node["axis"], x.ndim), x.ndim))
 
 
 @rule("LayerNormalization")
 def layer_normalization(
-    sd: Builder, node: Call, x: Variable, gamma: Variable, beta: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, gamma: Variable, beta: Variable | None
 ) -> tuple[Variable, ...]:
     axes, data, epsilon = _trailing_axes(node, x), _stashed(node, x), node["epsilon"]
     if all(parameter is None or parameter.shape == x.shape[axes[0] :] for parameter in (gamma, beta)):
@@ -82,27 +83,27 @@ def layer_normalization(
 
 
 @rule("RMSNormalization")
-def rms_normalization(sd: Builder, node: Call, x: Variable, gamma: Variable) -> Variable:
+def rms_normalization(sd: Builder, node: OnnxNode, x: Variable, gamma: Variable) -> Variable:
     y = sd.nn.rms_norm(_stashed(node, x), epsilon=node["epsilon"], axis=_trailing_axes(node, x))
     return sd.as_variable(y * sd.broadcast_to(gamma, x.shape), gamma.dtype)
 
 
 @rule("MeanVarianceNormalization")
-def mean_variance_normalization(sd: Builder, node: Call, x: Variable) -> Variable:
+def mean_variance_normalization(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     data, axes = widened(x), node["axes"] or None
     spread = sd.std(data, axes, keepdims=True) + node.get("epsilon", 1e-9)
     return sd.as_variable((data - data.mean(axes, keepdims=True)) / spread, x.dtype)
 
 
 @rule("LpNormalization")
-def lp_normalization(sd: Builder, node: Call, x: Variable) -> Variable:
+def lp_normalization(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     data = widened(x)
     norm = sd.linalg.norm(data, node.choice("p", 2, 1), node["axis"], keepdims=True)
     return sd.as_variable(sd.where(norm == 0, 0, data / norm), x.dtype)
 
 
 @rule("LRN")
-def local_response_normalization(sd: Builder, node: Call, x: Variable) -> Variable:
+def local_response_normalization(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     settings = node["size"], node["alpha"], node["beta"], node["bias"]
     if node["size"] % 2:
         return sd.cnn.local_response_norm(x, *settings)
@@ -112,7 +113,7 @@ def local_response_normalization(sd: Builder, node: Call, x: Variable) -> Variab
 
 @rule("Dropout")
 def dropout(
-    sd: Builder, node: Call, x: Variable, ratio: Variable | None, mode: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, ratio: Variable | None, mode: Variable | None
 ) -> tuple[Variable, Variable | None]:
     known = False if mode is None else node.peek(mode)
     # Exporters write false for a model in evaluation mode, which must still drop once it is trained again.

@@ -13,7 +13,7 @@ import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.ops.conversion import with_shape
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 _UNEVEN_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -148,7 +148,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[Variable], Variable]]] = {
 
 
 @rule("DequantizePacked")
-def dequantize_packed(sd: Builder, node: Call, x: Variable) -> Variable:
+def dequantize_packed(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     elements, width, decode = _FORMATS[node.choice("format", *_FORMATS)]
     shape, dtype = shapes.as_shape(node["shape"]), node.dtype("output_dtype")
     if x.dtype != np.uint8 or not dtypes.is_float(dtype):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from anydiff.ir import Builder, Variable, dims, dtypes, shapes
+from anydiff.ir import Builder, Variable, core, dims, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import in_range
 from anydiff.ops.patches import Windows
@@ -20,14 +20,14 @@ from anydiff.serialization.onnx_import.rules.convolution import (
     spatial_rank,
     windows_of,
 )
-from anydiff.serialization.onnx_import.table import Call, rule, same_rank
+from anydiff.serialization.onnx_import.table import OnnxNode, rule, same_rank
 
 
-def _asked_windows(node: Call, x: Variable) -> Windows:
+def _asked_windows(node: OnnxNode, x: Variable) -> Windows:
     return windows_of(node, x.shape[2:], listed(node, "kernel_shape", spatial_rank(x), 1))
 
 
-def _pooled_windows(node: Call, asked: Windows) -> Windows:
+def _pooled_windows(node: OnnxNode, asked: Windows) -> Windows:
     """With `ceil_mode`, a last partial window is added, and none may start in the padding at the end."""
     if not node["ceil_mode"]:
         return asked
@@ -36,7 +36,7 @@ def _pooled_windows(node: Call, asked: Windows) -> Windows:
     return replace(asked, padding=padding).rounded_up()
 
 
-def _pooling_padding(node: Call, asked: Windows) -> tuple[int, ...] | str | None:
+def _pooling_padding(node: OnnxNode, asked: Windows) -> tuple[int, ...] | str | None:
     """`our_padding`, for ops that take no more than half of a window."""
     padding = our_padding(node, asked)
     is_wide = isinstance(padding, tuple) and any(2 * p > e for p, e in zip(padding, asked.extents, strict=True))
@@ -49,7 +49,7 @@ def _winners(sd: Builder, x: Variable, windows: Windows) -> Variable:
     return first_place_of(sd, values.max(windows.taps), values, window_places(sd, windows), windows)
 
 
-def _largest(sd: Builder, node: Call, x: Variable, asked: Windows) -> Variable:
+def _largest(sd: Builder, node: OnnxNode, x: Variable, asked: Windows) -> Variable:
     windows, padding = _pooled_windows(node, asked), _pooling_padding(node, asked)
     lowest = -math.inf if dtypes.is_float(x.dtype) else np.iinfo(x.dtype).min
     if x.ndim - 2 not in OUR_RANKS:  # a plain `max` would share the gradient among ties
@@ -63,7 +63,7 @@ def _largest(sd: Builder, node: Call, x: Variable, asked: Windows) -> Variable:
     return y
 
 
-def _indices(sd: Builder, node: Call, x: Variable, windows: Windows) -> Variable:
+def _indices(sd: Builder, node: OnnxNode, x: Variable, windows: Windows) -> Variable:
     """Places in the whole of `x`. `storage_order` turns only the spatial axes around."""
     area = dims.product(windows.size)
     first = place = _winners(sd, x, windows).squeeze(windows.taps).astype("int64")
@@ -72,19 +72,19 @@ def _indices(sd: Builder, node: Call, x: Variable, windows: Windows) -> Variable
         for axis, size in enumerate(windows.size):
             along = first // dims.product(windows.size[axis + 1 :]) % size
             place = place + along * dims.product(windows.size[:axis])
-    image = sd._core.iota((*x.shape[:2], *[1] * len(windows.size)))
+    image = core(sd).ops.iota((*x.shape[:2], *[1] * len(windows.size)))
     return sd.where(first == area, -1, image * area + place)
 
 
 @rule("MaxPool")
-def max_pool(sd: Builder, node: Call, x: Variable) -> tuple[Variable, Variable | None]:
+def max_pool(sd: Builder, node: OnnxNode, x: Variable) -> tuple[Variable, Variable | None]:
     asked = _asked_windows(node, x)
     y = _largest(sd, node, x, asked)
     return y, _indices(sd, node, x, _pooled_windows(node, asked)) if node.wants(1) else None
 
 
 @rule("AveragePool")
-def average_pool(sd: Builder, node: Call, x: Variable) -> Variable:
+def average_pool(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     asked, counts_padding = _asked_windows(node, x), bool(node["count_include_pad"])
     padding, ceil_mode = _pooling_padding(node, asked), bool(node["ceil_mode"])
     if padding is not None:
@@ -100,7 +100,7 @@ def average_pool(sd: Builder, node: Call, x: Variable) -> Variable:
     return sd.as_variable(total / counted.cut(sd, sd.ones(counted.size, wide)).sum(windows.taps), x.dtype)
 
 
-def _norm(sd: Builder, node: Call, x: Variable, rank: int) -> Variable:
+def _norm(sd: Builder, node: OnnxNode, x: Variable, rank: int) -> Variable:
     """Over the last `rank` axes."""
     if not node["p"] > 0:
         node.refuse(f"p={node['p']}")
@@ -108,12 +108,12 @@ def _norm(sd: Builder, node: Call, x: Variable, rank: int) -> Variable:
 
 
 @rule("LpPool")
-def lp_pool(sd: Builder, node: Call, x: Variable) -> Variable:
+def lp_pool(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return _norm(sd, node, _pooled_windows(node, _asked_windows(node, x)).cut(sd, x), x.ndim - 2)
 
 
 @rule("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def global_pool(sd: Builder, node: Call, x: Variable) -> Variable:
+def global_pool(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     axes = tuple(range(2, 2 + spatial_rank(x)))
     if node.op_type == "GlobalAveragePool":
         return x.mean(axes, keepdims=True)
@@ -124,7 +124,7 @@ def global_pool(sd: Builder, node: Call, x: Variable) -> Variable:
 
 
 @rule("MaxUnpool", rank=same_rank)
-def max_unpool(sd: Builder, node: Call, x: Variable, indices: Variable, output_shape: Variable | None) -> Variable:
+def max_unpool(sd: Builder, node: OnnxNode, x: Variable, indices: Variable, output_shape: Variable | None) -> Variable:
     if output_shape is None:
         windows = _asked_windows(node, x)
         steps = zip(windows.size, windows.stride, windows.kernel, windows.padding, strict=True)
@@ -133,4 +133,4 @@ def max_unpool(sd: Builder, node: Call, x: Variable, indices: Variable, output_s
         shape = node.sizes(with_shape(sd, output_shape, (x.ndim,), "output_shape"))
     count = dims.product(shape)
     places = in_range(sd, with_shape(sd, indices, x.shape, "the indices").flatten(), count, "the indices")
-    return sd._core.scatter_at(sd.zeros((count,), x.dtype), [places], x.flatten(), "set").reshape(shape)
+    return core(sd).ops.scatter_at(sd.zeros((count,), x.dtype), [places], x.flatten(), "set").reshape(shape)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from anydiff.ir import Builder, DType, Size, Variable, dims, dtypes, shapes
+from anydiff.ir import Builder, DType, Size, Variable, core, dims, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.serialization.onnx_import.rules.convolution import conv
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
-_MOST_FLOAT32_TERMS = 2**24 // 255**2  # a sum of so many products of bytes is exact in float32
+_MAX_FLOAT32_TERMS = 2**24 // 255**2  # a sum of so many products of bytes is exact in float32
 
 
 def _along(sd: Builder, values: Variable, x: Variable, axis: int) -> Variable:
@@ -22,7 +22,7 @@ def _along(sd: Builder, values: Variable, x: Variable, axis: int) -> Variable:
     return sd.broadcast_to(values, (x.shape[axis],)).reshape(shapes.with_size((1,) * x.ndim, axis, x.shape[axis]))
 
 
-def _spread(sd: Builder, node: Call, values: Variable, x: Variable) -> Variable:
+def _spread(sd: Builder, node: OnnxNode, values: Variable, x: Variable) -> Variable:
     """A scale or a zero point for the whole of `x`, an axis or blocks, shaped to broadcast against it."""
     axis, block = node.get("axis", 1), shapes.as_size(node.get("block_size", 0), "block_size")
     if not block or values.size == 1:
@@ -30,7 +30,7 @@ def _spread(sd: Builder, node: Call, values: Variable, x: Variable) -> Variable:
     axis = shapes.as_axis(axis, x.ndim)
     size = x.shape[axis]
     values = with_shape(sd, values, shapes.with_size(x.shape, axis, (size + block - 1) // block), "a blocked scale")
-    return sd.take(values, sd._core.iota((size,)) // block, axis)
+    return sd.take(values, core(sd).ops.iota((size,)) // block, axis)
 
 
 def _saturated(sd: Builder, ratio: Variable, zero_point: Variable | None, dtype: DType) -> Variable:
@@ -46,7 +46,7 @@ def _centred(sd: Builder, x: Variable, zero_point: Variable | None, dtype: DType
 
 
 @rule("QuantizeLinear")
-def quantize(sd: Builder, node: Call, x: Variable, scale: Variable, zero_point: Variable | None) -> Variable:
+def quantize(sd: Builder, node: OnnxNode, x: Variable, scale: Variable, zero_point: Variable | None) -> Variable:
     dtype = node.dtype("output_dtype", np.dtype("uint8") if zero_point is None else zero_point.dtype)
     precision = node.dtype("precision", scale.dtype)
     precision = precision if dtypes.is_float(precision) else dtypes.float64
@@ -55,7 +55,7 @@ def quantize(sd: Builder, node: Call, x: Variable, scale: Variable, zero_point: 
 
 
 @rule("DequantizeLinear")
-def dequantize(sd: Builder, node: Call, x: Variable, scale: Variable, zero_point: Variable | None) -> Variable:
+def dequantize(sd: Builder, node: OnnxNode, x: Variable, scale: Variable, zero_point: Variable | None) -> Variable:
     dtype = node.dtype("output_dtype", scale.dtype)
     wide, zero_point = dtypes.widened(dtype), None if zero_point is None else _spread(sd, node, zero_point, x)
     steps = _centred(sd, x, zero_point, wide if x.dtype.itemsize <= 2 else dtypes.int64)
@@ -63,7 +63,7 @@ def dequantize(sd: Builder, node: Call, x: Variable, scale: Variable, zero_point
 
 
 @rule("DynamicQuantizeLinear")
-def dynamic_quantize(sd: Builder, node: Call, x: Variable) -> tuple[Variable, Variable, Variable]:
+def dynamic_quantize(sd: Builder, node: OnnxNode, x: Variable) -> tuple[Variable, Variable, Variable]:
     with_zero, uint8 = sd.concat([x.flatten(), sd.zeros((1,), x.dtype)]), np.dtype("uint8")
     low, high = with_zero.min(), with_zero.max()
     scale = sd.where(high == low, 1, (high - low) / 255)
@@ -75,7 +75,7 @@ def _exact_float(terms: Size, *operands: Variable) -> DType:
     """Products are far quicker in floats. This one holds every sum of so many `terms` exactly."""
     if any(x.dtype not in dtypes.INTEGERS or x.dtype.itemsize > 1 for x in operands):
         raise FormatError("its quantised operands must be int8 or uint8")
-    return dtypes.float32 if isinstance(terms, int) and terms <= _MOST_FLOAT32_TERMS else dtypes.float64
+    return dtypes.float32 if isinstance(terms, int) and terms <= _MAX_FLOAT32_TERMS else dtypes.float64
 
 
 def _as_int32(sums: Variable) -> Variable:
@@ -92,7 +92,7 @@ def _per_column(values: Variable) -> Variable:
 
 @rule("MatMulInteger")
 def matmul_integer(
-    sd: Builder, node: Call, a: Variable, b: Variable, a_zero: Variable | None, b_zero: Variable | None
+    sd: Builder, node: OnnxNode, a: Variable, b: Variable, a_zero: Variable | None, b_zero: Variable | None
 ) -> Variable:
     dtype = _exact_float(a.shape[-1], a, b)
     left = _centred(sd, a, None if a_zero is None else _per_row(a_zero), dtype)
@@ -101,7 +101,7 @@ def matmul_integer(
 
 @rule("ConvInteger")
 def conv_integer(
-    sd: Builder, node: Call, x: Variable, weight: Variable, x_zero: Variable | None, weight_zero: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, weight: Variable, x_zero: Variable | None, weight_zero: Variable | None
 ) -> Variable:
     dtype = _exact_float(dims.product(weight.shape[1:]), x, weight)
     images = _centred(sd, x, None if x_zero is None else x_zero.reshape(()), dtype)
@@ -117,7 +117,7 @@ def _requantized(
 
 
 @rule("QLinearMatMul")
-def quantized_matmul(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def quantized_matmul(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = operands
     a_scale, b_scale = _per_row(a_scale), _per_column(b_scale)
     # A vector operand leaves no axis in the product, so the other's scales must lose theirs.
@@ -127,7 +127,7 @@ def quantized_matmul(sd: Builder, node: Call, *operands: Variable) -> Variable:
 
 
 @rule("QLinearConv")
-def quantized_conv(sd: Builder, node: Call, *operands: Variable) -> Variable:
+def quantized_conv(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
     x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero_point, bias = operands
     sums = conv_integer(sd, node, x, weight, x_zero, weight_zero)
     sums = sums if bias is None else sums + _along(sd, bias, sums, 1)

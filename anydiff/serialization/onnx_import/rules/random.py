@@ -5,11 +5,11 @@ from __future__ import annotations
 from anydiff.ir import Builder, Variable, dtypes, shapes
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.ops.random import unit_uniform
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 
 @rule("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-def draw(sd: Builder, node: Call, like: Variable | None = None) -> Variable:
+def draw(sd: Builder, node: OnnxNode, like: Variable | None = None) -> Variable:
     shape, dtype = (
         (node["shape"], node.dtype("dtype")) if like is None else (like.shape, node.dtype("dtype", like.dtype))
     )
@@ -19,12 +19,12 @@ def draw(sd: Builder, node: Call, like: Variable | None = None) -> Variable:
 
 
 @rule("Bernoulli")
-def bernoulli(sd: Builder, node: Call, p: Variable) -> Variable:
+def bernoulli(sd: Builder, node: OnnxNode, p: Variable) -> Variable:
     return sd.random.bernoulli(p.shape, p, node.dtype("dtype", p.dtype))
 
 
 @rule("Multinomial")
-def multinomial(sd: Builder, node: Call, logits: Variable) -> Variable:
+def multinomial(sd: Builder, node: OnnxNode, logits: Variable) -> Variable:
     shapes.require_rank(logits.shape, "the input", 2)
     count = shapes.as_size(node["sample_size"], "sample_size")
     scores = sd.stop_gradient(logits).astype("float64")

@@ -10,7 +10,7 @@ from anydiff.ir import Builder, Shape, Variable, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.recurrent import Advance, States, over_time, without_padding
 from anydiff.serialization.onnx_import.rules.activations import SOFTPLUS_IS_LINEAR, hard_sigmoid_of, widened
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 Activation = Callable[[Variable], Variable]
@@ -53,7 +53,7 @@ class _Direction:
         return None if self.w_bias is None or self.r_bias is None else self.w_bias + self.r_bias
 
 
-def _activation_names(node: Call, directions: int) -> tuple[str, ...]:
+def _activation_names(node: OnnxNode, directions: int) -> tuple[str, ...]:
     usual = _USUAL_ACTIVATIONS[node.op_type] * directions
     names = tuple(name.lower() for name in node["activations"]) if "activations" in node else usual
     if len(names) not in (len(usual), 2 * len(usual) // directions):
@@ -61,7 +61,7 @@ def _activation_names(node: Call, directions: int) -> tuple[str, ...]:
     return names[: len(usual)]
 
 
-def _activation(node: Call, name: str, settings: list[Iterator[float]]) -> Activation:
+def _activation(node: OnnxNode, name: str, settings: list[Iterator[float]]) -> Activation:
     if name not in _ACTIVATIONS:
         node.refuse(f"the activation {name!r:.40}")
     function, defaults = _ACTIVATIONS[name]
@@ -71,7 +71,7 @@ def _activation(node: Call, name: str, settings: list[Iterator[float]]) -> Activ
     return lambda x: function(x, *taken)
 
 
-def _clipped(node: Call, x: Variable) -> Variable:
+def _clipped(node: OnnxNode, x: Variable) -> Variable:
     return x if node["clip"] is None else x.graph.math.clip(x, -node["clip"], node["clip"])
 
 
@@ -82,7 +82,7 @@ def _reordered(rows: Variable | None, *order: int) -> Any:
     return rows.graph.concat([gates[place] for place in order])
 
 
-def _as_our_layer(sd: Builder, node: Call, x: Variable, one: _Direction, lengths: Variable | None) -> States | None:
+def _as_our_layer(sd: Builder, node: OnnxNode, x: Variable, one: _Direction, lengths: Variable | None) -> States | None:
     options: dict[str, Any] = {"lengths": lengths, "reverse": one.reverse}
     if node["clip"] is not None or node["input_forget"] or one.peepholes is not None:
         return None
@@ -98,12 +98,12 @@ def _as_our_layer(sd: Builder, node: Call, x: Variable, one: _Direction, lengths
     return None
 
 
-def _rnn_step(sd: Builder, node: Call, one: _Direction) -> Advance:
+def _rnn_step(sd: Builder, node: OnnxNode, one: _Direction) -> Advance:
     (f,) = one.activations
     return lambda states, item: (f(_clipped(node, item + sd.nn.linear(states[0], one.r, one.r_bias))),)
 
 
-def _gru_step(sd: Builder, node: Call, one: _Direction) -> Advance:
+def _gru_step(sd: Builder, node: OnnxNode, one: _Direction) -> Advance:
     f, g = one.activations
     cut = 2 * one.r.shape[1]
     (gate_weights, gate_bias), (new_weights, new_bias) = (
@@ -122,7 +122,7 @@ def _gru_step(sd: Builder, node: Call, one: _Direction) -> Advance:
     return advance
 
 
-def _lstm_step(sd: Builder, node: Call, one: _Direction) -> Advance:
+def _lstm_step(sd: Builder, node: OnnxNode, one: _Direction) -> Advance:
     f, g, squash = one.activations
     peepholes = None if one.peepholes is None else sd.split(one.peepholes, 3)
 
@@ -140,7 +140,7 @@ def _lstm_step(sd: Builder, node: Call, one: _Direction) -> Advance:
     return advance
 
 
-def _run(sd: Builder, node: Call, x: Variable, one: _Direction, lengths: Variable | None) -> States:
+def _run(sd: Builder, node: OnnxNode, x: Variable, one: _Direction, lengths: Variable | None) -> States:
     """The output at every step, and then each final state."""
     results = _as_our_layer(sd, node, x, one, lengths)
     if results is not None:
@@ -153,7 +153,7 @@ def _run(sd: Builder, node: Call, x: Variable, one: _Direction, lengths: Variabl
 @rule("RNN", "GRU", "LSTM")
 def recurrent(
     sd: Builder,
-    node: Call,
+    node: OnnxNode,
     x: Variable,
     w: Variable,
     r: Variable,

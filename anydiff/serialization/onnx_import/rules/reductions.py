@@ -6,38 +6,38 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anydiff.ir import Builder, Dim, Variable, dtypes, shapes
+from anydiff.ir import Builder, Dim, Variable, core, dtypes, shapes
 from anydiff.ops.reductions import count_over
 from anydiff.serialization.onnx_import.rules.activations import as_float, widened
 from anydiff.serialization.onnx_import.rules.arithmetic import truncated_quotient
 from anydiff.serialization.onnx_import.rules.shapes import axes_of, length_of
-from anydiff.serialization.onnx_import.table import Call, rule, same_rank
+from anydiff.serialization.onnx_import.table import OnnxNode, rule, same_rank
 
-_Reduce = Callable[[Builder, Call, Variable, tuple[int, ...], bool], Variable]
+_Reduce = Callable[[Builder, OnnxNode, Variable, tuple[int, ...], bool], Variable]
 
 
-def _reduced_rank(node: Call, x: Variable, axes: Variable | None) -> int | None:
+def _reduced_rank(node: OnnxNode, x: Variable, axes: Variable | None) -> int | None:
     count = length_of(axes)
     if node["keepdims"] or (count == 0 and node["noop_with_empty_axes"]):
         return x.ndim
     return None if count is None else x.ndim - (count or x.ndim)
 
 
-def _reduced_axes(node: Call, x: Variable, axes: Variable | None) -> tuple[int, ...]:
+def _reduced_axes(node: OnnxNode, x: Variable, axes: Variable | None) -> tuple[int, ...]:
     given = axes_of(node, None if length_of(axes) == 0 else axes)
     if not given:
         return () if node["noop_with_empty_axes"] else tuple(range(x.ndim))
     return tuple(sorted({shapes.as_axis(axis, x.ndim) for axis in given}))
 
 
-def _mean(sd: Builder, node: Call, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
+def _mean(sd: Builder, node: OnnxNode, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
     if dtypes.is_float(x.dtype):
         return x.mean(axes, keepdims)
     total = x.sum(axes, keepdims)
     return truncated_quotient(sd, node, total, sd.as_variable(count_over(x, axes), total.dtype))
 
 
-def _extreme(sd: Builder, node: Call, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
+def _extreme(sd: Builder, node: OnnxNode, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
     """Of nothing, ONNX's maximum is the dtype's lowest value, where ours is an error."""
     largest = node.op_type == "ReduceMax"
     if x.dtype == dtypes.bool_:
@@ -45,15 +45,17 @@ def _extreme(sd: Builder, node: Call, x: Variable, axes: tuple[int, ...], keepdi
     may_be_empty = [axis in axes and (isinstance(size, Dim) or size == 0) for axis, size in enumerate(x.shape)]
     if any(may_be_empty):
         if dtypes.is_float(x.dtype):
-            return sd._core.reduce_max(x, axes, keepdims) if largest else -sd._core.reduce_max(-x, axes, keepdims)
+            return (
+                core(sd).ops.reduce_max(x, axes, keepdims) if largest else -core(sd).ops.reduce_max(-x, axes, keepdims)
+            )
         limits = np.iinfo(x.dtype)
         neutral = sd.as_variable(limits.min if largest else limits.max, x.dtype)
         x = sd.pad(x, [(0, int(padded)) for padded in may_be_empty], constant_values=neutral)
     return (sd.max if largest else sd.min)(x, axes, keepdims)
 
 
-def _length(sd: Builder, node: Call, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
-    length = sd._core.power_norm(as_float(x), 2, axes)
+def _length(sd: Builder, node: OnnxNode, x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
+    length = core(sd).ops.power_norm(as_float(x), 2, axes)
     return length.reshape(shapes.reduced_shape(x.shape, axes, keepdims))
 
 
@@ -72,13 +74,13 @@ _REDUCTIONS: dict[str, _Reduce] = {
 
 
 @rule(*_REDUCTIONS, rank=_reduced_rank)
-def reduce(sd: Builder, node: Call, x: Variable, axes: Variable | None) -> Variable:
+def reduce(sd: Builder, node: OnnxNode, x: Variable, axes: Variable | None) -> Variable:
     result = _REDUCTIONS[node.op_type](sd, node, x, _reduced_axes(node, x, axes), bool(node["keepdims"]))
     return sd.as_variable(result, x.dtype)
 
 
 @rule("ArgMax", "ArgMin")
-def place_of_extreme(sd: Builder, node: Call, x: Variable) -> Variable:
+def place_of_extreme(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     first = sd.argmax if node.op_type == "ArgMax" else sd.argmin
     axis, keepdims = shapes.as_axis(node["axis"], x.ndim), bool(node["keepdims"])
     if node["select_last_index"]:
@@ -87,14 +89,14 @@ def place_of_extreme(sd: Builder, node: Call, x: Variable) -> Variable:
 
 
 @rule("CumSum", "CumProd", rank=same_rank)
-def accumulate(sd: Builder, node: Call, x: Variable, axis: Variable) -> Variable:
+def accumulate(sd: Builder, node: OnnxNode, x: Variable, axis: Variable) -> Variable:
     running = sd.cumsum if node.op_type == "CumSum" else sd.cumprod
     result = running(x, node.array(axis).item(), exclusive=bool(node["exclusive"]), reverse=bool(node["reverse"]))
     return sd.as_variable(result, x.dtype)
 
 
 @rule("LogCumSumExp")
-def running_logsumexp(sd: Builder, node: Call, x: Variable) -> Variable:
+def running_logsumexp(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     def step(before: Variable, item: Variable) -> tuple[Variable, Variable]:
         total = sd.math.logaddexp(before, item)
         return total, total

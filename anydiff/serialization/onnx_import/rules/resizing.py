@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anydiff.ir import Builder, Size, Variable, dims, dtypes, shapes
+from anydiff.ir import Builder, Size, Variable, core, dims, dtypes, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.ops.resizing import RADIUS, cubic_weight, pixels_at
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 _CROP = "tf_crop_and_resize"
@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
     region: tuple[Variable, Variable] | None = None
 
 
-def _by_scale(sd: Builder, node: Call, size: Size, scale: Variable) -> _Axis:
+def _by_scale(sd: Builder, node: OnnxNode, size: Size, scale: Variable) -> _Axis:
     known, message = node.peek(scale), "each scale must be a positive number"
     if known is None:
         scale = scale + zeros_if_all(sd, (scale > 0) & (scale < math.inf), message)
@@ -52,7 +52,7 @@ def _by_size(sd: Builder, size: Size, count: Size) -> _Axis:
     return _Axis(size, count, over, under, times if isinstance(times, int) and times * size == count else None)
 
 
-def _by_sizes(sd: Builder, node: Call, before: list[Size], sizes: Variable) -> list[_Axis]:
+def _by_sizes(sd: Builder, node: OnnxNode, before: list[Size], sizes: Variable) -> list[_Axis]:
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
         counts = (shapes.as_size(count, "each of sizes") for count in node.sizes(sizes))
@@ -70,7 +70,9 @@ def _by_sizes(sd: Builder, node: Call, before: list[Size], sizes: Variable) -> l
 def _positions(sd: Builder, axis: _Axis, transform: str, precise: bool) -> Variable:
     """Where each result is read. Unless they are `precise`, they are rounded as the scale was."""
     dtype = dtypes.float64 if precise or transform in ("align_corners", _CROP) else axis.over.dtype
-    index, over, under = (sd.as_variable(v, dtype) for v in (sd._core.iota((axis.new_size,)), axis.over, axis.under))
+    index, over, under = (
+        sd.as_variable(v, dtype) for v in (core(sd).ops.iota((axis.new_size,)), axis.over, axis.under)
+    )
     size, count = sd.as_variable(axis.size, dtype), sd.as_variable(axis.new_size, dtype)
     steps = sd.math.maximum(count - 1, 1)
     if axis.region is not None:
@@ -109,14 +111,14 @@ def _rounded(sd: Builder, position: Variable, axis: _Axis, rounding: str) -> Var
     return sd.where(fraction > 0.5 if rounding == "round_prefer_floor" else fraction >= 0.5, above, below)
 
 
-def _taps(sd: Builder, node: Call, position: Variable, axis: _Axis, mode: str) -> tuple[Variable, Variable]:
+def _taps(sd: Builder, node: OnnxNode, position: Variable, axis: _Axis, mode: str) -> tuple[Variable, Variable]:
     """The whole places around each position, and their weights, along a new last axis."""
     reach: Size = RADIUS[mode]
     stretch: Variable | int = 1
     if node["antialias"]:
         stretch = sd.math.maximum(axis.under.astype("float64") / axis.over, 1)
         reach = node.sizes(sd.math.ceil(stretch * reach))[0]
-    position, offset = position.expand_dims(-1), sd._core.iota((2 * reach,)) + (1 - reach)
+    position, offset = position.expand_dims(-1), core(sd).ops.iota((2 * reach,)) + (1 - reach)
     places = sd.math.floor(position) + offset
     # The side is told by the offset, since `abs` would lose the slope at a whole position.
     distance = sd.where(offset > 0, places - position, position - places) / stretch
@@ -130,7 +132,9 @@ def _taps(sd: Builder, node: Call, position: Variable, axis: _Axis, mode: str) -
     return places, weights
 
 
-def _resampled(sd: Builder, node: Call, x: Variable, axes: dict[int, _Axis], transform: str, rounding: str) -> Variable:
+def _resampled(
+    sd: Builder, node: OnnxNode, x: Variable, axes: dict[int, _Axis], transform: str, rounding: str
+) -> Variable:
     mode = node.choice("mode", "nearest", "linear", "cubic", "bilinear").removeprefix("bi")
     if mode != "nearest" and x.dtype == dtypes.bool_:
         node.refuse(f"mode={mode!r} for bool")
@@ -162,12 +166,12 @@ def _resampled(sd: Builder, node: Call, x: Variable, axes: dict[int, _Axis], tra
     )
 
 
-def _by_scales(sd: Builder, node: Call, before: list[Size], scales: Variable) -> list[_Axis]:
+def _by_scales(sd: Builder, node: OnnxNode, before: list[Size], scales: Variable) -> list[_Axis]:
     scales = with_shape(sd, scales, (len(before),), "scales")
     return [_by_scale(sd, node, size, scales[place]) for place, size in enumerate(before)]
 
 
-def _cropped(sd: Builder, node: Call, axes: list[_Axis], roi: Variable) -> list[_Axis]:
+def _cropped(sd: Builder, node: OnnxNode, axes: list[_Axis], roi: Variable) -> list[_Axis]:
     ends = sd.as_variable(with_shape(sd, roi, (2 * len(axes),), "roi"), "float64")
     regions = [(ends[place], ends[len(axes) + place]) for place in range(len(axes))]
     return [
@@ -177,7 +181,7 @@ def _cropped(sd: Builder, node: Call, axes: list[_Axis], roi: Variable) -> list[
 
 
 @rule("Upsample")
-def upsample(sd: Builder, node: Call, x: Variable, scales: Variable | None) -> Variable:
+def upsample(sd: Builder, node: OnnxNode, x: Variable, scales: Variable | None) -> Variable:
     if scales is None:
         scales = sd.as_variable(node["scales"] or (1, 1, node["height_scale"], node["width_scale"]), "float32")
     return _resampled(sd, node, x, dict(enumerate(_by_scales(sd, node, [*x.shape], scales))), "asymmetric", "outward")
@@ -185,7 +189,7 @@ def upsample(sd: Builder, node: Call, x: Variable, scales: Variable | None) -> V
 
 @rule("Resize")
 def resize(
-    sd: Builder, node: Call, x: Variable, roi: Variable | None, scales: Variable | None, sizes: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, roi: Variable | None, scales: Variable | None, sizes: Variable | None
 ) -> Variable:
     if node.opset < 11:  # the second input is the scales
         y: Variable = upsample(sd, node, x, roi)

@@ -7,10 +7,10 @@ from typing import Any
 
 from anydiff.ir import Builder, Variable, shapes
 from anydiff.ops.conversion import with_shape
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
-_MOST_PIECES = 4096  # each is a node of its own
+_MAX_PIECES = 4096  # each is a node of its own
 
 
 def _require_sequence(value: Any) -> list[Variable]:
@@ -19,7 +19,7 @@ def _require_sequence(value: Any) -> list[Variable]:
     return value
 
 
-def _place(node: Call, position: Variable | None, length: int, *, last: int) -> int:
+def _place(node: OnnxNode, position: Variable | None, length: int, *, last: int) -> int:
     (place,) = (last,) if position is None else node.ints(position)
     if not -length <= place <= last:
         raise FormatError(f"the position {place} is outside a sequence of {length} tensors")
@@ -27,17 +27,17 @@ def _place(node: Call, position: Variable | None, length: int, *, last: int) -> 
 
 
 @rule("SequenceConstruct", "SequenceEmpty")
-def construct(sd: Builder, node: Call, *tensors: Variable) -> list[Variable]:
+def construct(sd: Builder, node: OnnxNode, *tensors: Variable) -> list[Variable]:
     return list(tensors)
 
 
 @rule("SequenceLength")
-def length(sd: Builder, node: Call, sequence: Any) -> Variable:
+def length(sd: Builder, node: OnnxNode, sequence: Any) -> Variable:
     return sd.as_variable(len(_require_sequence(sequence)), "int64")
 
 
 @rule("SequenceAt")
-def at(sd: Builder, node: Call, sequence: Any, position: Variable) -> Variable:
+def at(sd: Builder, node: OnnxNode, sequence: Any, position: Variable) -> Variable:
     tensors = _require_sequence(sequence)
     if node.peek(position) is None and len({tensor.shape for tensor in tensors}) == 1:
         return sd.take(sd.stack(tensors), position.reshape(()), 0)
@@ -45,21 +45,21 @@ def at(sd: Builder, node: Call, sequence: Any, position: Variable) -> Variable:
 
 
 @rule("SequenceInsert")
-def insert(sd: Builder, node: Call, sequence: Any, tensor: Variable, position: Variable | None) -> list[Variable]:
+def insert(sd: Builder, node: OnnxNode, sequence: Any, tensor: Variable, position: Variable | None) -> list[Variable]:
     tensors = _require_sequence(sequence)
     place = _place(node, position, len(tensors), last=len(tensors))
     return [*tensors[:place], tensor, *tensors[place:]]
 
 
 @rule("SequenceErase")
-def erase(sd: Builder, node: Call, sequence: Any, position: Variable | None) -> list[Variable]:
+def erase(sd: Builder, node: OnnxNode, sequence: Any, position: Variable | None) -> list[Variable]:
     tensors = _require_sequence(sequence)
     place = _place(node, position, len(tensors), last=len(tensors) - 1)
     return tensors[:place] + tensors[place + 1 :]
 
 
 @rule("SplitToSequence")
-def split(sd: Builder, node: Call, x: Variable, sizes: Variable | None) -> list[Variable]:
+def split(sd: Builder, node: OnnxNode, x: Variable, sizes: Variable | None) -> list[Variable]:
     axis = shapes.as_axis(node["axis"], x.ndim)
     lengths: Any
     if sizes is not None and sizes.ndim:
@@ -78,18 +78,18 @@ def split(sd: Builder, node: Call, x: Variable, sizes: Variable | None) -> list[
     return pieces if sizes is not None or node["keepdims"] else [sd.squeeze(piece, axis) for piece in pieces]
 
 
-def _require_few(node: Call, pieces: int) -> None:
-    if pieces > _MOST_PIECES:
-        node.refuse(f"{pieces:,} pieces, which is over {_MOST_PIECES:,},")
+def _require_few(node: OnnxNode, pieces: int) -> None:
+    if pieces > _MAX_PIECES:
+        node.refuse(f"{pieces:,} pieces, which is over {_MAX_PIECES:,},")
 
 
 @rule("ConcatFromSequence")
-def concat(sd: Builder, node: Call, sequence: Any) -> Variable:
+def concat(sd: Builder, node: OnnxNode, sequence: Any) -> Variable:
     return (sd.stack if node["new_axis"] else sd.concat)(_require_sequence(sequence), node["axis"])
 
 
 @rule("SequenceMap")
-def each(sd: Builder, node: Call, first: Any, *others: Any) -> tuple[list[Variable], ...]:
+def each(sd: Builder, node: OnnxNode, first: Any, *others: Any) -> tuple[list[Variable], ...]:
     count = len(_require_sequence(first))
     columns = [other if isinstance(other, list) else [other] * count for other in others]
     if any(len(column) != count for column in columns):
@@ -99,17 +99,17 @@ def each(sd: Builder, node: Call, first: Any, *others: Any) -> tuple[list[Variab
 
 
 @rule("Optional")
-def optional(sd: Builder, node: Call, element: Any) -> Any:
+def optional(sd: Builder, node: OnnxNode, element: Any) -> Any:
     return element
 
 
 @rule("OptionalHasElement")
-def has_element(sd: Builder, node: Call, element: Any) -> Variable:
+def has_element(sd: Builder, node: OnnxNode, element: Any) -> Variable:
     return sd.as_variable(element is not None)
 
 
 @rule("OptionalGetElement")
-def get_element(sd: Builder, node: Call, element: Any) -> Any:
+def get_element(sd: Builder, node: OnnxNode, element: Any) -> Any:
     if element is None:
         raise FormatError("its input is empty")
     return element

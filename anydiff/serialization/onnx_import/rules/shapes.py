@@ -6,22 +6,22 @@ from typing import Any
 
 from anydiff.ir import Builder, Size, Variable, dims, shapes
 from anydiff.serialization.onnx_common import OP_KEY, metadata_of
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
 
 @rule("Identity")
-def identity(sd: Builder, node: Call, x: Any) -> Any:
+def identity(sd: Builder, node: OnnxNode, x: Any) -> Any:
     return sd.stop_gradient(x) if metadata_of(node.proto).get(OP_KEY) == "stop_gradient" else x
 
 
 @rule("Shape")
-def shape(sd: Builder, node: Call, x: Variable) -> Variable:
+def shape(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     whole = sd.shape(x)
     return whole[node["start"] : node["end"]] if node["start"] or "end" in node else whole
 
 
 @rule("Size")
-def size(sd: Builder, node: Call, x: Variable) -> Variable:
+def size(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.size(x)
 
 
@@ -31,7 +31,7 @@ def length_of(operand: Variable | None) -> int | None:
 
 
 @rule("Reshape")
-def reshape(sd: Builder, node: Call, x: Variable, shape: Variable) -> Variable:
+def reshape(sd: Builder, node: OnnxNode, x: Variable, shape: Variable) -> Variable:
     sizes, copies_zeros = list(node.symbolic(shape)), not node["allowzero"]
     if any(size is None for size in sizes):
         padded = sd.as_variable([*x.shape, *[0] * len(sizes)][: len(sizes)], "int64")
@@ -42,7 +42,7 @@ def reshape(sd: Builder, node: Call, x: Variable, shape: Variable) -> Variable:
 
 
 @rule("Flatten")
-def flatten(sd: Builder, node: Call, x: Variable) -> Variable:
+def flatten(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return as_matrix(x, node["axis"])
 
 
@@ -52,7 +52,7 @@ def as_matrix(x: Variable, axis: int) -> Variable:
     return x.reshape((dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
-def axes_of(node: Call, operand: Variable | None) -> tuple[int, ...] | None:
+def axes_of(node: OnnxNode, operand: Variable | None) -> tuple[int, ...] | None:
     """Older opsets have `axes` as an attribute, and newer ones as an input."""
     return node["axes"] if operand is None else node.ints(operand)
 
@@ -62,7 +62,7 @@ def _rank_changed_by(sign: int) -> Any:
 
 
 @rule("Squeeze", rank=lambda node, x, axes: None if axes is None else _rank_changed_by(-1)(node, x, axes))
-def squeeze(sd: Builder, node: Call, x: Variable, axes: Variable | None) -> Variable:
+def squeeze(sd: Builder, node: OnnxNode, x: Variable, axes: Variable | None) -> Variable:
     chosen = axes_of(node, axes)
     if chosen is None:  # which axes go depends on the sizes
         chosen = tuple(axis for axis, size in enumerate(node.ints(sd.shape(x))) if size == 1)
@@ -70,26 +70,26 @@ def squeeze(sd: Builder, node: Call, x: Variable, axes: Variable | None) -> Vari
 
 
 @rule("Unsqueeze", rank=_rank_changed_by(1))
-def unsqueeze(sd: Builder, node: Call, x: Variable, axes: Variable | None) -> Variable:
+def unsqueeze(sd: Builder, node: OnnxNode, x: Variable, axes: Variable | None) -> Variable:
     return sd.expand_dims(x, axes_of(node, axes) or ())
 
 
 @rule("Transpose")
-def transpose(sd: Builder, node: Call, x: Variable) -> Variable:
+def transpose(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
     return sd.transpose(x, node["perm"])
 
 
 @rule("Expand")
-def expand(sd: Builder, node: Call, x: Variable, shape: Variable) -> Variable:
+def expand(sd: Builder, node: OnnxNode, x: Variable, shape: Variable) -> Variable:
     return sd.broadcast_to(x, shapes.broadcast_shapes(x.shape, node.sizes(shape)))
 
 
 @rule("ConstantOfShape")
-def constant_of_shape(sd: Builder, node: Call, shape: Variable) -> Variable:
+def constant_of_shape(sd: Builder, node: OnnxNode, shape: Variable) -> Variable:
     sizes: tuple[Size, ...] = node.sizes(shape)
     return sd.zeros(sizes) if node["value"] is None else sd.full(sizes, node["value"].reshape(()))
 
 
 @rule("Concat")
-def concat(sd: Builder, node: Call, *arrays: Variable) -> Variable:
+def concat(sd: Builder, node: OnnxNode, *arrays: Variable) -> Variable:
     return sd.concat(list(arrays), node["axis"])

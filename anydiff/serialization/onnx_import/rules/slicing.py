@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from anydiff.ir import Builder, Dim, Size, Variable, dims, shapes
+from anydiff.ir import Builder, Dim, Size, Variable, core, dims, shapes
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.ops.slicing import WHOLE, Span, slice_along
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
 from anydiff.serialization.onnx_import.rules.shapes import axes_of
-from anydiff.serialization.onnx_import.table import Call, rule, same_rank
+from anydiff.serialization.onnx_import.table import OnnxNode, rule, same_rank
 from anydiff.support.errors import FormatError
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
@@ -53,7 +53,7 @@ def _sliced_positions(sd: Builder, size: Size, start: Variable, stop: Variable, 
 @rule("Slice", rank=same_rank)
 def slice_(
     sd: Builder,
-    node: Call,
+    node: OnnxNode,
     x: Variable,
     starts: Variable | None,
     ends: Variable | None,
@@ -84,7 +84,7 @@ def slice_(
 
 
 def _cut(x: Variable, spans: Sequence[Span]) -> Variable:
-    return x if all(span == WHOLE for span in spans) else x.graph._core.strided_slice(x, spans)
+    return x if all(span == WHOLE for span in spans) else core(x.graph).ops.strided_slice(x, spans)
 
 
 def split_by_lengths(x: Variable, axis: int, lengths: Sequence[Size]) -> list[Variable]:
@@ -98,7 +98,7 @@ def split_by_lengths(x: Variable, axis: int, lengths: Sequence[Size]) -> list[Va
 
 
 @rule("Split", rank=same_rank)
-def split(sd: Builder, node: Call, x: Variable, lengths: Variable | None) -> tuple[Variable, ...]:
+def split(sd: Builder, node: OnnxNode, x: Variable, lengths: Variable | None) -> tuple[Variable, ...]:
     axis, count = shapes.as_axis(node.get("axis", 0), x.ndim), len(node.proto.output)
     size = x.shape[axis]
     given = node["split"] if lengths is None else node.sizes(lengths)
@@ -119,7 +119,7 @@ def _cropped(x: Variable, widths: Sequence[tuple[Size, Size]]) -> Variable:
     return with_shape(x.graph, _cut(x, spans), shape, "what is left by the negative pads")
 
 
-def _padded(sd: Builder, node: Call, x: Variable, axes: Sequence[int], pads: Variable, value: Variable) -> Variable:
+def _padded(sd: Builder, node: OnnxNode, x: Variable, axes: Sequence[int], pads: Variable, value: Variable) -> Variable:
     """`pads` holds the widths before each of `axes`, then those after. A negative one crops."""
 
     def by_axis(widths: Sequence[Size]) -> list[tuple[Size, Size]]:
@@ -141,7 +141,7 @@ def _padded(sd: Builder, node: Call, x: Variable, axes: Sequence[int], pads: Var
 
 @rule("Pad", rank=same_rank)
 def pad(
-    sd: Builder, node: Call, x: Variable, pads: Variable | None, value: Variable | None, axes: Variable | None
+    sd: Builder, node: OnnxNode, x: Variable, pads: Variable | None, value: Variable | None, axes: Variable | None
 ) -> Variable:
     if pads is None:
         pads = sd.as_variable(list(node["pads"] or node["paddings"]), "int64")
@@ -152,7 +152,7 @@ def pad(
 
 
 @rule("CenterCropPad", rank=same_rank)
-def center_crop_pad(sd: Builder, node: Call, x: Variable, shape: Variable) -> Variable:
+def center_crop_pad(sd: Builder, node: OnnxNode, x: Variable, shape: Variable) -> Variable:
     axes, sizes = _chosen_axes(x, node["axes"], x.ndim), node.sizes(shape)
     _require_count("shape", sizes, len(axes))
     wanted = tuple(dict(zip(axes, sizes, strict=True)).get(axis, size) for axis, size in enumerate(x.shape))
@@ -165,7 +165,7 @@ def center_crop_pad(sd: Builder, node: Call, x: Variable, shape: Variable) -> Va
 
 
 @rule("Tile", rank=same_rank)
-def tile(sd: Builder, node: Call, x: Variable, repeats: Variable) -> Variable:
+def tile(sd: Builder, node: OnnxNode, x: Variable, repeats: Variable) -> Variable:
     counts = node.sizes(repeats)
     _require_count("repeats", counts, x.ndim)
     return sd.tile(x, counts)

@@ -7,26 +7,27 @@ from typing import Any
 
 from onnx import GraphProto, ValueInfoProto
 
-from anydiff.ir import Builder, Size, Variable, trees
-from anydiff.ir.replay import call
+from anydiff.ir import Builder, Size, Variable, core, trees
+from anydiff.ir.cloning import call
 from anydiff.ir.tracing import Region
+from anydiff.ir.variable import type_of
 from anydiff.ops.conversion import with_shape
 from anydiff.serialization.onnx_common import dtype_of
-from anydiff.serialization.onnx_import.table import Call
+from anydiff.serialization.onnx_import.table import OnnxNode
 from anydiff.support.errors import FormatError
 
 # For all the loops of a model together, since those that lie one inside another multiply.
-MOST_UNROLLED_TRIPS = 1024
+MAX_UNROLLED_TRIPS = 1024
 
 
-def count_unrolled_trip(sd: Builder, node: Call) -> None:
-    sd._unrolled_trips += 1
-    require_few_trips(node, sd._unrolled_trips)
+def count_unrolled_trip(sd: Builder, node: OnnxNode) -> None:
+    core(sd).unrolled_trips += 1
+    require_few_trips(node, core(sd).unrolled_trips)
 
 
-def require_few_trips(node: Call, trips: int) -> None:
-    if trips > MOST_UNROLLED_TRIPS:
-        node.refuse(f"shapes that change from trip to trip, for over {MOST_UNROLLED_TRIPS:,} trips in the model,")
+def require_few_trips(node: OnnxNode, trips: int) -> None:
+    if trips > MAX_UNROLLED_TRIPS:
+        node.refuse(f"shapes that change from trip to trip, for over {MAX_UNROLLED_TRIPS:,} trips in the model,")
 
 
 def _declared_sizes(declared: ValueInfoProto, value: Any) -> list[int | str | None] | None:
@@ -37,7 +38,7 @@ def _declared_sizes(declared: ValueInfoProto, value: Any) -> list[int | str | No
     return [dim.dim_value if dim.dim_value > 0 else dim.dim_param.strip("?") or None for dim in tensor.shape.dim]
 
 
-def call_as_declared(node: Call, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
+def call_as_declared(node: OnnxNode, graph: GraphProto, inputs: Sequence[Any]) -> list[Any]:
     """`node.call`, where a size that could not be worked out is the one that the subgraph declares, if it does.
 
     That is a number, or a name that one of its inputs has too. It is checked when the graph runs.
@@ -64,7 +65,7 @@ def call_as_declared(node: Call, graph: GraphProto, inputs: Sequence[Any]) -> li
 
 def _is_from_data(result: Variable, size: Size) -> bool:
     """Whether the size is found in the body that is being built."""
-    return not isinstance(size, int) and not size.symbols.isdisjoint(result.graph._frame.size_sources)
+    return not isinstance(size, int) and not size.symbols.isdisjoint(core(result.graph).frame.size_sources)
 
 
 def stacked(sd: Builder, graph: GraphProto, trips: Sequence[Sequence[Variable]], first: int) -> list[Variable]:
@@ -82,20 +83,20 @@ class Body:
 
     def __init__(self, sd: Builder, build: Callable[..., Any], *like: Any) -> None:
         self._sd, region = sd, Region(sd)
-        parameters = [region.parameter(f"input {place}", x._type) for place, x in enumerate(trees.leaves(like))]
+        parameters = [region.parameter(f"input {place}", type_of(x)) for place, x in enumerate(trees.leaves(like))]
         with region.open():
             self.results = build(*trees.rebuild(like, parameters))
         self._captured = region.returns(trees.leaves(self.results))
         self._function = region.close([*self._captured, *parameters, *([region.key] if region.key is not None else [])])
-        self._key = sd._fresh_key() if region.key is not None else None
+        self._key = core(sd).fresh_key() if region.key is not None else None
 
     def can_leave(self, result: Variable) -> bool:
         """Whether its shape is known outside the body."""
-        return result._type.symbols.isdisjoint(self._function.new_symbols)
+        return type_of(result).symbols.isdisjoint(self._function.new_symbols)
 
     def __call__(self, trip: Variable, *others: Any) -> Any:
         """Its draws depend on `trip`, the first input, alone. So a second pass sees the same ones."""
         sd = self._sd
-        keys = [] if self._key is None else [sd._core.random_bits(self._key, trip.astype("uint64"))]
+        keys = [] if self._key is None else [core(sd).ops.random_bits(self._key, trip.astype("uint64"))]
         results = call(sd, self._function, [*self._captured, trip, *trees.leaves(others), *keys])
         return trees.rebuild(self.results, results)

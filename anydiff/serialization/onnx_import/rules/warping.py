@@ -8,12 +8,12 @@ from anydiff.ops.creation import positions_along
 from anydiff.ops.resizing import neighbours
 from anydiff.ops.warping import Taps, weighted_pixels
 from anydiff.serialization.onnx_import.rules.convolution import groups_of, kernel_of, windows_of, with_bias
-from anydiff.serialization.onnx_import.table import Call, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 
 @rule("GridSample")
-def grid_sample(sd: Builder, node: Call, x: Variable, grid: Variable) -> Variable:
+def grid_sample(sd: Builder, node: OnnxNode, x: Variable, grid: Variable) -> Variable:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     padding_mode = node.choice("padding_mode", "zeros", "border", "reflection")
     dtype = dtypes.common_dtype([x.dtype, grid.dtype]) if dtypes.is_float(x.dtype) else dtypes.float64
@@ -23,7 +23,7 @@ def grid_sample(sd: Builder, node: Call, x: Variable, grid: Variable) -> Variabl
 
 
 @rule("AffineGrid")
-def affine_grid(sd: Builder, node: Call, theta: Variable, size: Variable) -> Variable:
+def affine_grid(sd: Builder, node: OnnxNode, theta: Variable, size: Variable) -> Variable:
     batch, _, *counts = node.sizes(size)
     rank, wide = len(counts), dtypes.widened(theta.dtype)
     if rank not in (2, 3):
@@ -40,7 +40,7 @@ def affine_grid(sd: Builder, node: Call, theta: Variable, size: Variable) -> Var
 @rule("DeformConv")
 def deform_conv(
     sd: Builder,
-    node: Call,
+    node: OnnxNode,
     x: Variable,
     weight: Variable,
     offset: Variable,

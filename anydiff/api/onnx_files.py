@@ -1,4 +1,4 @@
-"""Opening files. The work is in `serialization`, which is slow to import and so is imported when first used."""
+"""Importing ONNX, and users' rules for exporting it. The work is in `serialization`, which is slow to import."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from anydiff.api.graph import Graph
 from anydiff.ir import Op
+from anydiff.ir.record import spec
 from anydiff.ir.registry import find_op
 from anydiff.ir.shapes import require_mapping
 from anydiff.support.errors import SignatureError
-from anydiff.support.files import PathLike
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -23,7 +23,7 @@ def onnx_rule(op: Op | str) -> Callable[[Rule], Rule]:
     the file's. An op with a body needs no rule.
     """
     target = find_op(op)
-    if target._builtin:
+    if spec(target).builtin:
         raise SignatureError(f"{target.name} is built in, and its ONNX form cannot be replaced")
 
     def declare(write: Rule) -> Rule:
@@ -32,17 +32,10 @@ def onnx_rule(op: Op | str) -> Callable[[Rule], Rule]:
         except TypeError:
             expected = ", ".join(["onnx", *target.inputs, *target.attributes])
             raise SignatureError(f"the ONNX rule of {target.name} must be a function of ({expected})") from None
-        target._onnx_rule = write
+        spec(target).onnx_rule = write
         return write
 
     return declare
-
-
-def load(path: PathLike, executor: str = "auto") -> Graph:
-    """The graph that `sd.save` wrote. No code in the file is run, since it holds none."""
-    from anydiff.serialization import saving
-
-    return saving.load(path, executor)
 
 
 def from_onnx(
@@ -56,4 +49,4 @@ def from_onnx(
     from anydiff.serialization.onnx_import import import_model
 
     require_mapping(shapes or {}, "shapes")
-    return import_model(path_or_model, executor, seed, shapes or {})
+    return import_model(lambda: Graph(seed, executor), path_or_model, seed is not None, shapes or {})

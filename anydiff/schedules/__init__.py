@@ -2,60 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
-from anydiff.support.fields import make_plain
+from anydiff.schedules.base import Schedule
+from anydiff.schedules.base import base_rate as _base_rate
+from anydiff.schedules.base import rate_in_graph as _rate_in_graph
+from anydiff.schedules.base import require_count as _require_count
 
 __all__ = ["Cosine", "Exponential", "Inverse", "OneCycle", "Piecewise", "Polynomial", "Schedule", "Step", "WarmUp"]
-
-_MOST_UPDATES = 2**53  # what a float64 counts exactly
-
-
-@dataclass(frozen=True)
-class Schedule(ABC):
-    """The base of the schedules. They count updates, not epochs, and the first update is number 0.
-
-    Every rate of a schedule is proportional to its base rate, so changing that scales the whole curve.
-    """
-
-    def __post_init__(self) -> None:
-        make_plain(self)
-
-    def __call__(self, updates: int) -> float:
-        """The rate of the update that follows `updates` earlier ones."""
-        _require_count(updates, "updates", 0)
-        return self._value(self._base, updates)
-
-    def _value(self, base: float, updates: int) -> float:
-        return float(_as_graph(self).eval({"base": base, "done": float(updates)}))
-
-    @property
-    @abstractmethod
-    def _base(self) -> float:
-        """The rate that a step stores, and that `step.learning_rate = ...` replaces."""
-
-    @abstractmethod
-    def _rate(self, sd: Builder, base: Variable, done: Variable) -> Variable:
-        """The rate after `done` updates. All three are float64 scalars."""
-
-
-@functools.lru_cache(maxsize=32)
-def _as_graph(schedule: Schedule) -> Variable:
-    from anydiff.api.graph import Graph  # which imports this module
-
-    sd = Graph(seed=0, executor="numpy")
-    return schedule._rate(sd, sd.placeholder("base", (), "float64"), sd.placeholder("done", (), "float64"))
-
-
-def _require_count(value: int, what: str, least: int = 1) -> None:
-    if not shapes.is_int(value) or not least <= value <= _MOST_UPDATES:
-        raise ArgumentError(f"{what} must be an integer from {least} to 2**53, not {value!r:.60}")
 
 
 def _require_finite(value: float, what: str, *, positive: bool = False) -> None:
@@ -272,12 +231,12 @@ class WarmUp(Schedule):
 
     @property
     def _base(self) -> float:
-        return self.learning_rate._base if isinstance(self.learning_rate, Schedule) else self.learning_rate
+        return _base_rate(self.learning_rate)
 
     def _rate(self, sd: Builder, base: Variable, done: Variable) -> Variable:
         rate = base
         if isinstance(self.learning_rate, Schedule):
-            rate = self.learning_rate._rate(sd, base, sd.math.maximum(done - self.updates, 0))
+            rate = _rate_in_graph(self.learning_rate, sd, base, sd.math.maximum(done - self.updates, 0))
         if not self.updates:
             return rate
         return rate * (self.start_factor + (1 - self.start_factor) * sd.math.minimum(done / self.updates, 1))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from anydiff.ir.builder import Builder
 
 
-class Replay:
+class Cloner:
     """Maps old variables and sizes to new ones as it copies nodes into `sd`'s current frame."""
 
     def __init__(
@@ -33,23 +33,23 @@ class Replay:
         return bool(self.sizes) and not symbols_in(tuple(node.attributes.values())).isdisjoint(self.sizes)
 
     def copy(self, node: Node) -> Node:
-        arguments = map_slots(node._arguments, lambda _, old: self(old))
+        arguments = map_slots(node.arguments, lambda _, old: self(old))
         attributes = node.attributes
-        if self.resizes(node) or (node._regions and node._new_symbols):
+        if self.resizes(node) or (node.regions and node.new_symbols):
             attributes = substitute_sizes(attributes, self.sizes, self._copy_function)
         same_types = all(new._type == old._type for new, old in zip(present(arguments), node.inputs, strict=False))
-        reusable = same_types and attributes is node.attributes and not node._new_symbols
-        new = self._sd._add_node(
+        reusable = same_types and attributes is node.attributes and not node.new_symbols
+        new = self._sd._core.add_node(
             node.op,
             arguments,
             attributes,
-            key=None if node._key is None else self(node._key),
-            request=node._request,
+            key=None if node.key is None else self(node.key),
+            request=node.request,
             like=node if reusable else None,
         )
         for old, output in zip(node.outputs, new.outputs, strict=True):
             self.values.setdefault(old, output)
-        self.sizes.update(zip(node._new_symbols, (symbol.dim() for symbol in new._new_symbols), strict=True))
+        self.sizes.update(zip(node.new_symbols, (symbol.dim() for symbol in new.new_symbols), strict=True))
         return new
 
     def copy_all(self, nodes: Iterable[Node]) -> list[Node]:
@@ -57,25 +57,25 @@ class Replay:
 
     def _copy_function(self, function: Function) -> Function:
         sd = self._sd
-        frame = tracing.new_frame(sd, parent=sd._frame)
+        frame = tracing.new_frame(sd, parent=sd._core.frame)
         parameters = tuple(
             tracing.parameter(sd, frame, old.name, old._type.substitute(self.sizes), holds_state=old._holds_state)
             for old in function.parameters
         )
-        inner = Replay(sd, dict(zip(function.parameters, parameters, strict=True)), self.sizes)
-        with sd._setting("_frame", frame):
+        inner = Cloner(sd, dict(zip(function.parameters, parameters, strict=True)), self.sizes)
+        with sd._core.setting(frame=frame):
             nodes = inner.copy_all(function.nodes)
         return Function(parameters, tuple(nodes), tuple(map(inner, function.results)))
 
 
 def expand(sd: Builder, function: Function, arguments: Sequence[Variable]) -> tuple[list[Node], list[Variable]]:
     """Copy `function`'s nodes into the current frame. Returns the copies and the results."""
-    replay = Replay(sd, dict(zip(function.parameters, arguments, strict=True)))
+    cloner = Cloner(sd, dict(zip(function.parameters, arguments, strict=True)))
     nodes = []
     for node in function.nodes:
-        with sd._setting("_source", node._source or sd._source):
-            nodes.append(replay.copy(node))
-    return nodes, [replay(result) for result in function.results]
+        with sd._core.setting(source=node.source or sd._core.source):
+            nodes.append(cloner.copy(node))
+    return nodes, [cloner(result) for result in function.results]
 
 
 def call(sd: Builder, function: Function, arguments: Sequence[Variable]) -> list[Variable]:
@@ -85,5 +85,5 @@ def call(sd: Builder, function: Function, arguments: Sequence[Variable]) -> list
 def inline(sd: Builder, op: Op, arguments: Slots, attributes: Mapping[str, Any], request: Request | None) -> Slots:
     """A composite's results, computed by a copy of its body that draws with the current frame's key."""
     body = tracing.body_of(sd, op, arguments, attributes, request)
-    key = [sd._frame.need_key()] if body.is_random else []
+    key = [sd._core.frame.need_key()] if body.is_random else []
     return refill(body.types, call(sd, body.function, [*present(arguments), *key]))
