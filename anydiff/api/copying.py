@@ -23,47 +23,49 @@ from anydiff.ir.variable import (
     type_of,
 )
 from anydiff.runtime.graph import BaseGraph
+from anydiff.runtime.graph_core import GraphCore
 from anydiff.support.alignment import aligned_empty
 from anydiff.training.step import TrainStep, state_of
 
 
-def copy_into(new: BaseGraph, old: BaseGraph) -> None:
-    new.tf32, core(new).forks = old.tf32, core(old).forks
-    core(new).derivatives = dict(core(old).derivatives)
-    core(new).runs, core(new).root.streams = core(old).runs, core(old).root.streams
+def copy_into(sd: BaseGraph, original: BaseGraph) -> None:
+    new, old = core(sd), core(original)
+    new.tf32, new.forks = old.tf32, old.forks
+    new.derivatives = dict(old.derivatives)
+    new.runs, new.root.streams = old.runs, old.root.streams
     twins = _Twins(new, old)
-    for leaf in (variable for variable in core(old).names if producer(variable) is None):
+    for leaf in (variable for variable in old.names if producer(variable) is None):
         twins.variable(leaf)
-    twins.add_nodes(upstream(core(old).names))
-    for variable in core(old).names:
-        core(new).names.add(twins.variable(variable), generated=not core(old).names.was_chosen(variable))
-    core(new).nodes = [twins.nodes[node] for node in core(old).nodes]
-    sources = core(old).root.size_sources.items()
-    core(new).root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if producer(v) in twins.nodes}
-    core(new).losses = [twins.variable(loss) for loss in core(old).losses]
-    core(new).outputs = [twins.variable(output) for output in core(old).outputs]
-    for name, step in core(old).steps.items():
-        core(new).steps[name] = TrainStep(state_of(step).copy(new, twins.variable))
+    twins.add_nodes(upstream(old.names))
+    for variable in old.names:
+        new.names.add(twins.variable(variable), generated=not old.names.was_chosen(variable))
+    new.nodes = [twins.nodes[node] for node in old.nodes]
+    sources = old.root.size_sources.items()
+    new.root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if producer(v) in twins.nodes}
+    new.losses = [twins.variable(loss) for loss in old.losses]
+    new.outputs = [twins.variable(output) for output in old.outputs]
+    for name, step in old.steps.items():
+        new.steps[name] = TrainStep(state_of(step).copy(sd, twins.variable))
 
 
 class _Twins:
-    def __init__(self, new: BaseGraph, old: BaseGraph) -> None:
+    def __init__(self, new: GraphCore, old: GraphCore) -> None:
         self._new, self._old = new, old
         self.nodes: dict[Node, Node] = {}
-        self._variables = {core(old).training: core(new).training, core(old).run_key: core(new).run_key}
+        self._variables = {old.training: new.training, old.run_key: new.run_key}
         self._functions: dict[Function, Function] = {}
-        self._frames: dict[Frame | None, Frame | None] = {None: None, core(old).root: core(new).root}
+        self._frames: dict[Frame | None, Frame | None] = {None: None, old.root: new.root}
 
     def variable(self, old: Variable) -> Variable:
         if old not in self._variables:
             if frame_of(old) not in self._frames:
-                self._frames[frame_of(old)] = new_frame(self._new)
+                self._frames[frame_of(old)] = new_frame(self._new.sd)
             array, frame = stored_array(old), self._frames[frame_of(old)]
             if array is not None and not is_literal(old):
                 given, array = array, aligned_empty(array.shape, old.dtype)
                 array[...] = given
                 array.flags.writeable = not is_fixed(old)
-            twin = Variable(self._new, old.name, old.kind, type_of(old), frame, array=array, source=source_of(old))
+            twin = Variable(self._new.sd, old.name, old.kind, type_of(old), frame, array=array, source=source_of(old))
             set_holds_state(twin, holds_state(old))
             self._variables[old] = twin
         return self._variables[old]
@@ -91,8 +93,8 @@ class _Twins:
         twin.results = map_slots(old.results, lambda _, variable: self.variable(variable))
         for output in twin.outputs:
             set_producer(output, twin)
-        if has_cached_body(self._old, old):
-            cache_body(self._new, twin)
+        if has_cached_body(self._old.sd, old):
+            cache_body(self._new.sd, twin)
         return twin
 
     def _function(self, old: Function) -> Function:

@@ -39,18 +39,18 @@ def read_feeds(sd: Builder, feeds: Any, may_stay_on_gpu: bool = False) -> dict[V
         return {}
     if not hasattr(feeds, "items"):
         raise FeedError(f"feeds must be a dict from placeholders or their names to arrays, not {feeds!r:.60}")
-    arrays = {}
+    arrays, graph = {}, core(sd)
     for key, value in feeds.items():
-        placeholder = core(sd).names.get(key) if type(key) is str else key
+        placeholder = graph.names.get(key) if type(key) is str else key
         if (
             type(placeholder) is not Variable
             or placeholder.kind != "placeholder"
-            or frame_of(placeholder) is not core(sd).root
+            or frame_of(placeholder) is not graph.root
         ):
             placeholder = find_placeholder(sd, key)
         if placeholder in arrays:
             raise about(placeholder, "it is fed twice, by name and as a variable")
-        if type(value) is not np.ndarray or value.dtype != type_of(placeholder).dtype or not value.flags.carray:
+        if type(value) is not np.ndarray or value.dtype != placeholder.dtype or not value.flags.carray:
             on_gpu = _kept_on_gpu(value, placeholder.dtype) if may_stay_on_gpu else None
             value = _converted(placeholder, value) if on_gpu is None else on_gpu
         arrays[placeholder] = value

@@ -18,6 +18,7 @@ from anydiff.ir.declare import make_op
 from anydiff.ir.inference import infer_from_shapes
 from anydiff.ir.record import spec
 from anydiff.ir.variable import has_value, is_fixed, type_of
+from anydiff.runtime.graph import BaseGraph
 from anydiff.support.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.batches import Batch, Columns, DataSet, share_size
@@ -93,10 +94,11 @@ class Ranks(Team):
             raise FeedError(complaint.format(values))
 
     def begin(self, step: TrainStep, data: DataSet, settings: dict[str, Any]) -> None:
-        sd, world = state_of(step).sd, self._mpi.COMM_WORLD
+        sd, own, world = state_of(step).sd, state_of(step).place, self._mpi.COMM_WORLD
+        graph = core(sd)
         if self._comm.size == world.size and not _roll_call(self._mpi).allreduce(True, self._mpi.LAND):
             raise DeviceError("another rank has exited, so it cannot take part in fit")
-        layout = [(v.name, str(type_of(v))) for v in core(sd).names if has_value(v) and not is_best_figure(v)]
+        layout = [(v.name, str(type_of(v))) for v in graph.names if has_value(v) and not is_best_figure(v)]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
         self._require_same(settings, "each rank must call fit alike, but they have {}")
@@ -105,14 +107,12 @@ class Ranks(Team):
 
             ranks.share_out_devices(self._mpi, self._comm)
             self._nccl_sum = ranks.nccl_sum(self._mpi, self._comm)
-        core(sd).seed, core(sd).runs, place = self._comm.bcast(
-            (core(sd).seed, core(sd).runs, vars(state_of(step).place) | {"notes": None})
-        )
-        vars(state_of(step).place).update(place, notes=state_of(step).place.notes)  # those are the listeners' own
-        core(sd).edits += 1  # the steps' keys follow from the seed
-        self._share_values(state_of(step).sd)
+        graph.seed, graph.runs, place = self._comm.bcast((graph.seed, graph.runs, vars(own) | {"notes": None}))
+        vars(own).update(place, notes=own.notes)  # those are the listeners' own
+        graph.edits += 1  # the steps' keys follow from the seed
+        self._share_values(sd)
 
-    def _share_values(self, sd: Any) -> None:
+    def _share_values(self, sd: BaseGraph) -> None:
         """And kinds. Values that only some ranks hold, such as a listener's own, are left as they are."""
         own = {v.name: v for v in core(sd).names if has_value(v) and not is_fixed(v)}
         listed = self._comm.allgather({name: (v.kind, str(type_of(v))) for name, v in own.items()})
@@ -136,12 +136,13 @@ class Ranks(Team):
         return self._comm.bcast(value)
 
     def on_first(self, run: Run, action: Callable[[], None]) -> None:
-        before = core(run.sd).values.writes, core(run.sd).revision()
+        graph, state = core(run.sd), run_state(run)
+        before = graph.values.writes, graph.revision()
         if self._comm.rank == 0:
             action()
-        changes = core(run.sd).values.writes != before[0], core(run.sd).revision() != before[1]
-        run_state(run).is_stopped, figures, (has_written, has_edited) = self._comm.bcast(
-            (run_state(run).is_stopped, run.figures, changes)
+        changes = graph.values.writes != before[0], graph.revision() != before[1]
+        state.is_stopped, figures, (has_written, has_edited) = self._comm.bcast(
+            (state.is_stopped, run.figures, changes)
         )
         run.figures.update(figures)
         if has_written or has_edited:
@@ -150,13 +151,12 @@ class Ranks(Team):
             self._runners = None  # all must build again together
 
     def take_step(self, step: TrainStep, batch: Batch) -> None:
-        if self._runners is None or self._runners.revision != core(state_of(step).sd).revision():
-            axes = Columns(state_of(step).sd, batch.arrays, "the data", ()).axes
+        state = state_of(step)
+        if self._runners is None or self._runners.revision != core(state.sd).revision():
+            axes = Columns(state.sd, batch.arrays, "the data", ()).axes
             dims = BatchDims(key.shape[axis] for key, axis in axes.items() if isinstance(key, Variable))
-            sharing = Sharing(state_of(step).sd, dims, _all_reduce_op(self), *self.share, self._reduction is not None)
-            self._runners = Runners(
-                state_of(step), functools.partial(complete, sharing) if self._comm.size > 1 else None
-            )
+            sharing = Sharing(state.sd, dims, _all_reduce_op(self), *self.share, self._reduction is not None)
+            self._runners = Runners(state, functools.partial(complete, sharing) if self._comm.size > 1 else None)
         self._has_examples = share_size(batch.size, *self.share) > 0
         try:
             self._runners(batch.arrays)

@@ -161,15 +161,16 @@ class _Loop:
         scoring: tuple[Evaluation, DataSet] | None,
     ) -> None:
         self._run, self._data, self._team, self._shown = Run(step, RunState(self._digest)), data, team, shown
+        self._state = state_of(step)
         self._hooks, self._scoring, self._earlier_digest = hooks, scoring, Digest()
         # Only rank 0's count, but all must stop for them.
         self._heard, self._validates = team.of_first(([name for name in hooks if hooks[name]], scoring is not None))
 
     def _digest(self) -> Digest:
         """What figures depend on, but for arrays that have differed between epochs, as augmented ones do."""
-        digest = {f"loss {loss.name}": 0 for loss in state_of(self._run.step).losses} | self._data.digest()
+        digest = {f"loss {loss.name}": 0 for loss in self._state.losses} | self._data.digest()
         digest |= {f"validation {name}": n for name, n in self._scoring[1].digest().items()} if self._scoring else {}
-        notes, earlier = state_of(self._run.step).place.notes, self._earlier_digest
+        notes, earlier = self._state.place.notes, self._earlier_digest
         varying = {*notes.get("varying", ()), *(name for name, n in digest.items() if earlier.get(name, n) != n)}
         notes["varying"], self._earlier_digest = tuple(sorted(varying)), digest
         return digest
@@ -200,7 +201,7 @@ class _Loop:
         return run.history
 
     def _epoch(self, shuffle: bool) -> None:
-        run, step, place, data = self._run, self._run.step, state_of(self._run.step).place, self._data
+        run, step, place, data = self._run, self._run.step, self._state.place, self._data
         if place.examples != data.examples:  # other data, so there is nothing to carry on with
             place.examples, place.position = data.examples, 0
         seed = [key_base(run.sd.seed, f"shuffle/{step.name}"), place.epoch] if shuffle else None
@@ -224,7 +225,7 @@ class _Loop:
             self._tell("on_epoch")
 
     def _take_step(self, batch: Batch) -> None:
-        step, place, count = self._run.step, state_of(self._run.step).place, self._run.step.count
+        step, place, count = self._run.step, self._state.place, self._run.step.count
         before = (place.loss_total, place.loss_weight) if batch.start else (0.0, 0.0)
         try:
             self._team.take_step(step, batch)
@@ -235,7 +236,7 @@ class _Loop:
             raise
 
     def _count_in(self, batch: Batch, total: float, weight: float) -> None:
-        place, (loss, share) = state_of(self._run.step).place, state_of(self._run.step).latest.value.tolist()
+        place, (loss, share) = self._state.place, self._state.latest.value.tolist()
         self._run.loss, share = loss, batch.size if math.isnan(share) else share
         place.loss_total, place.loss_weight = total + loss * share, weight + share
         place.position, place.fingerprint = batch.end, batch.fingerprint

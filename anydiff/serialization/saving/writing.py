@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Op, Variable, core, dtypes, tracing
@@ -20,9 +20,7 @@ from anydiff.support.errors import UnsupportedOpError
 from anydiff.support.source import Source
 from anydiff.support.version import VERSION
 from anydiff.training.step import state_of, steps_of
-
-if TYPE_CHECKING:
-    from anydiff.training.step import TrainStep
+from anydiff.training.step_state import StepState
 
 Numbers = dict[Variable, int]
 
@@ -41,13 +39,9 @@ class GraphWriter:
 
     def _write(self, outputs: Sequence[Variable] | None) -> None:
         sd, graph = self._sd, self.message
-        steps = list(steps_of(sd).values()) if outputs is None else []
+        steps = list(map(state_of, steps_of(sd).values())) if outputs is None else []
         ends = list(outputs) if outputs is not None else [*core(sd).names, *core(sd).losses, *core(sd).outputs]
-        ends += [
-            v
-            for step in steps
-            for v in (*state_of(step).losses, *state_of(step).outputs, *state_of(step).updates.values())
-        ]
+        ends += [v for step in steps for v in (*step.losses, *step.outputs, *step.updates.values())]
         nodes = upstream(ends)
         leaves = [leaf for leaf in free_variables(ends, nodes) if frame_of(leaf) is not None]
         if outputs is not None:  # any placeholder may have to supply a dim
@@ -193,27 +187,27 @@ class GraphWriter:
             raise node.blame(UnsupportedOpError(reason))
         return {"name": encoded(name), "value": self._values.add(value)}
 
-    def _step(self, step: TrainStep, numbers: Numbers) -> None:
+    def _step(self, step: StepState, numbers: Numbers) -> None:
         weights = [
             {
                 "variable": numbers[weight],
                 "moment_names": list(moments),
                 "moments": self._all(moments.values(), numbers),
-                "groups": state_of(step).groups[weight],
+                "groups": step.groups[weight],
             }
-            for weight, moments in state_of(step).moments.items()
+            for weight, moments in step.moments.items()
         ]
         self.message.steps.add(
             name=encoded(step.name),
             updater=self._values.add(step.updater),
-            losses=self._all(state_of(step).losses, numbers),
-            outputs=self._all(state_of(step).outputs, numbers),
+            losses=self._all(step.losses, numbers),
+            outputs=self._all(step.outputs, numbers),
             weights=weights,
-            update_targets=self._all(state_of(step).updates, numbers),
-            update_values=self._all(state_of(step).updates.values(), numbers),
-            count=numbers[state_of(step).count],
-            learning_rate=numbers[state_of(step).rate],
-            group_rates={group: numbers[state] for group, state in state_of(step).group_rates.items()},
-            place=vars(state_of(step).place) | {"notes": self._values.add(state_of(step).place.notes)},
-            totals=self._reference(state_of(step).totals, numbers),
+            update_targets=self._all(step.updates, numbers),
+            update_values=self._all(step.updates.values(), numbers),
+            count=numbers[step.count],
+            learning_rate=numbers[step.rate],
+            group_rates={group: numbers[state] for group, state in step.group_rates.items()},
+            place=vars(step.place) | {"notes": self._values.add(step.place.notes)},
+            totals=self._reference(step.totals, numbers),
         )
