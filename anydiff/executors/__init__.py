@@ -1,1 +1,1 @@
-"""Running graphs: the NumPy interpreter, the planner, and the back ends that run its plans."""
+"""Running graphs: the NumPy interpreter, the compiler, and the back ends that run its plans."""

@@ -21,7 +21,7 @@ _ALLOCATING = (
 )
 
 
-def least_bytes_interpreted(program: Program, sizes: Bindings) -> int:
+def min_bytes_interpreted(program: Program, sizes: Bindings) -> int:
     """What the NumPy executor is sure to hold at once. Kernels' temporaries and bodies come on top of it."""
 
     def size_of(value: Value) -> int:
@@ -33,9 +33,9 @@ def least_bytes_interpreted(program: Program, sizes: Bindings) -> int:
 
     live: dict[Value, int] = {}
     held = peak = 0
-    for step, finished in zip(program.steps, program.last_uses, strict=True):
-        allocates = isinstance(step.form, _ALLOCATING) or step.form == forms.Control("scan")
-        for value in step.outputs[step.carries :] if allocates else ():
+    for instruction, finished in zip(program.steps, program.last_uses, strict=True):
+        allocates = isinstance(instruction.form, _ALLOCATING) or instruction.form == forms.Control("scan")
+        for value in instruction.outputs[instruction.carries :] if allocates else ():
             live[value] = size_of(value)
             held += live[value]
         peak = max(peak, held)

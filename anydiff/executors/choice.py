@@ -1,4 +1,4 @@
-"""Choosing the executor for a job."""
+"""Choosing the executor for a request."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from anydiff.support.forking import Protects, fork_safe_lock
 EXECUTORS = ("auto", "numpy", "native", "cupy")
 
 # Rough costs in the NumPy executor, in element operations: they only decide when compiling pays.
-_STEP_COST = 20_000
+_INSTRUCTION_COST = 20_000
 _WORTH_COMPILING = 400_000_000
 _MULTIPLY_ADDS_PER_OPERATION = 50
 
@@ -28,15 +28,15 @@ def check_executor(name: str) -> str:
     return name
 
 
-def make_executable(executor: str, job: Job) -> Executable:
+def make_executable(executor: str, request: Job) -> Executable:
     """`executor` is "numpy", "native", or "auto" for native if there is a compiler."""
     if executor != "numpy":
         with _import_lock:
             from anydiff.executors import native  # most of the package, and not needed for small graphs
 
         if executor == "native" or native.is_available():
-            return native.compile_job(job, may_interpret=executor == "auto")
-    return Interpreted(job)
+            return native.compile_request(request, may_interpret=executor == "auto")
+    return Interpreted(request)
 
 
 def is_worth_compiling(program: Program, sizes: Bindings) -> bool:
@@ -48,19 +48,19 @@ def is_worth_compiling(program: Program, sizes: Bindings) -> bool:
 
 
 def _cost(program: Program, sizes: Bindings) -> float:
-    return sum(_step_cost(step, sizes) for step in program.steps)
+    return sum(_instruction_cost(instruction, sizes) for instruction in program.steps)
 
 
-def _step_cost(step: Step, sizes: Bindings) -> float:
+def _instruction_cost(instruction: Step, sizes: Bindings) -> float:
     def count(value: Value) -> int:
         return math.prod(size if isinstance(size, int) else 1 for size in value.type.substitute(sizes).shape)
 
-    if step.bodies:
-        trips = step.attributes(sizes).get("length", 1)
-        # Python's overhead counts in loops only: elsewhere, compiling a step costs more than running it.
-        trip = sum(_cost(body, sizes) + _STEP_COST * len(body.steps) for body in step.bodies)
+    if instruction.bodies:
+        trips = instruction.attributes(sizes).get("length", 1)
+        # Python's overhead counts in loops only: elsewhere, compiling an instruction costs more than running it.
+        trip = sum(_cost(body, sizes) + _INSTRUCTION_COST * len(body.steps) for body in instruction.bodies)
         return trip * (trips if isinstance(trips, int) else 1)
-    counts = list(map(count, step.inputs + step.outputs))
-    if isinstance(step.form, forms.MatMul | forms.Convolution):
+    counts = list(map(count, instruction.inputs + instruction.outputs))
+    if isinstance(instruction.form, forms.MatMul | forms.Convolution):
         return max(counts) + math.sqrt(math.prod(counts)) / _MULTIPLY_ADDS_PER_OPERATION
     return max(counts)

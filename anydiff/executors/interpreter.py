@@ -50,8 +50,8 @@ class Interpreter:
         return self._run(program, list(map(self._widened, inputs)))
 
     @np.errstate(all="ignore")
-    def run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
-        return self._run_step(step, inputs)
+    def run_instruction(self, instruction: Step, inputs: list[NDArray]) -> list[NDArray]:
+        return self._run_instruction(instruction, inputs)
 
     def _widened(self, array: NDArray) -> NDArray:
         return array.astype(self._dtype(array.dtype), copy=False) if self._wide else array
@@ -62,8 +62,14 @@ class Interpreter:
         def array_of(value: Value) -> NDArray:
             return arrays[value] if value.constant is None else self._widened(value.constant)
 
-        for step, finished in zip(program.steps, program.last_uses, strict=True):
-            arrays.update(zip(step.outputs, self._run_step(step, list(map(array_of, step.inputs))), strict=True))
+        for instruction, finished in zip(program.steps, program.last_uses, strict=True):
+            arrays.update(
+                zip(
+                    instruction.outputs,
+                    self._run_instruction(instruction, list(map(array_of, instruction.inputs))),
+                    strict=True,
+                )
+            )
             for value in finished:
                 del arrays[value]
         return list(map(array_of, program.outputs))
@@ -71,46 +77,56 @@ class Interpreter:
     def _run_body(self, body: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
         return self._run_inner(body, inputs, dict(self.sizes)) if self._compiles_bodies else self._run(body, inputs)
 
-    def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
+    def _run_instruction(self, instruction: Step, inputs: list[NDArray]) -> list[NDArray]:
         try:
-            types = step.output_types([array.shape for array in inputs], self.sizes)
-            if not step.bodies:
-                results = self._kernel(step, inputs, types)
-                return self._watch(step, results) if self._watch else results
-            assert isinstance(step.form, forms.Control)
-            if step.form.kind == "branch":
-                return self._run_body(step.bodies[0 if inputs[0] else 1], inputs[1:])
-            return self._scan(step, inputs, types) if step.form.kind == "scan" else self._while(step, inputs)
+            types = instruction.output_types([array.shape for array in inputs], self.sizes)
+            if not instruction.bodies:
+                results = self._kernel(instruction, inputs, types)
+                return self._watch(instruction, results) if self._watch else results
+            assert isinstance(instruction.form, forms.Control)
+            if instruction.form.kind == "branch":
+                return self._run_body(instruction.bodies[0 if inputs[0] else 1], inputs[1:])
+            return (
+                self._scan(instruction, inputs, types)
+                if instruction.form.kind == "scan"
+                else self._while(instruction, inputs)
+            )
         except Error as error:
-            raise step.blame(error, self.sizes) from None
+            raise instruction.blame(error, self.sizes) from None
         except Exception as error:
-            error.add_note(str(step.blame(Error("it failed while running"), self.sizes)))
+            error.add_note(str(instruction.blame(Error("it failed while cumulative"), self.sizes)))
             raise
 
     def _dtype(self, dtype: DType) -> DType:
         return dtypes.float64 if self._wide and dtypes.is_float(dtype) else dtype
 
-    def _kernel(self, step: Step, inputs: list[NDArray], types: Sequence[TensorType]) -> list[NDArray]:
-        op, attributes = step.node.op, step.attributes(self.sizes)
+    def _kernel(self, instruction: Step, inputs: list[NDArray], types: Sequence[TensorType]) -> list[NDArray]:
+        op, attributes = instruction.node.op, instruction.attributes(self.sizes)
         assert op._kernel is not None
         if self._wide and isinstance(attributes.get("dtype"), np.dtype):
             attributes = {**attributes, "dtype": self._dtype(attributes["dtype"])}
         if op._traits.runs_programs:
             attributes = {**attributes, "run": lambda program, arrays: self._run_inner(program, arrays, {})}
         inputs = [
-            array.astype(dtypes.float32) if array.itemsize == 2 and _is_widened(step, array) else array
+            array.astype(dtypes.float32) if array.itemsize == 2 and _is_widened(instruction, array) else array
             for array in inputs
         ]
         inputs = inputs if op._builtin else list(map(_read_only, inputs))
         if op._is_plain:
             returned = op._kernel(self._xp, **dict(zip(op.inputs, inputs, strict=True)), **attributes)
-            return [self._conform(step, self._xp.asarray(returned), types[0], step.outputs[0])]
-        returned = op._kernel(self._xp, **with_lists(refill(step.node._arguments, inputs)), **attributes)
+            return [self._conform(instruction, self._xp.asarray(returned), types[0], instruction.outputs[0])]
+        returned = op._kernel(self._xp, **with_lists(refill(instruction.node._arguments, inputs)), **attributes)
         return list(
-            map(self._conform, [step] * len(types), _output_arrays(self._xp, step, returned), types, step.outputs)
+            map(
+                self._conform,
+                [instruction] * len(types),
+                _output_arrays(self._xp, instruction, returned),
+                types,
+                instruction.outputs,
+            )
         )
 
-    def _conform(self, step: Step, array: NDArray, expected: TensorType, output: Value) -> NDArray:
+    def _conform(self, instruction: Step, array: NDArray, expected: TensorType, output: Value) -> NDArray:
         dtype = self._dtype(expected.dtype) if self._wide else expected.dtype
         if array.dtype == dtype and array.shape == expected.shape:
             return array
@@ -119,44 +135,46 @@ class Interpreter:
         sizes = zip(array.shape, expected.shape, strict=False)
         if array.dtype != dtype or array.ndim != len(expected.shape) or any(b not in (a, None) for a, b in sizes):
             got = TensorType(array.dtype, array.shape)
-            raise SignatureError(f"the kernel of {step.node.op.name} returned {got}, but declares {expected}")
+            raise SignatureError(f"the kernel of {instruction.node.op.name} returned {got}, but declares {expected}")
         for size, known, declared in zip(array.shape, expected.shape, output.type.shape, strict=True):
             if known is None and isinstance(declared, Dim) and declared.symbol is not None:
                 self.sizes[declared.symbol] = size
         return array
 
-    def _scan(self, step: Step, inputs: list[NDArray], types: Sequence[TensorType]) -> list[NDArray]:
-        constants, carry, sequences = split_loop_inputs(step, inputs)
-        stacked = [self._xp.empty(t.shape, self._dtype(t.dtype)) for t in types[step.carries :]]
-        length, reverse = scan_trips(step, [sequence.shape for sequence in sequences], self.sizes)
+    def _scan(self, instruction: Step, inputs: list[NDArray], types: Sequence[TensorType]) -> list[NDArray]:
+        constants, carry, sequences = split_loop_inputs(instruction, inputs)
+        stacked = [self._xp.empty(t.shape, self._dtype(t.dtype)) for t in types[instruction.carries :]]
+        length, reverse = scan_trips(instruction, [sequence.shape for sequence in sequences], self.sizes)
         for trip in reversed(range(length)) if reverse else range(length):
-            results = self._run_body(step.bodies[0], [*constants, *carry, *(items[trip, ...] for items in sequences)])
-            carry = results[: step.carries]
-            for stack, result in zip(stacked, results[step.carries :], strict=True):
+            results = self._run_body(
+                instruction.bodies[0], [*constants, *carry, *(items[trip, ...] for items in sequences)]
+            )
+            carry = results[: instruction.carries]
+            for stack, result in zip(stacked, results[instruction.carries :], strict=True):
                 stack[trip] = result
         return [*carry, *stacked]
 
-    def _while(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
-        (constants, carry, _), trips = split_loop_inputs(step, inputs), 0
-        while self._run_body(step.bodies[0], constants + carry)[0]:
-            carry, trips = self._run_body(step.bodies[1], constants + carry), trips + 1
+    def _while(self, instruction: Step, inputs: list[NDArray]) -> list[NDArray]:
+        (constants, carry, _), trips = split_loop_inputs(instruction, inputs), 0
+        while self._run_body(instruction.bodies[0], constants + carry)[0]:
+            carry, trips = self._run_body(instruction.bodies[1], constants + carry), trips + 1
         return [*carry, self._xp.asarray(trips, dtypes.int64)]
 
 
-def split_loop_inputs(step: Step, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    end = step.constants + step.carries
-    return list(inputs[: step.constants]), list(inputs[step.constants : end]), list(inputs[end:])
+def split_loop_inputs(instruction: Step, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    end = instruction.constants + instruction.carries
+    return list(inputs[: instruction.constants]), list(inputs[instruction.constants : end]), list(inputs[end:])
 
 
-def scan_trips(step: Step, sequences: Sequence[tuple[int, ...]], sizes: Bindings) -> tuple[int, bool]:
-    attributes = step.attributes(sizes)
+def scan_trips(instruction: Step, sequences: Sequence[tuple[int, ...]], sizes: Bindings) -> tuple[int, bool]:
+    attributes = instruction.attributes(sizes)
     for shape in sequences:
         same_size(attributes["length"], shape[0], "the lengths of the sequences")
     return attributes["length"], attributes["reverse"]
 
 
-def _is_widened(step: Step, array: NDArray) -> bool:
-    return dtypes.is_narrow(array.dtype) and not step.node.op._traits.runs_programs
+def _is_widened(instruction: Step, array: NDArray) -> bool:
+    return dtypes.is_narrow(array.dtype) and not instruction.node.op._traits.runs_programs
 
 
 def _read_only(array: NDArray) -> NDArray:
@@ -167,12 +185,12 @@ def _read_only(array: NDArray) -> NDArray:
     return view
 
 
-def _output_arrays(xp: Any, step: Step, returned: Any) -> list[NDArray]:
-    ports = step.node.op.outputs
+def _output_arrays(xp: Any, instruction: Step, returned: Any) -> list[NDArray]:
+    ports = instruction.node.op.outputs
     values = returned if len(ports) > 1 and isinstance(returned, tuple | list) else [returned]
     slots = {name: tuple(v) if port.variadic else v for (name, port), v in zip(ports.items(), values, strict=False)}
     arrays = [xp.asarray(value) for value in present(slots)]
-    if len(values) != len(ports) or len(arrays) != len(step.outputs):
-        reason = f"the kernel of {step.node.op.name} must return {len(step.outputs)} arrays ({', '.join(ports)})"
-        raise SignatureError(reason)
+    if len(values) != len(ports) or len(arrays) != len(instruction.outputs):
+        name, count = instruction.node.op.name, len(instruction.outputs)
+        raise SignatureError(f"the kernel of {name} must return {count} arrays ({', '.join(ports)})")
     return arrays

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from anydiff.executors.capacity import least_bytes_interpreted
+from anydiff.executors.capacity import min_bytes_interpreted
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program, Step
 from anydiff.ir.printer import printable, table
 from anydiff.support.machine import require_memory
 
-_MOST_REMEMBERED_SIZES = 256
+_MAX_REMEMBERED_SIZES = 256
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Job:
 
     program: Program
     stored: Sequence[NDArray]  # they keep their addresses for the life of the graph
-    updated: Sequence[int]  # places in `stored`
+    updated: Sequence[int]  # indices into `stored`
     revision: Callable[[], int] | None = None  # changes whenever a stored array does
 
     @property
@@ -42,7 +42,7 @@ class Job:
 
 class Executable(Protocol):
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
-        """The job's results, as new arrays. Its updates are stored if, and only if, the run succeeds."""
+        """The request's results, as new arrays. Its updates are stored if, and only if, the run succeeds."""
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
         """Run once, and time each kernel."""
@@ -57,49 +57,52 @@ class Stopwatch(Interpreter):
         super().__init__(sizes, **options)
         self._seconds: dict[Step, float] = defaultdict(float)
 
-    def _kernel(self, step: Step, inputs: list[NDArray], types: Any) -> list[NDArray]:
+    def _kernel(self, instruction: Step, inputs: list[NDArray], types: Any) -> list[NDArray]:
         began = time.perf_counter()
-        results = super()._kernel(step, inputs, types)
-        self._seconds[step] += time.perf_counter() - began
+        results = super()._kernel(instruction, inputs, types)
+        self._seconds[instruction] += time.perf_counter() - began
         return results
 
     def times(self) -> list[KernelTime]:
         return [
             KernelTime(
-                step.node.op.name, str(step.outputs[0].type.substitute(self.sizes)), (step.origin._label,), spent
+                instruction.node.op.name,
+                str(instruction.outputs[0].type.substitute(self.sizes)),
+                (instruction.origin._label,),
+                spent,
             )
-            for step, spent in self._seconds.items()
+            for instruction, spent in self._seconds.items()
         ]
 
 
 class Interpreted:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, request: Job) -> None:
+        self._request = request
         self._fitting: set[tuple[Any, ...]] = set()
 
     def _require_memory(self, sizes: Bindings) -> None:
         key = tuple(sizes.items())
         if key not in self._fitting:
-            require_memory(least_bytes_interpreted(self._job.program, sizes))
-            if len(self._fitting) >= _MOST_REMEMBERED_SIZES:
+            require_memory(min_bytes_interpreted(self._request.program, sizes))
+            if len(self._fitting) >= _MAX_REMEMBERED_SIZES:
                 self._fitting.clear()
             self._fitting.add(key)
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         self._require_memory(sizes)
-        return finish(self._job, Interpreter(sizes).run(self._job.program, [*feeds, *self._job.stored]))
+        return finish(self._request, Interpreter(sizes).run(self._request.program, [*feeds, *self._request.stored]))
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
         self._require_memory(sizes)
         stopwatch = Stopwatch(sizes)
-        stopwatch.run(self._job.program, [*feeds, *self._job.stored])
+        stopwatch.run(self._request.program, [*feeds, *self._request.stored])
         return stopwatch.times()
 
     def explain(self, sizes: Bindings) -> str:
         rows = [("primitive", "result", "for")]
-        for step in self._job.program.steps:
-            types = ", ".join(str(output.type.substitute(sizes)) for output in step.outputs)
-            rows.append((step.node.op.name, printable(types), printable(step.origin._label)))
+        for instruction in self._request.program.steps:
+            types = ", ".join(str(output.type.substitute(sizes)) for output in instruction.outputs)
+            rows.append((instruction.node.op.name, printable(types), printable(instruction.origin._label)))
         return f"{table(rows)}\n\n{len(rows) - 1} NumPy kernels; each buffer is freed after its last use"
 
 
@@ -107,15 +110,15 @@ def copy_of(array: Any) -> Any:
     return np.array(array, order="C") if isinstance(array, np.ndarray | np.generic) else array.copy(order="C")
 
 
-def finish(job: Job, outputs: Sequence[NDArray]) -> list[NDArray]:
+def finish(request: Job, outputs: Sequence[NDArray]) -> list[NDArray]:
     """Store the updates, and return the results."""
     arrays = [copy_of(output) for output in outputs]  # any of them may be a view of an input
-    updates = list(zip(job.updated, arrays[job.result_count :], strict=True))
+    updates = list(zip(request.updated, arrays[request.result_count :], strict=True))
     try:
-        for place, array in updates:
-            job.stored[place][...] = array
-    except KeyboardInterrupt:  # half a step must not be left behind
-        for place, array in updates:
-            job.stored[place][...] = array
+        for index, array in updates:
+            request.stored[index][...] = array
+    except KeyboardInterrupt:  # half of the updates must not be left behind
+        for index, array in updates:
+            request.stored[index][...] = array
         raise
-    return arrays[: job.result_count]
+    return arrays[: request.result_count]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anydiff.ir.printer import printable, table
 
-_MOST_NAMES = 4
+_MAX_NAMES = 4
 
 
 class KernelTime(NamedTuple):
@@ -33,12 +33,12 @@ class Profile:
         return iter(self.kernels)
 
     def __repr__(self) -> str:
-        rows, total = [("ms", "share", "kernel", "over", "for")], self.seconds
+        rows, overall = [("ms", "share", "kernel", "over", "for")], self.seconds
         for kind, shape, names, seconds in self.kernels:
-            share = f"{seconds / (total or 1):6.1%}"
+            share = f"{seconds / (overall or 1):6.1%}"
             rows.append((f"{seconds * 1e3:8.3f}", share, kind, printable(shape), list_names(names)))
-        return f"{table(rows)}\n\n{len(self.kernels)} kernels take {total * 1e3:.3f} ms"
+        return f"{table(rows)}\n\n{len(self.kernels)} kernels take {overall * 1e3:.3f} ms"
 
 
 def list_names(names: tuple[str, ...]) -> str:
-    return ", ".join([*map(printable, names[:_MOST_NAMES]), *["..."] * (len(names) > _MOST_NAMES)])
+    return ", ".join([*map(printable, names[:_MAX_NAMES]), *["..."] * (len(names) > _MAX_NAMES)])

@@ -84,11 +84,11 @@ class Program:
 
     @cached_property
     def last_uses(self) -> list[list[Value]]:
-        """For each step, the computed values that nothing needs after it."""
+        """For each instruction, the computed values that nothing needs after it."""
         last: dict[Value, int] = {}
-        for place, step in enumerate(self.steps):
-            last.update((value, place) for value in step.inputs if value in last)
-            last.update(dict.fromkeys(step.outputs, place))
+        for index, instruction in enumerate(self.steps):
+            last.update((value, index) for value in instruction.inputs if value in last)
+            last.update(dict.fromkeys(instruction.outputs, index))
         finished: list[list[Value]] = [[] for _ in self.steps]
         for value in last.keys() - set(self.outputs):
             finished[last[value]].append(value)
@@ -104,22 +104,22 @@ def flatten(
 ) -> Program:
     """`function` as primitives. Nothing is pruned yet: loops must be merged first, or they would run twice.
 
-    `body_of` gives what takes each node's place, or None to keep it as a step. `frozen` has the places of a body's
-    parameters that stand for frozen states.
+    `body_of` gives the body to inline for each node, or None to keep it as an instruction. `frozen` has the indices of
+    a body's parameters that stand for frozen states.
     """
     inputs = tuple(Value(parameter._type) for parameter in function.parameters)
     flattener = _Flattener(training, body_of)
-    for place, (parameter, value) in enumerate(zip(function.parameters, inputs, strict=True)):
-        if place in frozen or (parameter._holds_state and parameter.kind in ("constant", "variable")):
+    for index, (parameter, value) in enumerate(zip(function.parameters, inputs, strict=True)):
+        if index in frozen or (parameter._holds_state and parameter.kind in ("constant", "variable")):
             flattener.frozen.add(value)
     outputs = flattener.inline(function, inputs, origin)
-    return Program(inputs, tuple(flattener.steps), outputs)
+    return Program(inputs, tuple(flattener.instructions), outputs)
 
 
 class _Flattener:
     def __init__(self, training: bool, body_of: BodyOf) -> None:
         self._body_of = body_of
-        self.steps: list[Step] = []
+        self.instructions: list[Step] = []
         self.frozen: set[Value] = set()
         self._training = training
         self._literals: dict[Hashable, Value] = {}
@@ -152,7 +152,7 @@ class _Flattener:
             body = self._body_of(node) if node.outputs else node._body
             training = self._training
             self._training = training and not (body and self._keeps_frozen_states(node, inputs))
-            results = self.inline(body, inputs, origin) if body else self._step(node, inputs, origin)
+            results = self.inline(body, inputs, origin) if body else self._instruction(node, inputs, origin)
             self._training = training
             self._done[what, inputs] = results
         return results
@@ -164,18 +164,22 @@ class _Flattener:
             op = op._forward
         return op._traits.updates is not None and not self.frozen.isdisjoint(inputs)
 
-    def _step(self, node: Node, inputs: tuple[Value, ...], origin: Node) -> tuple[Value, ...]:
+    def _instruction(self, node: Node, inputs: tuple[Value, ...], origin: Node) -> tuple[Value, ...]:
         symbols = symbols_in(tuple(node.attributes.values())).union(*(v._type.symbols for v in node.inputs))
-        step = Step(node, origin, inputs, tuple(Value(output._type) for output in node.outputs), symbols)
-        if isinstance(step.form, forms.Convert) and inputs[0] in self.frozen:
-            self.frozen.update(step.outputs)
-        if isinstance(step.form, forms.Control):
-            frozen = {place for place, value in enumerate(inputs[step.form.kind == "branch" :]) if value in self.frozen}
-            step.bodies = tuple(flatten(body, self._training, origin, self._body_of, frozen) for body in node._regions)
-            step.constants = len(node._arguments.get("constants", ()))
-            step.carries = len(node._arguments.get("init", ()))
-            if step.form.kind == "scan":  # from here on, the history is just more stacked values
-                (body,) = step.bodies
-                body.outputs += body.inputs[step.constants : step.constants + step.carries]
-        self.steps.append(step)
-        return step.outputs
+        instruction = Step(node, origin, inputs, tuple(Value(output._type) for output in node.outputs), symbols)
+        if isinstance(instruction.form, forms.Convert) and inputs[0] in self.frozen:
+            self.frozen.update(instruction.outputs)
+        if isinstance(instruction.form, forms.Control):
+            frozen = {
+                index for index, value in enumerate(inputs[instruction.form.kind == "branch" :]) if value in self.frozen
+            }
+            instruction.bodies = tuple(
+                flatten(body, self._training, origin, self._body_of, frozen) for body in node._regions
+            )
+            instruction.constants = len(node._arguments.get("constants", ()))
+            instruction.carries = len(node._arguments.get("init", ()))
+            if instruction.form.kind == "scan":  # from here on, the history is just more stacked values
+                (body,) = instruction.bodies
+                body.outputs += body.inputs[instruction.constants : instruction.constants + instruction.carries]
+        self.instructions.append(instruction)
+        return instruction.outputs

@@ -1,4 +1,4 @@
-"""Dropping the steps that no output needs, and the parts of loops and branches that none does."""
+"""Dropping the instructions that no output needs, and the parts of loops and branches that none does."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def prune(program: Program) -> Program:
     return _pruned(program, range(len(program.outputs)))[0]
 
 
-def _pick(items: Sequence[Item], places: Iterable[int]) -> tuple[Item, ...]:
-    return tuple(items[place] for place in places)
+def _pick(items: Sequence[Item], indices: Iterable[int]) -> tuple[Item, ...]:
+    return tuple(items[index] for index in indices)
 
 
 def _pruned(program: Program, outputs: Iterable[int]) -> tuple[Program, set[int]]:
@@ -27,53 +27,59 @@ def _pruned(program: Program, outputs: Iterable[int]) -> tuple[Program, set[int]
     needed: set[Value] = set(results)
     sizes: set[Symbol] = set()
     kept = []
-    for step in reversed(program.steps):
-        if needed.isdisjoint(step.outputs) and sizes.isdisjoint(step.node._new_symbols):
+    for instruction in reversed(program.steps):
+        if needed.isdisjoint(instruction.outputs) and sizes.isdisjoint(instruction.node._new_symbols):
             continue
-        if isinstance(step.form, forms.Control):
-            step = _pruned_branch(step, needed) if step.form.kind == "branch" else _pruned_loop(step, needed)
-        needed.update(step.inputs)
-        sizes.update(step.symbols)
-        kept.append(step)
-    read = {place for place, value in enumerate(program.inputs) if value in needed}
+        if isinstance(instruction.form, forms.Control):
+            instruction = (
+                _pruned_branch(instruction, needed)
+                if instruction.form.kind == "branch"
+                else _pruned_loop(instruction, needed)
+            )
+        needed.update(instruction.inputs)
+        sizes.update(instruction.symbols)
+        kept.append(instruction)
+    read = {index for index, value in enumerate(program.inputs) if value in needed}
     return Program(program.inputs, tuple(reversed(kept)), results), read
 
 
-def _with_inputs(programs: Iterable[Program], places: Sequence[int]) -> tuple[Program, ...]:
-    return tuple(Program(_pick(p.inputs, places), p.steps, p.outputs) for p in programs)
+def _with_inputs(programs: Iterable[Program], indices: Sequence[int]) -> tuple[Program, ...]:
+    return tuple(Program(_pick(p.inputs, indices), p.steps, p.outputs) for p in programs)
 
 
-def _pruned_branch(step: Step, needed: Container[Value]) -> Step:
-    outputs = [place for place, value in enumerate(step.outputs) if value in needed]
-    bodies, reads = zip(*(_pruned(body, outputs) for body in step.bodies), strict=True)
+def _pruned_branch(instruction: Step, needed: Container[Value]) -> Step:
+    outputs = [index for index, value in enumerate(instruction.outputs) if value in needed]
+    bodies, reads = zip(*(_pruned(body, outputs) for body in instruction.bodies), strict=True)
     inputs = sorted(set().union(*reads))
     return dataclasses.replace(
-        step,
-        inputs=(step.inputs[0], *_pick(step.inputs[1:], inputs)),
-        outputs=_pick(step.outputs, outputs),
+        instruction,
+        inputs=(instruction.inputs[0], *_pick(instruction.inputs[1:], inputs)),
+        outputs=_pick(instruction.outputs, outputs),
         bodies=_with_inputs(bodies, inputs),
     )
 
 
-def _pruned_loop(step: Step, needed: Container[Value]) -> Step:
-    *conditions, whole_body = step.bodies
+def _pruned_loop(instruction: Step, needed: Container[Value]) -> Step:
+    *conditions, whole_body = instruction.bodies
     tests = [_pruned(condition, [0]) for condition in conditions]
-    outputs = {place for place, value in enumerate(step.outputs[: len(whole_body.outputs)]) if value in needed}
+    outputs = {index for index, value in enumerate(instruction.outputs[: len(whole_body.outputs)]) if value in needed}
     while True:  # a carry that a trip reads must be computed by the trip before
         body, read = _pruned(whole_body, sorted(outputs))
         read = read.union(*(test_read for _, test_read in tests))
-        carried = {place - step.constants for place in read if 0 <= place - step.constants < step.carries}
+        carried = {
+            index - instruction.constants for index in read if 0 <= index - instruction.constants < instruction.carries
+        }
         if carried <= outputs:
             break
         outputs |= carried
-    carries = [place for place in outputs if place < step.carries]
-    inputs = sorted(read.union(step.constants + place for place in carries))
+    carries = [index for index in outputs if index < instruction.carries]
+    inputs = sorted(read.union(instruction.constants + index for index in carries))
     return dataclasses.replace(
-        step,
-        inputs=_pick(step.inputs, inputs),
-        outputs=_pick(step.outputs, sorted(outputs)) + step.outputs[len(whole_body.outputs) :],
+        instruction,
+        inputs=_pick(instruction.inputs, inputs),
+        outputs=_pick(instruction.outputs, sorted(outputs)) + instruction.outputs[len(whole_body.outputs) :],
         bodies=_with_inputs([*(test for test, _ in tests), body], inputs),
-        constants=sum(place < step.constants for place in inputs),
+        constants=sum(index < instruction.constants for index in inputs),
         carries=len(carries),
     )
 
@@ -82,13 +88,13 @@ def split_at_input(program: Program, moving: Value) -> tuple[Program, Program]:
     """What does not depend on the input `moving`, and a program of (`moving`, the first's outputs) for the rest."""
     values, sizes = {moving}, set[Symbol]()
     fixed, rest = [], []
-    for step in program.steps:
-        if values.isdisjoint(step.inputs) and sizes.isdisjoint(step.symbols):
-            fixed.append(step)
+    for instruction in program.steps:
+        if values.isdisjoint(instruction.inputs) and sizes.isdisjoint(instruction.symbols):
+            fixed.append(instruction)
         else:
-            rest.append(step)
-            values.update(step.outputs)
-            sizes.update(step.node._new_symbols)
-    read = dict.fromkeys([*(value for step in rest for value in step.inputs), *program.outputs])
+            rest.append(instruction)
+            values.update(instruction.outputs)
+            sizes.update(instruction.node._new_symbols)
+    read = dict.fromkeys([*(value for instruction in rest for value in instruction.inputs), *program.outputs])
     handed = tuple(value for value in read if value not in values and value.constant is None)
     return Program(program.inputs, tuple(fixed), handed), Program((moving, *handed), tuple(rest), program.outputs)

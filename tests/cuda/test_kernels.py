@@ -6,7 +6,7 @@ import pytest
 
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
-from anydiff.executors.cupy import kernels, products, tasks
+from anydiff.executors.cupy import contractions, kernels, subkernels
 
 RANDOM = np.random.default_rng(0)
 
@@ -33,7 +33,7 @@ def computed(function, *arrays, tf32=False):
 @pytest.fixture(params=[32, 64], ids="{} bits".format)
 def offsets(request, monkeypatch):
     if request.param == 64:
-        monkeypatch.setattr(tasks, "_MAX_SIZE_IN_32_BITS", 0)
+        monkeypatch.setattr(subkernels, "_MAX_SIZE_IN_32_BITS", 0)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_reductions(shape, axis, offsets):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8"])
-def test_views_that_are_and_are_not_whole_packs(dtype, offsets):
+def test_views_that_are_and_are_not_whole_vectors(dtype, offsets):
     def views(x):
         return [x[:, 4:] + x[:, :-4], x[:, 1:-3] + x[::-1, 4:], x[:, ::2] * x[:, :1], x.T + x[:, 0]]
 
@@ -72,7 +72,7 @@ def test_views_that_are_and_are_not_whole_packs(dtype, offsets):
         np.testing.assert_array_equal(got, expected, strict=True)
 
 
-def test_a_scan_whose_items_begin_inside_packs():
+def test_a_scan_whose_items_begin_inside_vectors():
     x = whole_numbers(3, 68_002)
     (got,) = computed(lambda sd, x: [sd.scan(lambda c, row: (c + row[:-2], None), x[0, :-2], x)[0]], x)
     np.testing.assert_array_equal(got, x[0, :-2] + x[:, :-2].sum(0))
@@ -89,12 +89,12 @@ def test_subnormals_are_kept():
 @pytest.mark.parametrize("rows", [2, 1_500])
 def test_colliding_updates_are_applied_in_order(count, rows, offsets):
     x, updates = whole_numbers(rows, 3), np.arange(3.0 * count, dtype="float32").reshape(count, 3) % 1_001
-    places = np.where(RANDOM.random(count) < 0.5, 1, RANDOM.integers(-rows, rows, count))
+    indices = np.where(RANDOM.random(count) < 0.5, 1, RANDOM.integers(-rows, rows, count))
     last, sums, largest = x.copy(), x.copy(), x.copy()
-    for place, update in zip(places, updates, strict=True):
-        last[place] = update
-    np.add.at(sums, places, updates), np.maximum.at(largest, places, updates)
-    results = computed(lambda sd, x, i, u: [x.at[i].set(u), x.at[i].add(u), x.at[i].max(u)], x, places, updates)
+    for index, update in zip(indices, updates, strict=True):
+        last[index] = update
+    np.add.at(sums, indices, updates), np.maximum.at(largest, indices, updates)
+    results = computed(lambda sd, x, i, u: [x.at[i].set(u), x.at[i].add(u), x.at[i].max(u)], x, indices, updates)
     np.testing.assert_array_equal(results, [last, sums, largest])
 
 
@@ -102,13 +102,13 @@ def test_colliding_updates_are_applied_in_order(count, rows, offsets):
     ("shape", "axis"),
     [((70_001,), 0), ((3, 5_000), 1), ((5_000, 3), 0), ((2, 700, 33), 1), ((900, 7), 1), ((3, 40_000), 0)],
 )
-def test_running_sums(shape, axis, offsets):
+def test_cumulative_sums(shape, axis, offsets):
     x = whole_numbers(*shape)
     results = computed(lambda sd, x: [x.cumsum(axis), x.astype("int32").cumsum(axis)], x)
     np.testing.assert_array_equal(results, [x.cumsum(axis)] * 2)
 
 
-def test_a_running_product_stays_zero_where_the_rest_would_overflow():
+def test_a_cumulative_product_stays_zero_where_the_rest_would_overflow():
     (got,) = computed(lambda sd, x: [sd.cumprod(x, 0)], np.float64([0] + [8] * 5_000))
     assert not got.any()
 
@@ -138,17 +138,17 @@ def assert_products_are_exact(a, b, tf32=False):
         np.testing.assert_array_equal(got, expected, strict=True)
 
 
-@pytest.mark.parametrize("tiling", products._tilings(1, 4), ids=lambda tiling: "{} by {}, {} by {}".format(*tiling))
+@pytest.mark.parametrize("tiling", contractions._tilings(1, 4), ids=lambda tiling: "{} by {}, {} by {}".format(*tiling))
 def test_every_tile(tiling, monkeypatch):
     for (rows, inner, columns), parts in [((132, 260, 136), 2), ((35, 133, 131), 1)]:
-        monkeypatch.setattr(products, "_best_tiling", lambda *sizes, parts=parts: tiling._replace(parts=parts))
+        monkeypatch.setattr(contractions, "_best_tiling", lambda *sizes, parts=parts: tiling._replace(parts=parts))
         assert_products_are_exact(whole_numbers(rows, inner), whole_numbers(inner, columns))
 
 
 @pytest.fixture(params=["generated", "cuBLAS"])
 def multiplier(request, monkeypatch):
-    for kind in products._MIN_WORK_AND_REUSE:
-        monkeypatch.setitem(products._MIN_WORK_AND_REUSE, kind, (0 if request.param == "cuBLAS" else 2**62, 0))
+    for kind in contractions._MIN_WORK_AND_REUSE:
+        monkeypatch.setitem(contractions._MIN_WORK_AND_REUSE, kind, (0 if request.param == "cuBLAS" else 2**62, 0))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", ml_dtypes.bfloat16])
@@ -247,12 +247,20 @@ def test_a_damaged_cache_is_built_again(monkeypatch, tmp_path):
         ("half /= 2) {\n__syncthreads();", "half /= 2) {"),
         ("__syncthreads();\na.put", "a.put"),
         ("(b_panel);\n__syncthreads();", "(b_panel);"),
-        ("__syncthreads();\nsums[me] = total;", "sums[me] = total;"),
+        ("__syncthreads();\nsums[me] = acc;", "sums[me] = acc;"),
         ("if (!ad_is_last(", "if (block && !ad_is_last("),
         ("lane || !is_inside", "lane"),
         ("if (at >= ", "if (at >= 256 + "),
     ],
-    ids=["in a tree", "before a panel", "after a panel", "in a running sum", "before a tail", "of a sum", "of a map"],
+    ids=[
+        "in a tree",
+        "before a panel",
+        "after a panel",
+        "in a cumulative sum",
+        "before an epilogue",
+        "of a sum",
+        "of a map",
+    ],
 )
 def test_removing_a_barrier_or_a_guard_is_found(device, monkeypatch, removed, kept):
     def check():

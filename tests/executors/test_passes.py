@@ -1,4 +1,4 @@
-"""Strips, hoisting, packing and vector code: that each is used where it should be, and changes no result."""
+"""Tiling, hoisting, packing and vector code: that each is used where it should be, and changes no result."""
 
 import gc
 import random
@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
-from anydiff.executors.compiler import chains, cuts, strips
+from anydiff.executors.compiler import fusion_groups, tiled_axes, tiling
 from anydiff.executors.native import library, toolchain
 from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
 
@@ -24,20 +24,20 @@ def kinds(function, feeds=None):
     return [" " * (len(line) - len(line.lstrip())) + line.split()[0] for line in lines]
 
 
-def strips_everywhere(patch):
-    patch.setattr(cuts, "LEAST_UNITS", 2)
-    for name in ("_LEAST_BYTES", "_LEAST_LINK_BYTES", "_LEAST_LOOP_BYTES", "_LEAST_RUN", "_TOTAL_OVERHEAD"):
-        patch.setattr(chains, name, 0)
-    for name in ("_LEAST_ROWS", "_LEAST_LOOP_ROWS"):
-        patch.setattr(chains, name, 1)
-    patch.setattr(chains, "FEWEST_STRIPS", 2)
-    patch.setattr(strips, "_LEAST_LOOP_UNITS", 1)
+def tile_everything(patch):
+    patch.setattr(tiled_axes, "MIN_UNITS", 2)
+    for name in ("_MIN_BYTES", "_MIN_MEMBER_BYTES", "_MIN_LOOP_BYTES", "_MIN_RUN", "_PARTIAL_OVERHEAD"):
+        patch.setattr(fusion_groups, name, 0)
+    for name in ("_MIN_ROWS", "_MIN_LOOP_ROWS"):
+        patch.setattr(fusion_groups, name, 1)
+    patch.setattr(fusion_groups, "MIN_TILES", 2)
+    patch.setattr(tiling, "_MIN_LOOP_UNITS", 1)
 
 
 @for_random_seeds(4)
-def test_random_graphs_in_strips(seed):
+def test_random_graphs_in_tiles(seed):
     with pytest.MonkeyPatch.context() as patch:
-        strips_everywhere(patch)
+        tile_everything(patch)
         compare_outputs(seed, seed % 2, steps=(16, 8)[seed % 2])
 
 
@@ -86,14 +86,14 @@ def random_network(sd, seed):
 
 
 @for_random_seeds(5)
-def test_random_networks_in_strips(seed):
+def test_random_networks_in_tiles(seed):
     def run(executor):
         sd = ad.Graph(seed, executor)
         outputs, dtype = random_network(sd, seed)
         return sd.output({}, outputs), dtype
 
     with pytest.MonkeyPatch.context() as patch:
-        strips_everywhere(patch)
+        tile_everything(patch)
         assert_close(run("native")[0], *run("numpy"))
 
 
@@ -102,7 +102,7 @@ def test_a_head_and_its_gradients_share_one_pass_over_the_rows():
     x, w, bias = weight(sd, 2003, 300), weight(sd, 300, 5), weight(sd, 5)
     outputs = sd.grad(sd.nn.log_softmax(sd.math.tanh(x) @ w + bias)[:, 0], [w, bias])
     found = kinds(sd.compile(outputs))
-    assert found.count("strips") == 1 and found.count("  product") == 2 and "product" not in found
+    assert found.count("tiles") == 1 and found.count("  contraction") == 2 and "contraction" not in found
     check_executors_agree(sd, outputs, None)
 
 
@@ -113,15 +113,15 @@ def lstm_gradients():
     return sd, sd.grad(sd.nn.layer_norm(y.reshape(-1, 11) @ weight(sd, 11, 1500))[:, 0], weights)
 
 
-def test_threads_share_a_scans_rows_and_its_weight_gradient_is_one_product():
+def test_threads_share_a_scans_rows_and_its_weight_gradient_is_one_contraction():
     sd, gradients = lstm_gradients()
     found = kinds(sd.compile(gradients))
-    # One forward, and one for the state's gradient. The gates are kept, and nothing is copied.
-    assert found.count("  scan") == 2 and found.count("    product") == 2 and "    copy" not in found
+    # One forward, and one for the state's gradient. The gates are saved, and nothing is copied.
+    assert found.count("  scan") == 2 and found.count("    contraction") == 2 and "    copy" not in found
     check_executors_agree(sd, gradients, None)
 
 
-def test_the_bits_of_strips_do_not_depend_on_the_threads(monkeypatch):
+def test_the_bits_of_tiles_do_not_depend_on_the_threads(monkeypatch):
     results = []
     for threads in (1, 2, 3, 24):
         monkeypatch.setattr(toolchain, "thread_count", lambda threads=threads: threads)
@@ -130,7 +130,7 @@ def test_the_bits_of_strips_do_not_depend_on_the_threads(monkeypatch):
     assert len(set(results)) == 1
 
 
-def test_products_are_added_in_one_order_even_with_more_threads_than_strips(monkeypatch):
+def test_contractions_are_added_in_one_order_even_with_more_threads_than_tiles(monkeypatch):
     results = []
     for threads in (1, 64):
         monkeypatch.setattr(toolchain, "thread_count", lambda threads=threads: threads)
@@ -143,7 +143,7 @@ def test_products_are_added_in_one_order_even_with_more_threads_than_strips(monk
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("batch, channels, side", [(1, 16, 9), (3, 32, 7), (5, 12, 6), (67, 16, 31)])
 def test_a_residual_blocks_gradients(batch, channels, side, dtype):
-    """Its windows are read in place, and the last batch is in strips that fetch ahead."""
+    """Its windows are read in place, and the last batch is in tiles that prefetch."""
     sd = ad.Graph(0, "native")
     x = sd.var("x", shape=(batch, side, side, channels), dtype=dtype, init=ad.init.Normal(0, 1))
     filters = [weight(sd, 19, channels, size, size, dtype=dtype) for size in (3, 1)]
@@ -208,15 +208,17 @@ def test_a_nan_anywhere_in_a_row_is_its_extreme(sd, name):
 
 
 @pytest.mark.parametrize("rows", [7, 1500, 9000])
-def test_products_that_are_only_added_share_their_work(rows):
+def test_contractions_that_are_only_added_share_their_work(rows):
     sd = ad.Graph(0, "native")
     x, w, v = weight(sd, rows, 19) * rows**0.5, weight(sd, 19, 19), weight(sd, 19, 35)
     a, b, c = (sd.math.sin(x * n) for n in (1, 2, 3))
     for _ in range(6):
         a, b, c = sd.math.tanh(b @ w), sd.math.tanh(c @ w), sd.math.tanh(a @ w)
     left, right, apart = x.T @ a + (x.T @ b + x.T @ c), a @ v + 1 + b @ v, a.T @ b + b.T @ c + 2 * (c.T @ a)
-    products = [sum("product" in kind for kind in kinds(sd.compile(y))) for y in (a + b + c, left, (right, c), apart)]
-    assert products == [18, 19, 19, 21]
+    contractions = [
+        sum("contraction" in kind for kind in kinds(sd.compile(y))) for y in (a + b + c, left, (right, c), apart)
+    ]
+    assert contractions == [18, 19, 19, 21]
     check_executors_agree(sd, [left, right, apart], None)
     check_executors_agree(sd, [apart, sd.grad((a * b * c).sum(), w)], None)
 

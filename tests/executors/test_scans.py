@@ -1,4 +1,4 @@
-"""What the planner keeps, shares and leaves out when it lowers scans."""
+"""What the compiler saves, shares and leaves out when it lowers scans."""
 
 import random
 
@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
 from anydiff.executors.native import toolchain
-from tests.executors.test_passes import kinds, strips_everywhere, weight
+from tests.executors.test_passes import kinds, tile_everything, weight
 from tests.test_random_graphs import assert_close, for_random_seeds
 
 
@@ -80,14 +80,14 @@ def random_sequence_model(sd, seed):
 
 
 @for_random_seeds(4)
-def test_random_sequence_models_in_strips_on_any_threads(seed):
+def test_random_sequence_models_in_tiles_on_any_threads(seed):
     def run(executor, threads=1):
         patch.setattr(toolchain, "thread_count", lambda: threads)
         sd = ad.Graph(seed, executor)
         return sd.output({}, random_sequence_model(sd, seed))
 
     with pytest.MonkeyPatch.context() as patch:
-        strips_everywhere(patch)
+        tile_everything(patch)
         alone, shared = run("native"), run("native", (3, 12)[seed % 2])
         assert_close(alone, run("numpy"), "float32")
     assert [x.tobytes() for x in alone.values()] == [x.tobytes() for x in shared.values()]
@@ -99,18 +99,18 @@ def test_a_recurrent_model_and_its_gradients_share_one_pass_over_the_batch():
     y = sd.rnn.lstm(weight(sd, 40, 103, 9), *weights[:3])[0]
     gradients = sd.grad(sd.math.tanh(y @ weights[3]), weights)
     found = kinds(sd.compile(gradients))
-    assert found.count("strips") == 1 and found.count("  scan") == 2 and "product" not in found
+    assert found.count("tiles") == 1 and found.count("  scan") == 2 and "contraction" not in found
     check_executors_agree(sd, gradients, None)
 
 
-def test_values_too_large_to_keep_are_computed_again():
-    def products_in_loops(width):
+def test_values_too_large_to_save_are_computed_again():
+    def contractions_in_loops(width):
         sd = ad.Graph(0, "native")
         up, down, start = weight(sd, 4, width), weight(sd, width, 4), weight(sd, 3, 4)
         last, _ = sd.scan(lambda h, _: (sd.math.tanh(h @ up) @ down, None), start, length=6)
-        return kinds(sd.compile(sd.grad(last, start))).count("  product")
+        return kinds(sd.compile(sd.grad(last, start))).count("  contraction")
 
-    assert (products_in_loops(8), products_in_loops(200)) == (4, 5)
+    assert (contractions_in_loops(8), contractions_in_loops(200)) == (4, 5)
 
 
 def test_a_bad_index_fails_a_scan_that_has_nothing_else_to_do(sd):

@@ -27,12 +27,12 @@ COMBINE: dict[str, str] = {
 }
 _CAST = "({T}){0}"
 _OPERAND = re.compile(r"\{(\d+)\}")
-_ORDERED = (t.Map, t.Lookup, t.Product, t.Assembly)
-_MOST_UNROLLED = 16
-_MOST_BYTES_COMPARED = 4096
+_ORDERED = (t.Map, t.Gather, t.Contraction, t.Concat)
+_MAX_UNROLLED = 16
+_MAX_BYTES_COMPARED = 4096
 
 
-def unit_of(combiner: Combiner, dtype: DType) -> Any:
+def identity_of(combiner: Combiner, dtype: DType) -> Any:
     """What a reduction of nothing gives."""
     if combiner in ("add", "mul"):
         return int(combiner == "mul")
@@ -76,9 +76,7 @@ class Algebra:
     def constant(self, array: Any) -> View:
         if not array.size:
             return self.filled(array.shape, 0, array.dtype)
-        key = (
-            (array.dtype, squeeze(array.shape), array.tobytes()) if array.nbytes <= _MOST_BYTES_COMPARED else id(array)
-        )
+        key = (array.dtype, squeeze(array.shape), array.tobytes()) if array.nbytes <= _MAX_BYTES_COMPARED else id(array)
         if key not in self._made:
             stored = np.array(array, order="C", copy=None).reshape(squeeze(array.shape))
             self._made[key] = self.fresh(t.Constant(stored.shape, array.dtype, (), stored)), array
@@ -87,8 +85,8 @@ class Algebra:
     def filled(self, shape: Sequence[int], value: Any, dtype: DType) -> View:
         return self.constant(np.asarray(value, dtype)).broadcast(shape)
 
-    def counting(self, shape: Sequence[int]) -> View:
-        return shaped(self._merged(t.Counting, squeeze(shape), dtypes.int64, ()), shape)
+    def iota(self, shape: Sequence[int]) -> View:
+        return shaped(self._merged(t.Iota, squeeze(shape), dtypes.int64, ()), shape)
 
     def map(self, expression: str, dtype: DType, shape: Sequence[int], operands: Sequence[View], cost: int = 1) -> View:
         """An expression in which `{n}` is an operand. It is computed once along a dim that they all broadcast."""
@@ -98,8 +96,8 @@ class Algebra:
             return views[0]
         if expression.isdigit():
             return self.filled(shape, int(expression), dtype)
-        if expression == COMBINE["add"] and (total := self._added_by_pieces(dtype, *views)):
-            return total
+        if expression == COMBINE["add"] and (merged := self._added_by_pieces(dtype, *views)):
+            return merged
         dims = _varying_dims(views)
         if dims == list(range(len(shape))):
             return self._merged(t.Map, tuple(shape), dtype, tuple(views), expression, cost).whole
@@ -110,21 +108,21 @@ class Algebra:
 
     def _added_by_pieces(self, dtype: DType, a: View, b: View) -> View | None:
         """The sum of two strided convolutions' adjoints, if one has only some of the other's phases."""
-        if type(a.base) is not t.Assembly or a[1:] != b[1:] or a.permutation is None or b.permutation is None:
+        if type(a.base) is not t.Concat or a[1:] != b[1:] or a.permutation is None or b.permutation is None:
             return None
-        fewer, more = sorted((_products_by_place(a.base), _products_by_place(b.base)), key=len)
+        fewer, more = sorted((_contractions_by_region(a.base), _contractions_by_region(b.base)), key=len)
         if not (fewer and fewer.keys() < more.keys() and a.dtype == b.dtype == dtype):
             return None
-        sums = {place: self.combine("add", [more[place], piece]) for place, piece in fewer.items()}
+        sums = {region: self.combine("add", [more[region], piece]) for region, piece in fewer.items()}
         pieces = [(piece, where) for (_, where), piece in (more | sums).items()]
-        return self.assemble(a.base.shape, a.dtype, pieces).reindex(*a[1:])
+        return self.concat(a.base.shape, a.dtype, pieces).reindex(*a[1:])
 
     def _unstored(self, view: View) -> View:
-        """A slice of one cheap step, as that step on slices. Then the step need not be written to memory."""
+        """Moves a slice of a cheap map onto the map's operands, so that the map need not be written to memory."""
         base = view.base
         if not isinstance(base, t.Map) or base.cost > 1 or view.size >= base.size:
             return view
-        if view.squeezed().walks.count(None) or any(isinstance(v.base, t.Map | t.Lookup) for v in base.operands):
+        if view.squeezed().axis_strides.count(None) or any(isinstance(v.base, t.Map | t.Gather) for v in base.operands):
             return view
         operands = [operand.reindex(*view[1:]) for operand in base.operands]
         return self.map(base.expression, base.dtype, view.shape, operands, base.cost)
@@ -148,97 +146,101 @@ class Algebra:
 
     def combine(self, combiner: str, views: Sequence[View]) -> View:
         while len(views) > 1:  # as a balanced tree
-            pairs = [views[place : place + 2] for place in range(0, len(views), 2)]
+            pairs = [views[position : position + 2] for position in range(0, len(views), 2)]
             views = [self.map(COMBINE[combiner], p[0].dtype, p[0].shape, p) if len(p) == 2 else p[0] for p in pairs]
         return views[0]
 
-    def fold(self, combiner: Combiner, view: View, axes: Sequence[int]) -> View:
+    def reduce(self, combiner: Combiner, view: View, axes: Sequence[int]) -> View:
         """A reduction, without the reduced dims."""
         kept = [dim for dim in range(len(view.shape)) if dim not in axes]
         shape, dtype = [view.shape[dim] for dim in kept], view.dtype
         if not view.size:
-            return self.filled(shape, unit_of(combiner, dtype), dtype)
+            return self.filled(shape, identity_of(combiner, dtype), dtype)
         dims = _varying_dims([view]) + [
-            a for a in axes if combiner == "mul" and not view.walks[a] and view.shape[a] > 1
+            a for a in axes if combiner == "mul" and not view.axis_strides[a] and view.shape[a] > 1
         ]
         core = view.select(dims)
-        folded = tuple(place for place, dim in enumerate(dims) if dim in axes)
-        rest = [place for place in range(len(dims)) if place not in folded]
-        extents = [core.shape[place] for place in folded]
-        if not folded or (math.prod(extents) <= _MOST_UNROLLED and not core.is_whole):  # a pooling window, say
-            taps = [dict(zip(folded, tap, strict=True)) for tap in np.ndindex(*extents)]
-            walks = [(place, 1) for place in range(len(dims))]
-            starts = [[tap.get(place, 0) for place in range(len(dims))] for tap in taps]
-            result = self.combine(combiner, [core.reindex(core.shape, walks, start).select(rest) for start in starts])
+        reduced = tuple(position for position, dim in enumerate(dims) if dim in axes)
+        rest = [position for position in range(len(dims)) if position not in reduced]
+        extents = [core.shape[position] for position in reduced]
+        if not reduced or (math.prod(extents) <= _MAX_UNROLLED and not core.is_whole):  # a pooling window, say
+            taps = [dict(zip(reduced, tap, strict=True)) for tap in np.ndindex(*extents)]
+            axis_strides = [(position, 1) for position in range(len(dims))]
+            starts = [[tap.get(position, 0) for position in range(len(dims))] for tap in taps]
+            result = self.combine(
+                combiner, [core.reindex(core.shape, axis_strides, start).select(rest) for start in starts]
+            )
         else:
-            result = self._merged(t.Fold, tuple(core.shape[p] for p in rest), dtype, (core,), combiner, folded).whole
+            result = self._merged(t.Reduce, tuple(core.shape[p] for p in rest), dtype, (core,), combiner, reduced).whole
         repeats = math.prod(view.shape[axis] for axis in axes if axis not in dims)
         if combiner == "add" and repeats > 1:
             factor = np.asarray(repeats).astype(dtype)  # wraps, as the sum itself would
             result = self.combine("mul", [result, self.filled(result.shape, factor, dtype)])
-        return result.spread([kept.index(dims[place]) for place in rest], shape)
+        return result.spread([kept.index(dims[position]) for position in rest], shape)
 
-    def product(self, a: View, b: View, summed: int) -> View:
+    def contraction(self, a: View, b: View, summed: int) -> View:
         """The sum of `a * b` over their last `summed` dims. The result lies in memory in the order of its dims."""
         rank, dtype = len(a.shape) - summed, dtypes.widened(a.dtype)
-        dims = [dim for dim in range(rank) if a.walks[dim] or b.walks[dim]]
+        dims = [dim for dim in range(rank) if a.axis_strides[dim] or b.axis_strides[dim]]
         inner = [dim for dim in long_dims(a.shape) if dim >= rank]
-        sides = {(a.walks[dim] is None, b.walks[dim] is None) for dim in dims}
+        sides = {(a.axis_strides[dim] is None, b.axis_strides[dim] is None) for dim in dims}
         if not (dtypes.is_float(a.dtype) and a.size and inner and sides >= {(True, False), (False, True)}):
             terms = self.combine("mul", [self.convert(a, dtype), self.convert(b, dtype)])
-            return self.fold("add", terms, range(rank, len(a.shape)))
+            return self.reduce("add", terms, range(rank, len(a.shape)))
         operands = a.select(dims + inner), b.select(dims + inner)
-        core = self._merged(t.Product, tuple(a.shape[dim] for dim in dims), dtype, operands)
+        core = self._merged(t.Contraction, tuple(a.shape[dim] for dim in dims), dtype, operands)
         return core.whole.spread(dims, a.shape[:rank])
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
         view = view.squeezed()
         if isinstance(view.base, t.Reshaped) and view.is_whole:
             view = view.base.operands[0]
-        if not any(view.walks):
+        if not any(view.axis_strides):
             return view.select([]).broadcast(shape)
         if view.shape == squeeze(shape):
             return view.spread(long_dims(shape), shape)
-        if view.is_whole and isinstance(view.base, t.Counting):
-            return self.counting(shape)
+        if view.is_whole and isinstance(view.base, t.Iota):
+            return self.iota(shape)
         return shaped(self._merged(t.Reshaped, squeeze(shape), view.dtype, (view,)), shape)
 
-    def running(self, combiner: Combiner, view: View, axis: int) -> View:
+    def cumulative(self, combiner: Combiner, view: View, axis: int) -> View:
         if view.shape[axis] == 1:
             return view
-        core, place = view.squeezed(), long_dims(view.shape).index(axis)
-        return shaped(self._merged(t.Running, core.shape, view.dtype, (core,), combiner, place), view.shape)
+        core, position = view.squeezed(), long_dims(view.shape).index(axis)
+        return shaped(self._merged(t.Cumulative, core.shape, view.dtype, (core,), combiner, position), view.shape)
 
-    def assemble(self, shape: Sequence[int], dtype: DType, pieces: Sequence[tuple[View, IndexMap]]) -> View:
+    def concat(self, shape: Sequence[int], dtype: DType, pieces: Sequence[tuple[View, IndexMap]]) -> View:
         """Zeros of `shape`, with each piece where its map says."""
         pieces = [piece for piece in pieces if piece[0].size]
         if not pieces:
             return self.filled(shape, 0, dtype)
         target = shaped(Tensor(squeeze(shape), dtype, ()), shape)
-        places = [target.reindex(view.shape, *where).squeezed() for view, where in pieces]
-        if places[0].is_whole:
+        regions = [target.reindex(view.shape, *where).squeezed() for view, where in pieces]
+        if regions[0].is_whole:
             return pieces[0][0].squeezed().spread(long_dims(shape), shape)
         views = tuple(view.squeezed() for view, _ in pieces)
-        maps = tuple(IndexMap(place.walks, place.starts) for place in places)
-        return shaped(self._merged(t.Assembly, squeeze(shape), dtype, views, maps), shape)
+        maps = tuple(IndexMap(region.axis_strides, region.starts) for region in regions)
+        return shaped(self._merged(t.Concat, squeeze(shape), dtype, views, maps), shape)
 
     def pad(self, view: View, widths: Sequence[tuple[int, int]]) -> View:
         shape = [size + before + after for size, (before, after) in zip(view.shape, widths, strict=True)]
         where = IndexMap(tuple((dim, 1) for dim in range(len(shape))), tuple(before for before, _ in widths))
-        return self.assemble(shape, view.dtype, [(view, where)])
+        return self.concat(shape, view.dtype, [(view, where)])
 
-    def lookup(self, table: View, indices: Sequence[View]) -> View:
+    def gather(self, table: View, indices: Sequence[View]) -> View:
         """`table[indices]`, for indices of one shape that are known to be in range."""
         count, picked = len(indices), indices[0].shape
         shape = picked + table.shape[count:]
         rows = table.select([None] * len(picked) + list(range(count, len(table.shape))), shape)
-        moving = [(walk, index) for walk, index in zip(table.walks, indices, strict=False) if walk is not None]
+        moving = [
+            (stride, index) for stride, index in zip(table.axis_strides, indices, strict=False) if stride is not None
+        ]
         if not moving:
             return rows
         views = [rows] + [index.spread(range(len(picked)), shape) for _, index in moving]
         dims = sorted(_varying_dims(views))
-        core, walks = tuple(view.select(dims) for view in views), tuple(walk for walk, _ in moving)
-        return self._merged(t.Lookup, core[0].shape, table.dtype, core, walks).whole.spread(dims, shape)
+        core, axis_strides = tuple(view.select(dims) for view in views), tuple(stride for stride, _ in moving)
+        return self._merged(t.Gather, core[0].shape, table.dtype, core, axis_strides).whole.spread(dims, shape)
 
     def scatter(self, x: View, indices: Sequence[View], updates: View, mode: str) -> View:
         count, picked = len(indices), indices[0].shape
@@ -246,23 +248,27 @@ class Algebra:
             return x
         target = shaped(Tensor(squeeze(x.shape), x.dtype, ()), x.shape)
         rows = target.select([None] * len(picked) + list(range(count, len(x.shape))), updates.shape).squeezed()
-        moving = [(walk[0], index) for walk, index in zip(target.walks, indices, strict=False) if walk is not None]
+        moving = [
+            (stride[0], index)
+            for stride, index in zip(target.axis_strides, indices, strict=False)
+            if stride is not None
+        ]
         spread = [index.spread(range(len(picked)), updates.shape).squeezed() for _, index in moving]
-        everything = IndexMap(target.base.whole.walks, target.starts)
+        everything = IndexMap(target.base.whole.axis_strides, target.starts)
         fields = (
             (x.squeezed(), updates.squeezed(), *spread),
             (everything,),
             mode,
-            rows.walks,
+            rows.axis_strides,
             tuple(a for a, _ in moving),
         )
-        return shaped(self._merged(t.Scattered, squeeze(x.shape), x.dtype, *fields), x.shape)
+        return shaped(self._merged(t.Scatter, squeeze(x.shape), x.dtype, *fields), x.shape)
 
-    def output(self, view: View) -> t.Assembly:
+    def output(self, view: View) -> t.Concat:
         core = view.squeezed()
         everything = IndexMap(tuple((dim, 1) for dim in range(len(core.shape))), (0,) * len(core.shape))
         pieces = ((core,), (everything,)) if view.size else ((), ())
-        return self.fresh(t.Assembly(core.shape, view.dtype, *pieces), pinned=True)
+        return self.fresh(t.Concat(core.shape, view.dtype, *pieces), pinned=True)
 
     def own_copies(self, views: Sequence[View]) -> list[View]:
         """Arrays that a loop may overwrite."""
@@ -274,19 +280,23 @@ class Algebra:
 
 def _varying_dims(views: Sequence[View]) -> list[int]:
     """The dims along which any view moves. They follow a computed operand's own order, so that it can be fused."""
-    dims = [dim for dim, walks in enumerate(zip(*[view.walks for view in views], strict=True)) if any(walks)]
+    dims = [
+        dim
+        for dim, axis_strides in enumerate(zip(*[view.axis_strides for view in views], strict=True))
+        if any(axis_strides)
+    ]
     for view in views:
         if len(view.base.shape) == len(dims) > 1 and isinstance(view.base, _ORDERED):
             if view.is_whole:
                 break
             order = view.select(dims).permutation
             if order is not None:
-                return [dims[place] for place in order]
+                return [dims[position] for position in order]
     return dims
 
 
-def _products_by_place(tensor: Tensor) -> dict[tuple[Extents, IndexMap], View]:
-    """The pieces of an assembly of nothing but products."""
-    if type(tensor) is not t.Assembly or not all(isinstance(piece.base, t.Product) for piece in tensor.operands):
+def _contractions_by_region(tensor: Tensor) -> dict[tuple[Extents, IndexMap], View]:
+    """A concat's pieces by the region that each fills, if they are all contractions. Otherwise nothing."""
+    if type(tensor) is not t.Concat or not all(isinstance(piece.base, t.Contraction) for piece in tensor.operands):
         return {}
     return {(piece.shape, where): piece for piece, where in zip(tensor.operands, tensor.maps, strict=True)}

@@ -90,9 +90,9 @@ def _trim(root: Path) -> None:
             with suppress(OSError):
                 status = file.stat()
                 files.append((status.st_mtime, status.st_size + _BLOCK_BYTES, file))
-    total = 0
+    used = 0
     for _, size, file in sorted(files, reverse=True):
-        total += size
-        if total > MAX_BYTES * 3 // 4:
+        used += size
+        if used > MAX_BYTES * 3 // 4:
             with suppress(OSError):  # Windows keeps a library that is in use
                 file.unlink()

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and their adjoints, as products of views. No patch matrix is ever written."""
+"""Matrix products, convolutions and their adjoints, as contractions of views. No im2col matrix is written."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.tensors import Extents, View, Walk
+from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
-_MOST_WASTE = 2  # the multiply-adds done, over those needed
+_MAX_WASTE = 2  # the multiply-adds done, over those needed
 
 
 def matmul(algebra: Algebra, a: View, b: View, shape: Extents, trans_a: bool, trans_b: bool) -> View:
@@ -29,24 +29,24 @@ def matmul(algebra: Algebra, a: View, b: View, shape: Extents, trans_a: bool, tr
     left = arranged(a, max(len(a.shape) - 1 - trans_a, 0), 0, batch)
     right = arranged(b, max(len(b.shape) - 2 + trans_b, 0), 1, batch)
     full = (*batch, left.shape[-3], right.shape[-2], left.shape[-1])
-    return algebra.reshape(algebra.product(left.broadcast(full), right.broadcast(full), 1), shape)
+    return algebra.reshape(algebra.contraction(left.broadcast(full), right.broadcast(full), 1), shape)
 
 
 class _Space:
-    """Named groups of dims, over which a product's operands are laid out."""
+    """Named groups of dims, over which a contraction's operands are laid out."""
 
     def __init__(self, **groups: Sequence[int]) -> None:
         self._groups = groups
         self.shape = tuple(size for sizes in groups.values() for size in sizes)
 
-    def walks(self, **moves: Sequence[Walk]) -> list[Walk]:
-        return [walk for name, sizes in self._groups.items() for walk in moves.get(name, [None] * len(sizes))]
+    def axis_strides(self, **moves: Sequence[AxisStride]) -> list[AxisStride]:
+        return [each for name, sizes in self._groups.items() for each in moves.get(name, [None] * len(sizes))]
 
-    def view(self, view: View, starts: Sequence[int] = (), **moves: Sequence[Walk]) -> View:
-        return view.reindex(self.shape, self.walks(**moves), starts)
+    def view(self, view: View, starts: Sequence[int] = (), **moves: Sequence[AxisStride]) -> View:
+        return view.reindex(self.shape, self.axis_strides(**moves), starts)
 
 
-def _spatial(steps: Sequence[int]) -> list[Walk]:
+def _spatial(steps: Sequence[int]) -> list[AxisStride]:
     return list(enumerate(steps, 2))
 
 
@@ -97,13 +97,13 @@ class Geometry(NamedTuple):
 
 def convolve(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
     space = geometry.space("batch positions group outward taps inward", shape, weight.shape)
-    result = algebra.product(geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 1)
+    result = algebra.contraction(geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 1)
     return _channels_second(algebra, result, shape)
 
 
 def convolve_weight(algebra: Algebra, x: View, y: View, shape: Extents, geometry: Geometry) -> View:
     space = geometry.space("group outward taps inward batch positions", y.shape, shape)
-    result = algebra.product(geometry.windows(algebra, space, x), geometry.outputs(space, y), len(shape) - 1)
+    result = algebra.contraction(geometry.windows(algebra, space, x), geometry.outputs(space, y), len(shape) - 1)
     return _channels_second(algebra, result, shape)
 
 
@@ -139,8 +139,8 @@ def _margins(phases: Sequence[_Phase], windows: int) -> tuple[int, int]:
 
 
 def _interleaved(phases: Sequence[_Phase], stride: Extents, lead: int) -> IndexMap:
-    walks = tuple(enumerate((1,) * lead + stride))
-    return IndexMap(walks, (0,) * lead + tuple(phase.first for phase in phases))
+    axis_strides = tuple(enumerate((1,) * lead + stride))
+    return IndexMap(axis_strides, (0,) * lead + tuple(phase.first for phase in phases))
 
 
 def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geometry: Geometry) -> View:
@@ -149,9 +149,9 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
     axes = [list(_phases(*axis)) for axis in zip(shape[2:], weight.shape[2:], stride, befores, dilation, strict=True)]
     done = math.prod(sum(phase.length * phase.taps for phase in phases) for phases in axes)
     needed = math.prod(y.shape[2:] + weight.shape[2:])
-    if done > _MOST_WASTE * needed or (weight.shape[1] < _FEW_CHANNELS <= weight.shape[0] // geometry.groups):
+    if done > _MAX_WASTE * needed or (weight.shape[1] < _FEW_CHANNELS <= weight.shape[0] // geometry.groups):
         space = geometry.space("batch positions taps group inward outward", y.shape, weight.shape)
-        patches = algebra.product(geometry.outputs(space, y), geometry.filters(space, weight), 1)
+        patches = algebra.contraction(geometry.outputs(space, y), geometry.filters(space, weight), 1)
         patches = _channels_second(algebra, patches, (*shape[:2], *y.shape[2:], *weight.shape[2:]))
         return overlap_add(algebra, patches, shape, stride, dilation, befores)
     margins = list(map(_margins, axes, y.shape[2:]))
@@ -164,25 +164,25 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
         starts = [0, 0] + [phase.window + before for phase, (before, _) in zip(phases, margins, strict=True)]
         windows = geometry.outputs(space, padded, starts, taps=_spatial([-phase.window_step for phase in phases]))
         filters = geometry.filters(space, weight, [0, 0] + [p.first_tap for p in phases], [p.tap_step for p in phases])
-        piece = _channels_second(algebra, algebra.product(windows, filters, len(shape) - 1), (*shape[:2], *counts))
+        piece = _channels_second(algebra, algebra.contraction(windows, filters, len(shape) - 1), (*shape[:2], *counts))
         pieces.append((piece, _interleaved(phases, stride, 2)))
-    return algebra.assemble(shape, dtypes.widened(y.dtype), pieces)
+    return algebra.concat(shape, dtypes.widened(y.dtype), pieces)
 
 
 def overlap_add(
     algebra: Algebra, patches: View, shape: Extents, stride: Extents, dilation: Extents, befores: Sequence[int]
 ) -> View:
-    """The sum of `patches`, (..., *windows, *taps), each at its place, less the first `befores` on each axis."""
+    """The sum of `patches`, (..., *windows, *taps), each at its window, less the first `befores` on each axis."""
     rank, lead = len(stride), len(shape) - len(stride)
     windows, kernel = patches.shape[lead : lead + rank], patches.shape[lead + rank :]
     spans = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
-    same: list[Walk] = [(dim, 1) for dim in range(len(shape))]
+    same: list[AxisStride] = [(dim, 1) for dim in range(len(shape))]
     if all(count == 1 or span <= step for count, span, step in zip(windows, spans, stride, strict=True)):
         reach = zip(shape[lead:], befores, windows, stride, spans, strict=True)
         padded = (*shape[:lead], *(max(size + before, (n - 1) * s + span) for size, before, n, s, span in reach))
         where = IndexMap((*same[:lead], *enumerate(stride, lead), *enumerate(dilation, lead)), (0,) * len(shape))
-        placed = algebra.assemble(padded, patches.dtype, [(patches, where)])
-        return placed.reindex(shape, same, [0] * lead + list(befores))
+        summed = algebra.concat(padded, patches.dtype, [(patches, where)])
+        return summed.reindex(shape, same, [0] * lead + list(befores))
     axes = [list(_phases(*axis)) for axis in zip(shape[lead:], kernel, stride, befores, dilation, strict=True)]
     margins = list(map(_margins, axes, windows))
     patches, pieces = algebra.pad(patches, [(0, 0)] * lead + margins + [(0, 0)] * rank), []
@@ -193,4 +193,4 @@ def overlap_add(
             which = [p.first_tap + u * p.tap_step for p, u in zip(phases, tap, strict=True)]
             terms.append(patches.reindex(counts, same, [0] * lead + at + which))
         pieces.append((algebra.combine("add", terms), _interleaved(phases, stride, lead)))
-    return algebra.assemble(shape, patches.dtype, pieces)
+    return algebra.concat(shape, patches.dtype, pieces)

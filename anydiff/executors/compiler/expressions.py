@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from anydiff.executors.compiler.algebra import unit_of
+from anydiff.executors.compiler.algebra import identity_of
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
-_SCALAR_STEPS = Path(__file__).with_name("scalar.h")
+_SCALAR_HEADER = Path(__file__).with_name("scalar.h")
 _STORED = {
     dtypes.bool_: "uint8_t",
     **{dtype: f"{dtype.name}_t" for dtype in dtypes.INTEGERS},
@@ -20,9 +20,9 @@ _STORED = {
 }
 
 
-def functions(steps: Path = _SCALAR_STEPS) -> str:
-    """The source of `functions.h`, after that of the `steps` which it is built from."""
-    return steps.read_text() + Path(__file__).with_name("functions.h").read_text()
+def functions(header: Path = _SCALAR_HEADER) -> str:
+    """The source of `functions.h`, after that of the `header` which it is built from."""
+    return header.read_text() + Path(__file__).with_name("functions.h").read_text()
 
 
 def stored_type(dtype: DType) -> str:
@@ -34,7 +34,7 @@ def register_type(dtype: DType) -> str:
     return "int32_t" if dtype == dtypes.bool_ else _STORED[dtype]
 
 
-def total_type(dtype: DType) -> str:
+def accumulator_type(dtype: DType) -> str:
     """What a long reduction is added up in."""
     return "double" if dtypes.is_float(dtype) else register_type(dtype)
 
@@ -44,8 +44,8 @@ def render(expression: str, operands: Sequence[str], operand_dtypes: Sequence[DT
     return expression.format(*operands, T=register_type(dtype), f=suffix)
 
 
-def unit_literal(combiner: Combiner, dtype: DType) -> str:
-    unit = unit_of(combiner, dtype)
-    if isinstance(unit, float):
-        return "AD_INFINITY" if unit > 0 else "-AD_INFINITY"
-    return f"({unit + 1}LL - 1)" if unit < 0 else f"{unit}ULL" if unit > 1 else str(unit)
+def identity_literal(combiner: Combiner, dtype: DType) -> str:
+    identity = identity_of(combiner, dtype)
+    if isinstance(identity, float):
+        return "AD_INFINITY" if identity > 0 else "-AD_INFINITY"
+    return f"({identity + 1}LL - 1)" if identity < 0 else f"{identity}ULL" if identity > 1 else str(identity)

@@ -16,17 +16,17 @@ from dataclasses import dataclass, field
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.tensors import Extents, Tensor, View
 
-_MOST_REPEATED_COST = 12
-_MOST_REPEATED_READS = 2
+_MAX_REPEATED_COST = 12
+_MAX_REPEATED_READS = 2
 # Limits on one kernel: past these the compiler slows down, and the caches have too many streams to follow.
-_MOST_VALUES = 160
-_MOST_STREAMS = 32
+_MAX_VALUES = 160
+_MAX_STREAMS = 32
 _SMALL = 2048
-_COMPUTED, _FUSABLE = (t.Map, t.Lookup), (t.Map, t.Lookup, t.Fold)
+_COMPUTED, _FUSABLE = (t.Map, t.Gather), (t.Map, t.Gather, t.Reduce)
 
 
 @dataclass(eq=False)
-class Fused:
+class FusedTensors:
     shape: Extents
     roots: list[Tensor] = field(default_factory=list)
     stored: set[Tensor] = field(default_factory=set)
@@ -48,27 +48,30 @@ def is_fusable(tensor: Tensor) -> bool:
     return isinstance(tensor, _FUSABLE)
 
 
-def sweep_shape(tensor: Tensor) -> Extents:
-    return tensor.operands[0].shape if isinstance(tensor, t.Fold) else tensor.shape
+def loop_shape(tensor: Tensor) -> Extents:
+    return tensor.operands[0].shape if isinstance(tensor, t.Reduce) else tensor.shape
 
 
 def uses(tensor: Tensor) -> list[tuple[View, bool]]:
     """Each operand, and whether `tensor` could take it from a register instead of from memory."""
-    first = len(tensor.operands) if not is_fusable(tensor) else isinstance(tensor, t.Lookup)
+    first = len(tensor.operands) if not is_fusable(tensor) else isinstance(tensor, t.Gather)
     return [
         (
             view,
-            place >= first and isinstance(view.base, _COMPUTED) and view.base.scope is tensor.scope and view.is_whole,
+            position >= first
+            and isinstance(view.base, _COMPUTED)
+            and view.base.scope is tensor.scope
+            and view.is_whole,
         )
-        for place, view in enumerate(tensor.operands)
+        for position, view in enumerate(tensor.operands)
     ]
 
 
-def schedule(tensors: Sequence[Tensor], late: Container[Tensor]) -> list[Tensor | Fused]:
+def schedule(tensors: Sequence[Tensor], late: Container[Tensor]) -> list[Tensor | FusedTensors]:
     """Kernels in the order to run them. `tensors` are in topological order; those in `late` wait if they can."""
     expressions = _find_roots(tensors)
-    kernels = _Scheduler(expressions, late).run()
-    homes = {root: kernel for kernel in kernels if isinstance(kernel, Fused) for root in kernel.roots}
+    kernels = _FusionScheduler(expressions, late).run()
+    homes = {root: kernel for kernel in kernels if isinstance(kernel, FusedTensors) for root in kernel.roots}
     for root, expression in expressions.items():
         elsewhere = (near for near in expression.near if homes[near] is not homes[root])
         for read in (*expression.far, *elsewhere):
@@ -88,7 +91,7 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
     roots: dict[Tensor, _Expression] = {}
     inlined: dict[Tensor, _Expression] = {}
     for tensor in tensors:
-        own = _Expression(tensor.cost if isinstance(tensor, t.Map) else _MOST_REPEATED_COST)
+        own = _Expression(tensor.cost if isinstance(tensor, t.Map) else _MAX_REPEATED_COST)
         for view, from_register in dict(reversed(operands[tensor])).items():
             if from_register and view.base in inlined:
                 part = inlined[view.base]
@@ -96,21 +99,21 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
                 own.near, own.far, own.streams = own.near | part.near, own.far | part.far, own.streams | part.streams
             else:
                 (own.near if from_register else own.far).add(view.base)
-                own.streams.update([view] if all(view.walks) and not isinstance(view.base, t.Counting) else ())
-        costly = own.cost > _MOST_REPEATED_COST or len(own.streams) > _MOST_REPEATED_READS
-        large = own.values > _MOST_VALUES // 4 or len(own.near | own.far) > _MOST_STREAMS // 3
+                own.streams.update([view] if all(view.axis_strides) and not isinstance(view.base, t.Iota) else ())
+        costly = own.cost > _MAX_REPEATED_COST or len(own.streams) > _MAX_REPEATED_READS
+        large = own.values > _MAX_VALUES // 4 or len(own.near | own.far) > _MAX_STREAMS // 3
         is_root = tensor in in_memory or large or (costly and len(users[tensor]) > 1)
         (roots if is_root or not isinstance(tensor, _COMPUTED) else inlined)[tensor] = own
     return roots
 
 
 def _calls_python(tensor: Tensor) -> bool:
-    blocks = [tensor.body, tensor.test] if isinstance(tensor, t.Repeat) else getattr(tensor, "blocks", ())
+    blocks = [tensor.body, tensor.test] if isinstance(tensor, t.ScanOrWhile) else getattr(tensor, "blocks", ())
     inside = (inner for block in blocks if block is not None for inner in t.reachable(block)[0])
     return isinstance(tensor, t.HostCall) or any(map(_calls_python, inside))
 
 
-class _Scheduler:
+class _FusionScheduler:
     """Runs first whatever cannot be fused, or is small, so that large kernels find as much ready as possible."""
 
     def __init__(self, roots: dict[Tensor, _Expression], late: Container[Tensor]) -> None:
@@ -132,20 +135,20 @@ class _Scheduler:
 
     def _push(self, root: Tensor) -> None:
         # By rank where it can be, so that another batch size gives the same kernels.
-        large = is_fusable(root) and (len(sweep_shape(root)) > 1 or (root in self._late and root.size > _SMALL))
+        large = is_fusable(root) and (len(loop_shape(root)) > 1 or (root in self._late and root.size > _SMALL))
         late = root in self._late and (large or not any(map(is_fusable, self._dependents[root])))
         heapq.heappush(self._ready, (2 if late else int(large), root.serial, root))
         for stream in self._roots[root].streams if is_fusable(root) else ():
             self._readers[stream][root] = None
 
-    def run(self) -> list[Tensor | Fused]:
-        kernels: list[Tensor | Fused] = []
+    def run(self) -> list[Tensor | FusedTensors]:
+        kernels: list[Tensor | FusedTensors] = []
         while self._ready:
             root = heapq.heappop(self._ready)[2]
             if root in self._waiting:
                 kernel = self._grow(root) if is_fusable(root) else root
                 kernels.append(kernel)
-                self._finish(kernel.roots if isinstance(kernel, Fused) else [root])
+                self._finish(kernel.roots if isinstance(kernel, FusedTensors) else [root])
         return kernels
 
     def _finish(self, done: Collection[Tensor]) -> None:
@@ -162,34 +165,34 @@ class _Scheduler:
                     if not needs:
                         self._push(dependent)
 
-    def _grow(self, first: Tensor) -> Fused:
-        kernel, values = Fused(sweep_shape(first)), 0
+    def _grow(self, first: Tensor) -> FusedTensors:
+        kernel, values = FusedTensors(loop_shape(first)), 0
         members: set[Tensor] = set()
         touched: set[Tensor] = set()
         helped: set[Tensor] = set()
         candidates = [first]
         for root in candidates:
             own = self._roots[root]
-            if root in members or not is_fusable(root) or sweep_shape(root) != kernel.shape:
+            if root in members or not is_fusable(root) or loop_shape(root) != kernel.shape:
                 continue
             missing = self._waiting[root] - members
-            if missing and missing <= own.near - own.far and root not in helped and len(helped) < _MOST_STREAMS:
+            if missing and missing <= own.near - own.far and root not in helped and len(helped) < _MAX_STREAMS:
                 helped.add(root)  # if these join, it can too
                 candidates += t.in_order(missing)
             if missing or not own.far.isdisjoint(members):
                 continue
             if root in self._late and first not in self._late and self._risks:
                 continue  # it could not be stored in place, since a check might yet fail
-            if isinstance(root, t.Fold) and kernel.axes not in (None, root.axes):
+            if isinstance(root, t.Reduce) and kernel.axes not in (None, root.axes):
                 continue
             streams = touched | {view.base for view in own.streams} | {root}
-            if members and (values + own.values > _MOST_VALUES or len(streams) > _MOST_STREAMS):
+            if members and (values + own.values > _MAX_VALUES or len(streams) > _MAX_STREAMS):
                 break
-            kernel.axes = root.axes if isinstance(root, t.Fold) else kernel.axes
+            kernel.axes = root.axes if isinstance(root, t.Reduce) else kernel.axes
             kernel.roots.append(root)
             members.add(root)
             values, touched = values + own.values, streams
             candidates += self._dependents[root]
-            siblings = {reader for stream in own.streams for reader in list(self._readers[stream])[:_MOST_STREAMS]}
+            siblings = {reader for stream in own.streams for reader in list(self._readers[stream])[:_MAX_STREAMS]}
             candidates += t.in_order(siblings)
         return kernel

@@ -1,4 +1,4 @@
-"""Taking sums out of a scan. A weight's gradient is then one product over all of the trips, not one in each."""
+"""Taking sums out of a scan. A weight's gradient is then one contraction over all of the trips, not one in each."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import COMBINE, Algebra
 from anydiff.executors.compiler.tensors import Tensor, View
 
-_MOST_TERMS = 16
-_MOST_GROWTH = 4  # of what is kept for each trip
+_MAX_TERMS = 16
+_MAX_GROWTH = 4  # the largest operand that may be stacked, over what a trip reads and stacks already
 
 
 def summed_terms(
     carries: Sequence[View], results: Sequence[View], checks: Sequence[Tensor], kept: int
 ) -> dict[int, list[View]]:
-    """The carries that a trip only adds products and sums to, with those terms.
+    """The carries to which a trip only adds contractions and sums, with those terms.
 
     `results` are the next carries and then the stacked values. `kept` counts the elements of a trip's items.
     """
@@ -25,7 +25,7 @@ def summed_terms(
     roots = [*checks, *(view.base for n, view in enumerate(results) if n not in found)]
     roots += [term.base for terms in found.values() for term in terms]
     read = set(t.reachable(t.Block(carries[0].base.scope, [], roots))[0])
-    limit = _MOST_GROWTH * (kept + sum(view.size for view in results[len(carries) :]))
+    limit = _MAX_GROWTH * (kept + sum(view.size for view in results[len(carries) :]))
     return {
         n: terms
         for n, terms in found.items()
@@ -35,7 +35,7 @@ def summed_terms(
 
 def _terms(result: View, carry: View) -> list[View]:
     pending, terms, scope = [result], list[View](), carry.base.scope
-    while pending and len(terms) + len(pending) <= _MOST_TERMS:
+    while pending and len(terms) + len(pending) <= _MAX_TERMS:
         view = pending.pop()
         base = view.base
         if isinstance(base, t.Map) and base.scope is scope and base.expression == COMBINE["add"]:
@@ -45,24 +45,26 @@ def _terms(result: View, carry: View) -> list[View]:
     if pending or terms.count(carry) != 1:
         return []
     terms.remove(carry)
-    sums = (isinstance(v.base, t.Product) or (isinstance(v.base, t.Fold) and v.base.combiner == "add") for v in terms)
+    sums = (
+        isinstance(v.base, t.Contraction) or (isinstance(v.base, t.Reduce) and v.base.combiner == "add") for v in terms
+    )
     return terms if all(sums) and all(term.base.scope is scope for term in terms) else []
 
 
 def over_trips(algebra: Algebra, term: View, stack_of: Callable[[Tensor], View]) -> View:
     """The sum of `term` over the trips. `stack_of` gives a tensor's values in all of them."""
     base = term.base
-    if isinstance(base, t.Fold):
+    if isinstance(base, t.Reduce):
         (view,) = base.operands
-        total = algebra.fold("add", widened(view, 0, stack_of(view.base)), [0, *(axis + 1 for axis in base.axes)])
+        summed = algebra.reduce("add", widened(view, 0, stack_of(view.base)), [0, *(axis + 1 for axis in base.axes)])
     else:
         a, b = (widened(view, len(base.shape), stack_of(view.base)) for view in base.operands)
-        total = algebra.product(a, b, len(a.shape) - len(base.shape))
-    return total.reindex(*term[1:])
+        summed = algebra.contraction(a, b, len(a.shape) - len(base.shape))
+    return summed.reindex(*term[1:])
 
 
 def widened(view: View, dim: int, stack: View) -> View:
     """`view` in all of the trips, which become its `dim`. `stack` has its base's values."""
-    walks = [None if walk is None else (walk[0] + 1, walk[1]) for walk in view.walks]
+    axis_strides = [None if stride is None else (stride[0] + 1, stride[1]) for stride in view.axis_strides]
     shape = (*view.shape[:dim], stack.shape[0], *view.shape[dim:])
-    return stack.reindex(shape, [*walks[:dim], (0, 1), *walks[dim:]], (0, *view.starts))
+    return stack.reindex(shape, [*axis_strides[:dim], (0, 1), *axis_strides[dim:]], (0, *view.starts))

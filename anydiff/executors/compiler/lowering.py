@@ -12,7 +12,7 @@ import numpy as np
 from anydiff.executors.compiler import contractions
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.replays import Replays
+from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
 from anydiff.executors.compiler.tensors import Block, Extents, Scope, View, shaped, squeeze
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
@@ -26,16 +26,16 @@ _MOVES = (forms.Reshape, forms.View, forms.Place, forms.Gather, forms.Convert, f
 _IN_RANGE = "(uint64_t)({0} < 0 ? {0} + {1} : {0}) < (uint64_t){1} ? ({0} < 0 ? {0} + {1} : {0}) : 0"
 
 
-def lower(program: Program, sizes: Bindings, narrow_products: bool) -> tuple[list[t.Input], Block]:
-    lowering = _Lowering(sizes, narrow_products)
+def lower(program: Program, sizes: Bindings, narrow_contractions: bool) -> tuple[list[t.Input], Block]:
+    lowering = _Lowering(sizes, narrow_contractions)
     types: Any = [value.type.substitute(sizes) for value in program.inputs]
     inputs = [lowering.algebra.input(type_.shape, type_.dtype) for type_ in types]
     views = [shaped(tensor, type_.shape) for tensor, type_ in zip(inputs, types, strict=True)]
     return inputs, lowering.block(lowering.program(program, views))
 
 
-class _Call(NamedTuple):
-    step: Step
+class _Primitive(NamedTuple):
+    instruction: Step
     operands: list[View]
     shape: Extents
     dtype: DType
@@ -43,12 +43,12 @@ class _Call(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, sizes: Bindings, narrow_products: bool) -> None:
+    def __init__(self, sizes: Bindings, narrow_contractions: bool) -> None:
         self.algebra = Algebra()
-        self._reading_narrow = (*_MOVES, forms.MatMul, forms.Convolution) if narrow_products else _MOVES
+        self._reading_narrow = (*_MOVES, forms.MatMul, forms.Convolution) if narrow_contractions else _MOVES
         self._sizes, self._lower_form = sizes, self._lower  # finding such a method takes longer than most calls
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
-        self._replays = Replays(self.algebra)  # likewise
+        self._residuals = SavedResiduals(self.algebra)  # likewise
         self._pointwise_types: dict[Any, Any] = {}
         self._bounds: dict[t.Tensor, int] = {}  # indices that are known to be from 0 to below this
 
@@ -58,146 +58,162 @@ class _Lowering:
         def view_of(value: Value) -> View:
             return views[value] if value.constant is None else self.algebra.constant(value.constant)
 
-        for step in program.steps:
-            self.algebra.origin = step
+        for instruction in program.steps:
+            self.algebra.origin = instruction
             try:
-                views.update(zip(step.outputs, self._step(step, list(map(view_of, step.inputs))), strict=True))
+                views.update(
+                    zip(
+                        instruction.outputs,
+                        self._instruction(instruction, list(map(view_of, instruction.inputs))),
+                        strict=True,
+                    )
+                )
             except Error as error:
-                raise step.blame(error, self._sizes) from None
+                raise instruction.blame(error, self._sizes) from None
         return list(map(view_of, program.outputs))
 
     def block(self, outputs: Sequence[View]) -> Block:
         return Block(self.algebra.scope, list(map(self.algebra.output, outputs)), list(self._checks.values()))
 
-    def _step(self, step: Step, operands: list[View]) -> Sequence[View]:
-        algebra, form = self.algebra, step.form
-        types = self._output_types(step, [view.shape for view in operands])
-        if form is None or step.finds_sizes:
-            return self._on_host(step, operands, types)
+    def _instruction(self, instruction: Step, operands: list[View]) -> Sequence[View]:
+        algebra, form = self.algebra, instruction.form
+        types = self._output_types(instruction, [view.shape for view in operands])
+        if form is None or instruction.finds_sizes:
+            return self._on_host(instruction, operands, types)
         if isinstance(form, forms.Control):
-            return self._control(form, step, operands, types)
+            return self._control(form, instruction, operands, types)
         ((dtype, shape),) = types
         if 0 in shape and not isinstance(form, forms.Gather | forms.Scatter):  # those still check their indices
             return [algebra.filled(shape, 0, dtype)]
         moves = isinstance(form, _MOVES)
         if not isinstance(form, self._reading_narrow):
             operands = [algebra.convert(view, dtypes.widened(view.dtype)) for view in operands]
-        call = _Call(step, operands, shape, dtype if moves else dtypes.widened(dtype), step.attributes(self._sizes))
-        return [algebra.convert(self._lower_form(form, call), dtype)]
+        primitive = _Primitive(
+            instruction, operands, shape, dtype if moves else dtypes.widened(dtype), instruction.attributes(self._sizes)
+        )
+        return [algebra.convert(self._lower_form(form, primitive), dtype)]
 
-    def _output_types(self, step: Step, shapes: list[Extents]) -> Any:
-        if not step.symbols or step.node.attributes or not isinstance(step.form, forms.Pointwise):
-            return step.output_types(shapes, self._sizes)
-        key = step.node.op, *shapes, *(value.type.dtype for value in step.inputs)
+    def _output_types(self, instruction: Step, shapes: list[Extents]) -> Any:
+        if not instruction.symbols or instruction.node.attributes or not isinstance(instruction.form, forms.Pointwise):
+            return instruction.output_types(shapes, self._sizes)
+        key = instruction.node.op, *shapes, *(value.type.dtype for value in instruction.inputs)
         if key not in self._pointwise_types:
-            self._pointwise_types[key] = step.output_types(shapes, self._sizes)
+            self._pointwise_types[key] = instruction.output_types(shapes, self._sizes)
         return self._pointwise_types[key]
 
-    def _on_host(self, step: Step, operands: list[View], types: Any) -> list[View]:
-        self.algebra.origin = step
+    def _on_host(self, instruction: Step, operands: list[View], types: Any) -> list[View]:
+        self.algebra.origin = instruction
         return self._results(
-            self.algebra.fresh(t.HostCall((), dtypes.bool_, tuple(operands), step), pinned=True), types
+            self.algebra.fresh(t.HostCall((), dtypes.bool_, tuple(operands), instruction), pinned=True), types
         )
 
-    def _control(self, form: forms.Control, step: Step, operands: list[View], types: Any) -> list[View]:
+    def _control(self, form: forms.Control, instruction: Step, operands: list[View], types: Any) -> list[View]:
         if form.kind == "scan":
-            return self._scan(step, operands, types)
+            return self._scan(instruction, operands, types)
         with suppress(Error):
-            return (self._while if form.kind == "while" else self._branch)(step, operands, types)
+            return (self._while if form.kind == "while" else self._branch)(instruction, operands, types)
         # A body does not fit these sizes. That is an error only if it runs, which the data decides.
-        return self._on_host(step, operands, types)
+        return self._on_host(instruction, operands, types)
 
     @singledispatchmethod
-    def _lower(self, form: forms.Form, call: _Call) -> View:
-        raise NotImplementedError(f"the planner has no rule for {form}")
+    def _lower(self, form: forms.Form, primitive: _Primitive) -> View:
+        raise NotImplementedError(f"the compiler has no rule for {form}")
 
     @_lower.register
-    def _pointwise(self, form: forms.Pointwise, call: _Call) -> View:
-        scalars = [view.scalar for view in call.operands]
+    def _pointwise(self, form: forms.Pointwise, primitive: _Primitive) -> View:
+        scalars = [view.scalar for view in primitive.operands]
         if all(scalar is not None for scalar in scalars):
-            return self._computed_now(call, list(map(np.asarray, scalars)))
+            return self._computed_now(primitive, list(map(np.asarray, scalars)))
         expression = form.expression
         if not isinstance(expression, str):
-            expression = expression.get(dtypes.kind_of(call.operands[-1].dtype)) or expression["any"]
+            expression = expression.get(dtypes.kind_of(primitive.operands[-1].dtype)) or expression["any"]
         cheaper = form.specialize(*scalars) if form.specialize else None
         return self.algebra.map(
-            cheaper or expression, call.dtype, call.shape, call.operands, 2 if cheaper else form.cost
+            cheaper or expression, primitive.dtype, primitive.shape, primitive.operands, 2 if cheaper else form.cost
         )
 
-    def _computed_now(self, call: _Call, arrays: list[Any]) -> View:
-        assert call.step.node.op._kernel is not None
+    def _computed_now(self, primitive: _Primitive, arrays: list[Any]) -> View:
+        assert primitive.instruction.node.op._kernel is not None
         with np.errstate(all="ignore"):
-            value = np.asarray(call.step.node.op._kernel(np, *arrays, **call.attributes), call.dtype)
-        return self.algebra.constant(value).broadcast(call.shape)
+            value = np.asarray(
+                primitive.instruction.node.op._kernel(np, *arrays, **primitive.attributes), primitive.dtype
+            )
+        return self.algebra.constant(value).broadcast(primitive.shape)
 
     @_lower.register
-    def _fill(self, form: forms.Fill, call: _Call) -> View:
-        return self._computed_now(call, [])
+    def _fill(self, form: forms.Fill, primitive: _Primitive) -> View:
+        return self._computed_now(primitive, [])
 
     @_lower.register
-    def _iota(self, form: forms.Iota, call: _Call) -> View:
-        return self.algebra.counting(call.shape)
+    def _iota(self, form: forms.Iota, primitive: _Primitive) -> View:
+        return self.algebra.iota(primitive.shape)
 
     @_lower.register
-    def _convert(self, form: forms.Convert, call: _Call) -> View:
-        return call.operands[0]
+    def _convert(self, form: forms.Convert, primitive: _Primitive) -> View:
+        return primitive.operands[0]
 
     @_lower.register
-    def _reshape(self, form: forms.Reshape, call: _Call) -> View:
-        return self.algebra.reshape(call.operands[0], call.shape)
+    def _reshape(self, form: forms.Reshape, primitive: _Primitive) -> View:
+        return self.algebra.reshape(primitive.operands[0], primitive.shape)
 
     @_lower.register
-    def _view(self, form: forms.View, call: _Call) -> View:
-        (x,) = call.operands
-        return x.reindex(call.shape, *form.index_map(x.shape, **call.attributes))
+    def _view(self, form: forms.View, primitive: _Primitive) -> View:
+        (x,) = primitive.operands
+        return x.reindex(primitive.shape, *form.index_map(x.shape, **primitive.attributes))
 
     @_lower.register
-    def _place(self, form: forms.Place, call: _Call) -> View:
-        maps = form.index_maps([view.shape for view in call.operands], **call.attributes)
-        return self.algebra.assemble(call.shape, call.dtype, list(zip(call.operands, maps, strict=True)))
+    def _concat(self, form: forms.Place, primitive: _Primitive) -> View:
+        maps = form.index_maps([view.shape for view in primitive.operands], **primitive.attributes)
+        return self.algebra.concat(primitive.shape, primitive.dtype, list(zip(primitive.operands, maps, strict=True)))
 
     @_lower.register
-    def _reduce(self, form: forms.Reduce, call: _Call) -> View:
-        (x,) = call.operands
+    def _reduce(self, form: forms.Reduce, primitive: _Primitive) -> View:
+        (x,) = primitive.operands
         return self.algebra.reshape(
-            self.algebra.fold(form.combiner, x, form.axes(x.shape, **call.attributes)), call.shape
+            self.algebra.reduce(form.combiner, x, form.axes(x.shape, **primitive.attributes)), primitive.shape
         )
 
     @_lower.register
-    def _cumulative(self, form: forms.Cumulative, call: _Call) -> View:
-        return self.algebra.running(form.combiner, call.operands[0], call.attributes["axis"])
+    def _cumulative(self, form: forms.Cumulative, primitive: _Primitive) -> View:
+        return self.algebra.cumulative(form.combiner, primitive.operands[0], primitive.attributes["axis"])
 
     @_lower.register
-    def _matmul(self, form: forms.MatMul, call: _Call) -> View:
-        return contractions.matmul(self.algebra, call.operands[0], call.operands[1], call.shape, **call.attributes)
+    def _matmul(self, form: forms.MatMul, primitive: _Primitive) -> View:
+        return contractions.matmul(
+            self.algebra, primitive.operands[0], primitive.operands[1], primitive.shape, **primitive.attributes
+        )
 
     @_lower.register
-    def _convolution(self, form: forms.Convolution, call: _Call) -> View:
+    def _convolution(self, form: forms.Convolution, primitive: _Primitive) -> View:
         lower: Callable[..., View] = {
             "output": contractions.convolve,
             "input": contractions.convolve_input,
             "weight": contractions.convolve_weight,
         }[form.result]
-        geometry = contractions.Geometry(*(call.attributes[name] for name in contractions.Geometry._fields))
-        return lower(self.algebra, *call.operands, call.shape, geometry)
+        geometry = contractions.Geometry(*(primitive.attributes[name] for name in contractions.Geometry._fields))
+        return lower(self.algebra, *primitive.operands, primitive.shape, geometry)
 
     @_lower.register
-    def _overlap_add(self, form: forms.OverlapAdd, call: _Call) -> View:
-        stride, dilation = call.attributes["stride"], call.attributes["dilation"]
-        return contractions.overlap_add(self.algebra, call.operands[0], call.shape, stride, dilation, [0] * len(stride))
+    def _overlap_add(self, form: forms.OverlapAdd, primitive: _Primitive) -> View:
+        stride, dilation = primitive.attributes["stride"], primitive.attributes["dilation"]
+        return contractions.overlap_add(
+            self.algebra, primitive.operands[0], primitive.shape, stride, dilation, [0] * len(stride)
+        )
 
     @_lower.register
-    def _check_index(self, form: forms.CheckIndex, call: _Call) -> View:
-        return self._checked(call.operands[0], *(call.attributes[name] for name in ("size", "wrap", "message")))
+    def _check_index(self, form: forms.CheckIndex, primitive: _Primitive) -> View:
+        return self._checked(
+            primitive.operands[0], *(primitive.attributes[name] for name in ("size", "wrap", "message"))
+        )
 
     def _checked(self, index: View, size: int, wrap: bool = True, message: str = "") -> View:
         """Indices that are safe to use at once: a bad one becomes 0, and the run stops before anything is stored."""
         algebra, unsigned = self.algebra, index.dtype == dtypes.uint64
-        bound = index.base.size if isinstance(index.base, t.Counting) else self._bounds.get(index.base)
+        bound = index.base.size if isinstance(index.base, t.Iota) else self._bounds.get(index.base)
         if not index.size or (bound is not None and bound <= size):
             return algebra.convert(index, dtypes.int64)
         if (index, size, wrap) not in self._checks:
-            ends = [algebra.fold(end, index, range(len(index.shape))) for end in ("min", "max")]
+            ends = [algebra.reduce(end, index, range(len(index.shape))) for end in ("min", "max")]
             operands = tuple(algebra.convert(end, dtypes.int64) for end in ends)
             check = t.RangeCheck((), dtypes.bool_, operands, size, wrap and not unsigned, unsigned, message)
             self._checks[index, size, wrap] = algebra.fresh(check, pinned=True)
@@ -211,19 +227,19 @@ class _Lowering:
         return [self._checked(index, size).broadcast(picked) for index, size in zip(indices, x.shape, strict=False)]
 
     @_lower.register
-    def _gather(self, form: forms.Gather, call: _Call) -> View:
-        x, *indices = call.operands
+    def _gather(self, form: forms.Gather, primitive: _Primitive) -> View:
+        x, *indices = primitive.operands
         indices = self._all_checked(x, indices)
-        if not x.size or 0 in call.shape:
-            return self.algebra.filled(call.shape, 0, call.dtype)
-        return self.algebra.lookup(x, indices)
+        if not x.size or 0 in primitive.shape:
+            return self.algebra.filled(primitive.shape, 0, primitive.dtype)
+        return self.algebra.gather(x, indices)
 
     @_lower.register
-    def _scatter(self, form: forms.Scatter, call: _Call) -> View:
-        x, *indices, updates = call.operands
+    def _scatter(self, form: forms.Scatter, primitive: _Primitive) -> View:
+        x, *indices, updates = primitive.operands
         indices = self._all_checked(x, indices)
         updates = updates.broadcast(indices[0].shape + x.shape[len(indices) :])
-        return self.algebra.scatter(x, indices, updates, call.attributes["mode"]) if x.size else x
+        return self.algebra.scatter(x, indices, updates, primitive.attributes["mode"]) if x.size else x
 
     def _results(self, compound: t.Compound, types: Sequence[Any]) -> list[View]:
         for dtype, shape in types:
@@ -233,38 +249,38 @@ class _Lowering:
     @contextmanager
     def _inner_scope(self) -> Iterator[None]:
         algebra = self.algebra
-        outer = algebra.scope, algebra.origin, self._checks, self._replays
-        algebra.scope, self._checks, self._replays = Scope(algebra.scope.depth + 1), {}, Replays(algebra)
+        outer = algebra.scope, algebra.origin, self._checks, self._residuals
+        algebra.scope, self._checks, self._residuals = Scope(algebra.scope.depth + 1), {}, SavedResiduals(algebra)
         try:
             yield
         finally:
-            algebra.scope, algebra.origin, self._checks, self._replays = outer
+            algebra.scope, algebra.origin, self._checks, self._residuals = outer
 
     def _stand_ins(self, shapes: Sequence[Extents], like: Sequence[View]) -> tuple[list[t.Input], list[View]]:
         inputs = [self.algebra.input(shape, view.dtype) for shape, view in zip(shapes, like, strict=True)]
         return inputs, list(map(shaped, inputs, shapes))
 
-    def _scan(self, step: Step, operands: list[View], types: Any) -> list[View]:
-        constants, first, sequences = split_loop_inputs(step, operands)
-        trips, reverse = scan_trips(step, [sequence.shape for sequence in sequences], self._sizes)
+    def _scan(self, instruction: Step, operands: list[View], types: Any) -> list[View]:
+        constants, first, sequences = split_loop_inputs(instruction, operands)
+        trips, reverse = scan_trips(instruction, [sequence.shape for sequence in sequences], self._sizes)
         if not trips:
             return first + [self.algebra.filled(shape, 0, dtype) for dtype, shape in types[len(first) :]]
-        replays = self._replays
+        residuals = self._residuals
         with self._inner_scope():
             scan = Scan(self.algebra, first, sequences, trips)
-            results = self.program(step.bodies[0], constants + scan.arguments)
-            scan.close(results, list(self._checks.values()), replays)
-        loop, results = scan.finish(reverse, replays)
+            results = self.program(instruction.bodies[0], constants + scan.arguments)
+            scan.close(results, list(self._checks.values()), residuals)
+        loop, results = scan.finish(reverse, residuals)
         if loop.body.checks:  # they must be made even if no result needs the loop
             self._checks[loop] = loop
         return results
 
-    def _while(self, step: Step, operands: list[View], types: Any) -> list[View]:
+    def _while(self, instruction: Step, operands: list[View], types: Any) -> list[View]:
         algebra = self.algebra
-        constants, first, _ = split_loop_inputs(step, operands)
+        constants, first, _ = split_loop_inputs(instruction, operands)
         first.append(algebra.filled((), 0, dtypes.int64))  # the count of trips is one more carry
         blocks, carries = list[Block](), []
-        for program in step.bodies:
+        for program in instruction.bodies:
             with self._inner_scope():
                 stand_ins, (*carried, count) = self._stand_ins([view.shape for view in first], first)
                 results = self.program(program, constants + carried)
@@ -273,22 +289,22 @@ class _Lowering:
                 carries.append(stand_ins)
         test, body = blocks
         inputs = (*algebra.own_copies(first), *_captured(test), *_captured(body))
-        loop = t.Repeat((), dtypes.bool_, inputs, carries, [], body, test, 0, False)
+        loop = t.ScanOrWhile((), dtypes.bool_, inputs, carries, [], body, test, 0, False)
         return self._results(algebra.fresh(loop, pinned=True), types)
 
-    def _branch(self, step: Step, operands: list[View], types: Any) -> list[View]:
+    def _branch(self, instruction: Step, operands: list[View], types: Any) -> list[View]:
         flag, *outer = operands
         if flag.scalar is not None:
-            return self.program(step.bodies[0 if flag.scalar else 1], outer)
+            return self.program(instruction.bodies[0 if flag.scalar else 1], outer)
         blocks, pairs = [], []
-        for program in step.bodies:
+        for program in instruction.bodies:
             with self._inner_scope():
                 inputs, views = self._stand_ins([view.shape for view in outer], outer)
                 blocks.append(self.block(self.program(program, views)))
                 pairs += [(tensor, view.squeezed()) for tensor, view in zip(inputs, outer, strict=True)]
         read = (flag, *outer, *(view for block in blocks for view in _captured(block)))
         return self._results(
-            self.algebra.fresh(t.Choice((), dtypes.bool_, read, tuple(blocks), pairs), pinned=True), types
+            self.algebra.fresh(t.Conditional((), dtypes.bool_, read, tuple(blocks), pairs), pinned=True), types
         )
 
 

@@ -1,4 +1,4 @@
-"""Placing a plan's temporary buffers in one arena, so that those never live together share memory."""
+"""Allocating a plan's temporary buffers in one arena, so that those never live together share memory."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from anydiff.executors.compiler.overwriting import reads_before_writing
-from anydiff.executors.compiler.plan import Buffer, Launch, Loop, Sweep
+from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Loop
 
 ALIGNMENT = 64
 
 
 def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buffer], int]:
     """Give an offset to each buffer of this kind. Returns them, and the bytes that they need."""
-    lives = _Lives(kind)
+    lives = _LiveRanges(kind)
     lives.visit(launches)
     ending: dict[int, list[Buffer]] = defaultdict(list)
     arena, freed_before = _Arena(), 0
@@ -34,8 +34,8 @@ def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buff
 
 
 def _can_replace(launch: Launch, new: Buffer, old: Buffer) -> bool:
-    is_alike = isinstance(launch, Sweep) and (new.dtype, new.size) == (old.dtype, old.size)
-    sides = {place.buffer.storage for place in launch.reads}, {place.buffer.storage for place in launch.writes}
+    is_alike = isinstance(launch, FusedLoop) and (new.dtype, new.size) == (old.dtype, old.size)
+    sides = {view.buffer.storage for view in launch.reads}, {view.buffer.storage for view in launch.writes}
     return is_alike and old in sides[0] - sides[1] and new not in sides[0] and reads_before_writing(launch, new, old)
 
 
@@ -44,7 +44,7 @@ def _rounded(buffer: Buffer) -> int:
     return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT + ALIGNMENT * (buffer.nbytes >= 4096 or not buffer.size)
 
 
-class _Lives:
+class _LiveRanges:
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self.spans: dict[Buffer, tuple[int, int]] = {}
@@ -57,8 +57,8 @@ class _Lives:
         for launch in launches:
             began = self._now = self._now + 1
             self.launches[began] = launch
-            places = launch.reads + launch.writes
-            own = [place.buffer.storage for place in places if place.buffer.storage.kind == self._kind]
+            views = launch.reads + launch.writes
+            own = [view.buffer.storage for view in views if view.buffer.storage.kind == self._kind]
             self._touch(own)
             inner = set().union(*map(self.visit, launch.blocks))
             self._now += bool(launch.blocks)  # what it uses outlasts the last launch inside it
@@ -86,15 +86,15 @@ class _Arena:
             self.size = offset + size
             return offset
         offset, room = min(fitting, key=lambda hole: hole[1])
-        place = bisect.bisect_left(self._holes, (offset, room))
-        self._holes[place : place + 1] = [(offset + size, room - size)] if room > size else []
+        index = bisect.bisect_left(self._holes, (offset, room))
+        self._holes[index : index + 1] = [(offset + size, room - size)] if room > size else []
         return offset
 
     def free(self, offset: int, size: int) -> None:
-        place = bisect.bisect_left(self._holes, (offset, size))
-        if place < len(self._holes) and self._holes[place][0] == offset + size:
-            size += self._holes.pop(place)[1]
-        if place and sum(self._holes[place - 1]) == offset:
-            place -= 1
-            offset, size = self._holes[place][0], size + self._holes.pop(place)[1]
-        self._holes.insert(place, (offset, size))
+        index = bisect.bisect_left(self._holes, (offset, size))
+        if index < len(self._holes) and self._holes[index][0] == offset + size:
+            size += self._holes.pop(index)[1]
+        if index and sum(self._holes[index - 1]) == offset:
+            index -= 1
+            offset, size = self._holes[index][0], size + self._holes.pop(index)[1]
+        self._holes.insert(index, (offset, size))

@@ -1,4 +1,4 @@
-"""Which way round a product is done: along which operand's own dims the vectors run."""
+"""Choosing a contraction's orientation: which operand's free dims are vectorised."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anydiff.executors.compiler.plan import Contraction, Strided
+from anydiff.executors.compiler.plan import ContractionLaunch, StridedView
 from anydiff.executors.compiler.strides import coalesce, memory_order
 from anydiff.executors.compiler.tensors import Tensor
 
-_MOST_ROWS_IN_PLACE = 64
+_MAX_ROWS_IN_PLACE = 64
 
 
 class Oriented(NamedTuple):
     """Vectors run along the `columns`, which only `b` moves along, and `a`'s elements are broadcast."""
 
-    a: Strided
-    b: Strided
+    a: StridedView
+    b: StridedView
     batch: list[int]
     rows: list[int]
     columns: list[int]
@@ -29,18 +29,24 @@ class Oriented(NamedTuple):
         """The one that is quickest to write."""
         return sorted(self.batch + self.rows) + self.columns
 
-    def launch(self, result: Strided, owner: Tensor) -> Contraction:
+    def launch(self, result: StridedView, owner: Tensor) -> ContractionLaunch:
         groups = self.batch, self.rows, self.columns, self.inner
         order, ends = [dim for group in groups for dim in group], itertools.accumulate(map(len, groups), initial=0)
         result = result._replace(shape=self.a.shape, strides=result.strides + (0,) * len(self.inner))
         origins, reads = [] if owner.origin is None else [owner.origin], [self.a.select(order), self.b.select(order)]
-        return Contraction(origins, reads, [result.select(order)], *itertools.starmap(range, itertools.pairwise(ends)))
+        return ContractionLaunch(
+            origins, reads, [result.select(order)], *itertools.starmap(range, itertools.pairwise(ends))
+        )
 
 
 def oriented(
-    operands: Sequence[Strided], packed_once: Sequence[bool], rank: int, target: Strided | None, vector_bytes: int
+    operands: Sequence[StridedView],
+    packed_once: Sequence[bool],
+    rank: int,
+    target: StridedView | None,
+    vector_bytes: int,
 ) -> Oriented:
-    """`rank` is the result's, and `target` its place if that has been settled."""
+    """`rank` is the result's, and `target` its strided view if that has been settled."""
     lanes = vector_bytes // operands[0].dtype.itemsize
     second = min((1, 0), key=lambda n: _cost(operands[1 - n], operands[n], rank, target, lanes, packed_once[n]))
     a, b = operands[1 - second], operands[second]
@@ -53,16 +59,20 @@ def oriented(
     return Oriented(a, b, batch, rows, columns, memory_order(a, range(rank, len(a.shape))))
 
 
-def width_in_place(b: Strided, columns: Sequence[int], inner: Sequence[int], rows: int, widths: Sequence[int]) -> int:
+def width_in_place(
+    b: StridedView, columns: Sequence[int], inner: Sequence[int], rows: int, widths: Sequence[int]
+) -> int:
     """The first of `widths` whose panels can be read from a convolution's windows, if packing would not pay. Or 0."""
-    if rows > _MOST_ROWS_IN_PLACE or len(columns) < 2 or len(inner) < 2:
+    if rows > _MAX_ROWS_IN_PLACE or len(columns) < 2 or len(inner) < 2:
         return 0
     (across,), (down,) = (coalesce([b.select(dims)])[0] for dims in (columns, inner))
     is_windows = len(across.shape) > 1 and len(down.shape) > 1 and across.strides[-1] == 1
     return next((width for width in widths if is_windows and across.shape[-1] % width == 0), 0)
 
 
-def _cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int, is_packed_once: bool) -> float:
+def _cost(
+    a: StridedView, b: StridedView, rank: int, target: StridedView | None, lanes: int, is_packed_once: bool
+) -> float:
     """Cycles for each batch item, roughly, if vectors run along `b`'s own dims and `a`'s elements are broadcast."""
     columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
     rows = math.prod(a.shape[dim] for dim in range(rank) if not b.strides[dim])
@@ -73,7 +83,7 @@ def _cost(a: Strided, b: Strided, rank: int, target: Strided | None, lanes: int,
     packing = width * depth * (4 / lanes if along else 8 / lanes if across else 1.5)
     if width_in_place(b, memory_order(b, columns), range(rank, len(b.shape)), rows, (4 * lanes, 3 * lanes)):
         packing = 0
-    # A result in an unexpected order must be transposed, by the product or by what reads it next. A long sum must
+    # A result in an unexpected order must be transposed, by the contraction or by what reads it next. A long sum must
     # gain a tenth by it too, so that a weight's gradient does not turn round as the batch grows.
     in_order = any(target.strides[dim] == 1 for dim in columns) if target else rank - 1 in columns
     return arithmetic + packing * (not is_packed_once) + (0 if in_order else max(2 * rows * width, arithmetic / 10))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from anydiff.executors.compiler import sweeps
-from anydiff.executors.compiler.plan import Buffer, Launch, Load, Strided, Sweep, all_launches
+from anydiff.executors.compiler import fused_loops
+from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Load, StridedView, all_launches
 from anydiff.executors.compiler.tensors import Tensor
 
 
-def commit(launches: list[Launch], updates: Sequence[tuple[Tensor, Strided, Strided]], atomic: bool) -> None:
+def commit(launches: list[Launch], updates: Sequence[tuple[Tensor, StridedView, StridedView]], atomic: bool) -> None:
     """Have each (owner, new, old) written in place if that is safe, and otherwise copied at the end.
 
     With `atomic`, nothing is stored until the last launch that can fail has passed.
@@ -19,9 +19,9 @@ def commit(launches: list[Launch], updates: Sequence[tuple[Tensor, Strided, Stri
     last_read: dict[Buffer, int] = defaultdict(lambda: -1)
     for position, outer in enumerate(launches):
         for launch in all_launches([outer]):
-            last_read.update((place.buffer.storage, position) for place in launch.reads)
-            for place in launch.writes:
-                first_write.setdefault(place.buffer, position)
+            last_read.update((view.buffer.storage, position) for view in launch.reads)
+            for view in launch.writes:
+                first_write.setdefault(view.buffer, position)
     last_risk = max((n for n, launch in enumerate(launches) if atomic and launch.can_fail), default=-1)
     for owner, new, old in updates:
         if not new.buffer.size:
@@ -32,21 +32,21 @@ def commit(launches: list[Launch], updates: Sequence[tuple[Tensor, Strided, Stri
         ):
             new.buffer.parent = old.buffer
         else:
-            launches.append(sweeps.copy(new, old, range(len(new.shape)), owner))
+            launches.append(fused_loops.copy(new, old, range(len(new.shape)), owner))
 
 
 def reads_before_writing(launch: Launch, new: Buffer, old: Buffer) -> bool:
     """Whether the launch reads each old element only just before it writes the new one."""
-    if not isinstance(launch, Sweep) or launch.scatters:
+    if not isinstance(launch, FusedLoop) or launch.scatters:
         return False
-    writes = [(place, store) for place, store in zip(launch.writes, launch.stores, strict=True) if place.buffer is new]
+    writes = [(view, store) for view, store in zip(launch.writes, launch.stores, strict=True) if view.buffer is new]
     loads = [(launch.reads[value.read], value) for value in launch.values if isinstance(value, Load)]
     return (
         len(writes) == 1
         and writes[0][1].combiner is None
         and all(
-            place.buffer is old and place[1:] == writes[0][0][1:] and not load.offsets
-            for place, load in loads
-            if place.buffer.storage is old.storage and place.buffer is not new
+            view.buffer is old and view[1:] == writes[0][0][1:] and not load.offsets
+            for view, load in loads
+            if view.buffer.storage is old.storage and view.buffer is not new
         )
     )

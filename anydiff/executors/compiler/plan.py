@@ -16,13 +16,13 @@ from anydiff.support.errors import Error, index_out_of_range
 
 @dataclass(eq=False)
 class Buffer:
-    """`index` numbers inputs and outputs. A "window" moves over `parent`, and a "counter" holds its own addresses.
+    """`index` numbers inputs and outputs. A "window" moves over `parent` with each trip or tile.
 
-    Each thread has a "private" buffer to itself. On a GPU, a "status" is what a plan keeps of its own progress, and
-    a "host" buffer is in the host's memory.
+    An "iota" has no memory: an element's offset is its value. Each thread has a "private" buffer to itself. On a GPU,
+    a "status" is what a plan keeps of its own progress, and a "host" buffer is in the host's memory.
     """
 
-    kind: Literal["arena", "input", "output", "constant", "window", "counter", "private", "status", "host"]
+    kind: Literal["arena", "input", "output", "constant", "window", "iota", "private", "status", "host"]
     dtype: DType
     size: int
     index: int = 0
@@ -45,7 +45,7 @@ class Buffer:
         return self if self.parent is None else self.parent.storage
 
 
-class Strided(NamedTuple):
+class StridedView(NamedTuple):
     """An array in a buffer. The offset and the strides count elements."""
 
     buffer: Buffer
@@ -57,25 +57,25 @@ class Strided(NamedTuple):
     def dtype(self) -> DType:
         return self.buffer.dtype
 
-    def select(self, dims: Sequence[int]) -> Strided:
+    def select(self, dims: Sequence[int]) -> StridedView:
         buffer, offset, shape, strides = self
-        return Strided(buffer, offset, tuple([shape[d] for d in dims]), tuple([strides[d] for d in dims]))
+        return StridedView(buffer, offset, tuple([shape[d] for d in dims]), tuple([strides[d] for d in dims]))
 
 
-def dense(buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None) -> Strided:
+def dense(buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None) -> StridedView:
     """`shape` laid out without gaps, with the dims in `order` from outermost to innermost."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim], step = step, step * shape[dim]
-    return Strided(buffer, 0, tuple(shape), tuple(strides))
+    return StridedView(buffer, 0, tuple(shape), tuple(strides))
 
 
 @dataclass(eq=False)
 class Launch:
     origins: list[Step]
-    reads: list[Strided]
-    writes: list[Strided]
-    # Then no sum of it is shared between threads, so it rounds as its strips would.
+    reads: list[StridedView]
+    writes: list[StridedView]
+    # If set, no reduction is split between threads, so the launch rounds the same whether or not it is tiled.
     is_in_one_part: bool = field(default=False, kw_only=True)
     label: tuple[str, str] | None = field(default=None, kw_only=True)  # the kind and extent of a back end's own launch
 
@@ -110,11 +110,11 @@ class Store(NamedTuple):
 
 
 @dataclass(eq=False)
-class Sweep(Launch):
-    """One pass over `shape`, outermost dim first. Each of `stores` goes to the write of the same number.
+class FusedLoop(Launch):
+    """A pointwise or reduction kernel: one loop nest over `shape`, outermost dim first.
 
-    A store with a combiner is a reduction over the `reduced` dims, unless the sweep `scatters`:
-    then it is combined with what is there, and the elements must be visited in order.
+    Each of `stores` goes to the write of the same number. A store with a combiner is a reduction over the `reduced`
+    dims, unless the loop `scatters`: then it is combined with what is there, and elements must be visited in order.
     """
 
     shape: tuple[int, ...]
@@ -122,11 +122,11 @@ class Sweep(Launch):
     values: list[Load | Compute]
     stores: list[Store]
     scatters: bool = False
-    combines_strips: bool = False
+    combines_tiles: bool = False
 
 
 @dataclass(eq=False)
-class Contraction(Launch):
+class ContractionLaunch(Launch):
     """`writes[0] = sum(reads[0] * reads[1])`, with all three over (*batch, *rows, *columns, *inner).
 
     The first read does not move along the columns, nor the second along the rows.
@@ -136,15 +136,15 @@ class Contraction(Launch):
     rows: range
     columns: range
     inner: range
-    adds: bool = field(default=False, kw_only=True)  # to what is there. Only the CPU's plans have such products
+    adds: bool = field(default=False, kw_only=True)  # to what is there. Only the CPU's plans have such contractions
 
     def extent(self, dims: range) -> int:
         return math.prod(self.reads[0].shape[dims.start : dims.stop])
 
 
 @dataclass(eq=False)
-class Accumulation(Launch):
-    """A running sum or product along the middle one of three dims."""
+class CumulativeLaunch(Launch):
+    """A cumulative sum or product along the middle one of three dims."""
 
     combiner: Combiner
 
@@ -170,9 +170,9 @@ class Check(Launch):
 
 @dataclass(eq=False)
 class Interpret(Launch):
-    """A step with no generated form, which the array library runs."""
+    """An instruction with no generated form, which the array library runs."""
 
-    step: Step
+    instruction: Step
 
     @property
     def can_fail(self) -> bool:
@@ -195,7 +195,7 @@ class Loop(Launch):
     body: list[Launch]
     trips: int
     test: list[Launch]
-    flag: Strided | None
+    flag: StridedView | None
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:
@@ -207,8 +207,8 @@ class Loop(Launch):
 
 
 @dataclass(eq=False)
-class Strips(Launch):
-    """`count` runs of `body`, in any order or at once. `last`, unless it is empty, is for a shorter last one."""
+class TileLoop(Launch):
+    """`body` for each of `count` tiles, in any order or at once. `last`, unless empty, is for a shorter last tile."""
 
     windows: list[Window]
     body: list[Launch]
@@ -249,4 +249,4 @@ def all_launches(launches: Sequence[Launch]) -> Iterator[Launch]:
 
 def count_uses(launches: Sequence[Launch]) -> Counter[Buffer]:
     """How many reads and writes each storage has, in blocks too."""
-    return Counter(place.buffer.storage for launch in all_launches(launches) for place in launch.reads + launch.writes)
+    return Counter(view.buffer.storage for launch in all_launches(launches) for view in launch.reads + launch.writes)

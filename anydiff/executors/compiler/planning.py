@@ -2,11 +2,11 @@
 
 Nothing here knows the language that the kernels will be written in. In order:
 
-- `lowering` turns each primitive's form into tensors, which `algebra` folds and merges as they are made;
+- `lowering` turns each primitive's form into tensors, which `algebra` simplifies and merges as they are made;
 - `fusion` groups the tensors into kernels, and orders those;
 - `layout` gives each stored tensor its strides, and describes the kernels in the terms of `plan`;
-- `summands` makes one product of those that share a factor and are added;
-- `memory` places the buffers in the arena.
+- `reassociation` makes one contraction of those that share a factor and are added;
+- `memory` allocates the buffers in the arena.
 """
 
 from __future__ import annotations
@@ -17,21 +17,26 @@ from anydiff.executors.compiler.layout import lay_out
 from anydiff.executors.compiler.lowering import lower
 from anydiff.executors.compiler.memory import allocate
 from anydiff.executors.compiler.plan import Plan
-from anydiff.executors.compiler.summands import factored
+from anydiff.executors.compiler.reassociation import factored
 from anydiff.executors.jobs import Job
 from anydiff.executors.program import Bindings
 
 
 def make_plan(
-    job: Job, sizes: Bindings, vector_bytes: int, rewrite: Callable[[Plan], None], *, narrow_products: bool = False
+    request: Job,
+    sizes: Bindings,
+    vector_bytes: int,
+    rewrite: Callable[[Plan], None],
+    *,
+    narrow_contractions: bool = False,
 ) -> Plan:
-    """`vector_bytes` is the width of the target's vectors, which decides which way round products are done.
+    """`vector_bytes` is the width of the target's vectors, which decides which way round contractions are done.
 
-    `rewrite` is the back end's own last pass, which may add buffers. With `narrow_products`, a product reads float16
-    and bfloat16 as they are stored, and its result is float32.
+        `rewrite` is the back end's own last pass, which may add buffers. With `narrow_contractions`, a contraction
+    reads float16 and bfloat16 as they are stored, and its result is float32.
     """
-    inputs, block = lower(job.program, sizes, narrow_products)
-    plan = lay_out(inputs, block, job, vector_bytes)
+    inputs, block = lower(request.program, sizes, narrow_contractions)
+    plan = lay_out(inputs, block, request, vector_bytes)
     plan.launches = factored(plan.launches)
     rewrite(plan)
     plan.buffers, plan.arena_bytes = allocate(plan.launches)

@@ -16,16 +16,16 @@ def report(plan: p.Plan) -> str:
     buffers = [("buffer", "type", "offset")]
     buffers += [(f"t{number}", f"{b.dtype.name}[{b.size}]", str(b.offset)) for b, number in numbers.items()]
     unshared = sum(buffer.nbytes for buffer in plan.buffers)
-    totals = (
+    summary = (
         f"{len(kernels) - 1} kernels and {len(numbers)} buffers. Memory: an arena of {plan.arena_bytes:,} bytes "
         f"({unshared:,} if no buffers shared any)"
     )
-    return "\n\n".join([table(kernels), table(buffers), totals])
+    return "\n\n".join([table(kernels), table(buffers), summary])
 
 
 def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: str) -> Iterator[tuple[str, ...]]:
-    def names(places: Sequence[p.Strided]) -> str:
-        buffers = (place.buffer.storage for place in places)
+    def names(views: Sequence[p.StridedView]) -> str:
+        buffers = (view.buffer.storage for view in views)
         labels = {"input": "in", "output": "out"}
         texts = (
             f"t{numbers[b]}" if b in numbers else f"{labels[b.kind]}{b.index}"
@@ -37,12 +37,12 @@ def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: st
     for launch in launches:
         kind, extent = describe(launch)
         yield indent + kind, extent, names(launch.reads), names(launch.writes), list_names(owners(launch))
-        for block in [launch.body] if isinstance(launch, p.Strips) else launch.blocks:
+        for block in [launch.body] if isinstance(launch, p.TileLoop) else launch.blocks:
             yield from _rows(block, numbers, indent + "  ")
 
 
 def owners(launch: p.Launch) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(step.origin._label for step in launch.origins))
+    return tuple(dict.fromkeys(instruction.origin._label for instruction in launch.origins))
 
 
 def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:
@@ -52,17 +52,17 @@ def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:
 def describe(launch: p.Launch) -> tuple[str, str]:
     if launch.label is not None:
         return launch.label
-    if isinstance(launch, p.Sweep):
+    if isinstance(launch, p.FusedLoop):
         count = sum(isinstance(value, p.Compute) and value.expression != "{0}" for value in launch.values)
         kind = "scatter" if launch.scatters else "reduce" if any(launch.reduced) else "map" if count else "copy"
         return f"{kind} of {count} ops" if count else kind, show(launch.shape)
-    if isinstance(launch, p.Contraction):
+    if isinstance(launch, p.ContractionLaunch):
         batch, rows, inner, columns = map(launch.extent, (launch.batch, launch.rows, launch.inner, launch.columns))
-        return "product", f"{batch} x " * (batch > 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
+        return "contraction", f"{batch} x " * (batch > 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
     if isinstance(launch, p.Loop):
         return ("scan", f"{launch.trips} trips") if launch.flag is None else ("while", "")
-    if isinstance(launch, p.Strips):
-        return "strips", f"{launch.count} of them"
+    if isinstance(launch, p.TileLoop):
+        return "tiles", f"{launch.count} of them"
     if isinstance(launch, p.Interpret):
-        return f"{launch.step.node.op.name} in Python", ""
-    return type(launch).__name__.lower(), show(launch.reads[0].shape)
+        return f"{launch.instruction.node.op.name} in Python", ""
+    return type(launch).__name__.removesuffix("Launch").lower(), show(launch.reads[0].shape)

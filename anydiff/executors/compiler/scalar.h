@@ -1,10 +1,10 @@
-/* The functions that ops' expressions call, and the scalar steps from which `functions.h` builds more. Plain C
-   without branches or calls where it matters, so that loops over them vectorise. The includer defines
-   AD_INLINE, AD_FMA and AD_INFINITY. */
+/* The functions that ops' expressions call, and the scalar operations from which `functions.h` builds more. Plain C
+   without branches or calls where it matters, so that loops over them vectorise. The includer defines AD_INLINE,
+   AD_FMA and AD_INFINITY. */
 
 #define AD(name) name
-#define AD_REAL float
-#define AD_WHOLE int32_t
+#define AD_FLOAT float
+#define AD_INT int32_t
 #define AD_BITS uint32_t
 #define AD_ALL(x) (x)
 

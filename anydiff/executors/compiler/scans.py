@@ -1,4 +1,4 @@
-"""A scan as a `Repeat` that stacks no value twice, and leaves out what can be done before or after it."""
+"""A scan as a `ScanOrWhile` that stacks no value twice, and leaves out what can be done before or after it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from anydiff.executors.compiler import hoisting
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.replays import Replays
+from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.tensors import Block, Tensor, View, long_dims, shaped, squeeze
 from anydiff.ir import dtypes
 
@@ -27,17 +27,17 @@ class Scan:
             for item, view in zip(inputs[len(first) :], sequences, strict=True)
         }
 
-    def close(self, results: Sequence[View], checks: list[Tensor], replays: Replays) -> None:
+    def close(self, results: Sequence[View], checks: list[Tensor], residuals: SavedResiduals) -> None:
         """`results` are the next carries, and then the values to stack."""
         count = len(self._first)
-        self._results = results = replays.reuse(results, checks, self._items)
+        self._results = results = residuals.reuse(results, checks, self._items)
         self._sums = hoisting.summed_terms(self.arguments[:count], results, checks, sum(x.size for x in self._items))
         self._kept = [n for n in range(count) if n not in self._sums]
         factors = [view.base.whole for terms in self._sums.values() for term in terms for view in term.base.operands]
         wanted = [v for v in (*results[count:], *factors) if v.base.scope is self._scope and v.base not in self._items]
         whole = {view.base for view in wanted if view.permutation is not None}
-        self._trailed = [n for n in self._kept if not whole.isdisjoint(self._ends(n))]
-        covered, self._stacked = {base for n in self._trailed for base in self._ends(n)}, list[View]()
+        self._with_history = [n for n in self._kept if not whole.isdisjoint(self._ends(n))]
+        covered, self._stacked = {base for n in self._with_history for base in self._ends(n)}, list[View]()
         for view in wanted:
             if view.base not in covered and view not in self._stacked:
                 self._stacked.append(view)
@@ -46,19 +46,19 @@ class Scan:
         self._body = Block(self._scope, list(map(self._algebra.output, outputs)), checks)
 
     def _ends(self, n: int) -> list[Tensor]:
-        """The tensors that a carry's trail holds: itself, and its next value."""
+        """The tensors whose values a carry's history holds: the carry, and its next value."""
         after = self._results[n]
         return [self._carries[n], *([after.base] if after.permutation is not None else ())]
 
-    def finish(self, reverse: bool, replays: Replays) -> tuple[t.Repeat, list[View]]:
+    def finish(self, reverse: bool, residuals: SavedResiduals) -> tuple[t.ScanOrWhile, list[View]]:
         algebra, trips, count = self._algebra, self._trips, len(self._first)
         inner, outer = t.reachable(self._body)
         items = [item for item in inner if isinstance(item, t.Input) and item in self._items]
         starts = algebra.own_copies([self._first[n] for n in self._kept])
         operands = (*starts, *(self._items[item] for item in items), *(tensor.whole for tensor in outer))
         carries = [self._carries[n] for n in self._kept]
-        loop = t.Repeat((), dtypes.bool_, operands, [carries], items, self._body, None, trips, reverse)
-        loop.trailed = [self._kept.index(n) for n in self._trailed]
+        loop = t.ScanOrWhile((), dtypes.bool_, operands, [carries], items, self._body, None, trips, reverse)
+        loop.with_history = [self._kept.index(n) for n in self._with_history]
         algebra.fresh(loop, pinned=True)
 
         def result(like: View, *rows: int) -> View:
@@ -68,20 +68,20 @@ class Scan:
         found, stacks = dict[int, View](), dict[View, View]()
         for n in self._kept:
             carry = self.arguments[n]
-            if n not in self._trailed:
+            if n not in self._with_history:
                 found[n] = result(carry)
                 continue
-            trail = result(carry, trips + 1)
-            stacks[carry] = _rows(trail, int(reverse), trips)
-            stacks[self._results[n]] = _rows(trail, int(not reverse), trips)
-            found[n] = _rows(trail, 0 if reverse else trips, 1).select(range(1, len(trail.shape)))
+            history = result(carry, trips + 1)
+            stacks[carry] = _rows(history, int(reverse), trips)
+            stacks[self._results[n]] = _rows(history, int(not reverse), trips)
+            found[n] = _rows(history, 0 if reverse else trips, 1).select(range(1, len(history.shape)))
         stacks.update((view, result(view, trips)) for view in self._stacked)
         own = {
             view.base: stack.select([0, *(dim + 1 for dim in order)])
             for view, stack in stacks.items()
             if view.base.scope is self._scope and (order := view.permutation) is not None
         }
-        replays.record(loop, own)
+        residuals.record(loop, own)
 
         def stack_of(tensor: Tensor) -> View:
             if tensor.scope is not self._scope:
@@ -90,9 +90,9 @@ class Scan:
 
         for n, terms in self._sums.items():
             first = self._first[n]  # it may be wider than the terms
-            total = algebra.combine("add", [hoisting.over_trips(algebra, term, stack_of) for term in terms])
-            total = algebra.convert(total, first.dtype)
-            found[n] = total if first.scalar == 0 else algebra.combine("add", [first, total])
+            summed = algebra.combine("add", [hoisting.over_trips(algebra, term, stack_of) for term in terms])
+            summed = algebra.convert(summed, first.dtype)
+            found[n] = summed if first.scalar == 0 else algebra.combine("add", [first, summed])
         ys = [stacks.get(view) or hoisting.widened(view, 0, stack_of(view.base)) for view in self._results[count:]]
         return loop, [found[n] for n in range(count)] + ys
 

@@ -1,4 +1,4 @@
-"""Cutting a program where a shape depends on data. What follows a cut is planned once that shape is known."""
+"""Graph breaks, where a shape depends on data. The stage after a break is planned once that shape is known."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from anydiff.ir.printer import printable
 
 @dataclass(frozen=True)
 class Backend:
-    """An executor that compiles. `compile_job` takes a job with no cut, and `xp` is the library of its arrays."""
+    """An executor that compiles. `compile_request` needs a program with no graph break. `xp` is its array library."""
 
-    compile_job: Callable[[Job, Backend], Executable]
+    compile_request: Callable[[Job, Backend], Executable]
     xp: Any = np
     may_interpret: bool = False  # what cannot be compiled
 
@@ -30,7 +30,7 @@ class Backend:
         return self.xp.asarray(array, order="C")
 
     def interpreter(self, sizes: Bindings, kind: type[Interpreter] = Interpreter) -> Any:
-        """For the steps that have no generated form. On the host, it is quicker to interpret their bodies too."""
+        """For instructions with no generated form. On the host, it is quicker to interpret their bodies too."""
         return kind(sizes, xp=self.xp, run_inner=self._run_inner, compiles_bodies=self.xp is not np)
 
     def _run_inner(self, program: Program, arrays: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
@@ -40,40 +40,47 @@ class Backend:
         return executable.run(list(map(self.plain, arrays)), sizes)
 
 
-def in_stages(job: Job, backend: Backend) -> Executable:
-    return _Staged(job, backend) if any(map(_is_cut, job.program.steps)) else backend.compile_job(job, backend)
+def in_stages(request: Job, backend: Backend) -> Executable:
+    return (
+        _Staged(request, backend)
+        if any(map(_is_graph_break, request.program.steps))
+        else backend.compile_request(request, backend)
+    )
 
 
-def _is_cut(step: Step) -> bool:
-    return step.finds_sizes and not step.bodies  # what a body finds stays inside it
+def _is_graph_break(instruction: Step) -> bool:
+    return instruction.finds_sizes and not instruction.bodies  # what a body finds stays inside it
 
 
 @dataclass
 class _Stage:
     program: Program
     executable: Executable
-    cut: Step | None  # runs after it
+    graph_break: Step | None  # runs after it
 
 
 class _Staged:
-    def __init__(self, job: Job, backend: Backend) -> None:
-        self._job, self._backend, self._stages = job, backend, list[_Stage]()
-        steps = job.program.steps
-        cuts = [place for place, step in enumerate(steps) if _is_cut(step)]
-        needed = dict.fromkeys(job.program.outputs)
-        for start, end in reversed(list(zip([0, *(cut + 1 for cut in cuts)], [*cuts, len(steps)], strict=True))):
-            cut = steps[end] if end < len(steps) else None
-            needed |= dict.fromkeys(cut.inputs if cut else ())
-            made = {value for step in steps[start:end] for value in step.outputs}
-            read = (value for step in steps[start:end] for value in step.inputs)
+    def __init__(self, request: Job, backend: Backend) -> None:
+        self._request, self._backend, self._stages = request, backend, list[_Stage]()
+        instructions = request.program.steps
+        breaks = [index for index, instruction in enumerate(instructions) if _is_graph_break(instruction)]
+        needed = dict.fromkeys(request.program.outputs)
+        for start, end in reversed(
+            list(zip([0, *(graph_break + 1 for graph_break in breaks)], [*breaks, len(instructions)], strict=True))
+        ):
+            graph_break = instructions[end] if end < len(instructions) else None
+            needed |= dict.fromkeys(graph_break.inputs if graph_break else ())
+            made = {value for instruction in instructions[start:end] for value in instruction.outputs}
+            read = (value for instruction in instructions[start:end] for value in instruction.inputs)
             inputs = dict.fromkeys(value for value in read if value not in made and value.constant is None)
-            program = Program(tuple(inputs), steps[start:end], tuple(value for value in needed if value in made))
-            self._stages.insert(0, _Stage(program, backend.compile_job(Job(program, (), ()), backend), cut))
+            program = Program(tuple(inputs), instructions[start:end], tuple(value for value in needed if value in made))
+            self._stages.insert(0, _Stage(program, backend.compile_request(Job(program, (), ()), backend), graph_break))
             needed |= inputs
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         return finish(
-            self._job, self._outputs(feeds, self._backend.interpreter(sizes), lambda stage, *given: stage.run(*given))
+            self._request,
+            self._outputs(feeds, self._backend.interpreter(sizes), lambda stage, *given: stage.run(*given)),
         )
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
@@ -87,7 +94,7 @@ class _Staged:
         return [*times, *stopwatch.times()]
 
     def _outputs(self, feeds: Sequence[NDArray], interpreter: Interpreter, run: Callable[..., Any]) -> list[NDArray]:
-        arrays = dict(zip(self._job.program.inputs, [*feeds, *self._job.stored], strict=True))
+        arrays = dict(zip(self._request.program.inputs, [*feeds, *self._request.stored], strict=True))
 
         def arrays_of(values: Sequence[Value]) -> list[NDArray]:
             return [
@@ -98,12 +105,14 @@ class _Staged:
             if stage.program.steps:
                 results = run(stage.executable, arrays_of(stage.program.inputs), dict(interpreter.sizes))
                 arrays.update(zip(stage.program.outputs, results, strict=True))
-            if stage.cut is not None:
-                results = interpreter.run_step(stage.cut, arrays_of(stage.cut.inputs))
-                arrays.update(zip(stage.cut.outputs, results, strict=True))
-        return arrays_of(self._job.program.outputs)
+            if stage.graph_break is not None:
+                results = interpreter.run_instruction(stage.graph_break, arrays_of(stage.graph_break.inputs))
+                arrays.update(zip(stage.graph_break.outputs, results, strict=True))
+        return arrays_of(self._request.program.outputs)
 
     def explain(self, sizes: Bindings) -> str:
-        cuts = ", ".join(f'"{printable(stage.cut.origin._label)}"' for stage in self._stages if stage.cut)
+        breaks = ", ".join(
+            f'"{printable(stage.graph_break.origin._label)}"' for stage in self._stages if stage.graph_break
+        )
         first = self._stages[0].executable.explain(sizes)
-        return f"{first}\n\nThe rest is planned after {cuts}, whose shapes depend on data."
+        return f"{first}\n\nThe rest is planned after {breaks}, whose shapes depend on data."

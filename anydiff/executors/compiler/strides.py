@@ -8,22 +8,24 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
-from anydiff.executors.compiler.plan import Strided
-from anydiff.executors.compiler.tensors import Walk
+from anydiff.executors.compiler.plan import StridedView
+from anydiff.executors.compiler.tensors import AxisStride
 
 _SHORT, _LONG = 6, 32
 
 
-def through(place: Strided, shape: Sequence[int], walks: Sequence[Walk], starts: Sequence[int]) -> Strided:
-    """A view of the array at `place`."""
-    offset = place.offset + sum(map(operator.mul, starts, place.strides))
-    strides = tuple([0 if walk is None else place.strides[walk[0]] * walk[1] for walk in walks])
-    return Strided(place.buffer, offset, tuple(shape), strides)
+def through(
+    view: StridedView, shape: Sequence[int], axis_strides: Sequence[AxisStride], starts: Sequence[int]
+) -> StridedView:
+    """A view of the array at `view`."""
+    offset = view.offset + sum(map(operator.mul, starts, view.strides))
+    strides = tuple([0 if stride is None else view.strides[stride[0]] * stride[1] for stride in axis_strides])
+    return StridedView(view.buffer, offset, tuple(shape), strides)
 
 
-def reshaped(place: Strided, shape: Sequence[int]) -> Strided | None:
+def reshaped(view: StridedView, shape: Sequence[int]) -> StridedView | None:
     """The same memory in another shape, if strides can express that."""
-    (merged,) = coalesce([place])[0]
+    (merged,) = coalesce([view])[0]
     runs, strides = list(zip(merged.shape, merged.strides, strict=True)), []
     for size in reversed(shape):
         length, stride = runs.pop() if size > 1 else (1, 0)
@@ -31,56 +33,56 @@ def reshaped(place: Strided, shape: Sequence[int]) -> Strided | None:
             return None
         strides.append(stride)
         runs += [(length // size, stride * size)] if length > size else []
-    return Strided(place.buffer, place.offset, tuple(shape), tuple(reversed(strides)))
+    return StridedView(view.buffer, view.offset, tuple(shape), tuple(reversed(strides)))
 
 
-def coalesce(places: Sequence[Strided], labels: Sequence[object] | None = None) -> tuple[list[Strided], list[int]]:
+def coalesce(
+    views: Sequence[StridedView], labels: Sequence[object] | None = None
+) -> tuple[list[StridedView], list[int]]:
     """Arrays of one shape, with neighbouring dims of equal label merged wherever all of them allow it.
 
     Also returns, for each dim that is left, the innermost of those that it was made from.
     """
-    shape, kept = places[0].shape, list[int]()
+    shape, kept = views[0].shape, list[int]()
     sizes: list[int] = []
     for dim, size in enumerate(shape):
         alike = bool(kept) and (labels is None or labels[kept[-1]] == labels[dim])
         if size == 1:
             continue
-        if alike and all(place.strides[kept[-1]] == place.strides[dim] * size for place in places):
+        if alike and all(view.strides[kept[-1]] == view.strides[dim] * size for view in views):
             kept[-1], sizes[-1] = dim, sizes[-1] * size
         else:
             kept.append(dim)
             sizes.append(size)
     merged = tuple(sizes)
-    return [Strided(x.buffer, x.offset, merged, tuple([x.strides[dim] for dim in kept])) for x in places], kept
+    return [StridedView(x.buffer, x.offset, merged, tuple([x.strides[dim] for dim in kept])) for x in views], kept
 
 
-def memory_order(place: Strided, dims: Sequence[int] | None = None) -> list[int]:
+def memory_order(view: StridedView, dims: Sequence[int] | None = None) -> list[int]:
     """The dims from outermost to innermost. Those that it does not move along come first."""
-    dims = range(len(place.shape)) if dims is None else dims
-    return sorted(dims, key=lambda dim: -abs(place.strides[dim]) if place.strides[dim] else -math.inf)
+    dims = range(len(view.shape)) if dims is None else dims
+    return sorted(dims, key=lambda dim: -abs(view.strides[dim]) if view.strides[dim] else -math.inf)
 
 
-def footprint(place: Strided) -> int:
-    return math.prod(itertools.compress(place.shape, place.strides))
+def footprint(view: StridedView) -> int:
+    return math.prod(itertools.compress(view.shape, view.strides))
 
 
-def preferred_order(places: Sequence[Strided], rank: int) -> list[int]:
+def preferred_order(views: Sequence[StridedView], rank: int) -> list[int]:
     """The order in which most of the data lies."""
     votes: Counter[tuple[int, ...]] = Counter()
-    for place in places:
-        if place.buffer.kind != "counter" and sum(map(bool, place.strides)) > 1:
-            moving = iter(dim for dim in memory_order(place) if place.strides[dim])
-            votes[tuple(next(moving) if stride else dim for dim, stride in enumerate(place.strides))] += footprint(
-                place
-            )
+    for view in views:
+        if view.buffer.kind != "iota" and sum(map(bool, view.strides)) > 1:
+            moving = iter(dim for dim in memory_order(view) if view.strides[dim])
+            votes[tuple(next(moving) if stride else dim for dim, stride in enumerate(view.strides))] += footprint(view)
     return list(votes.most_common(1)[0][0]) if votes else list(range(rank))
 
 
-def with_long_inner_dim(places: Sequence[Strided]) -> list[int]:
-    """The dims in order, unless the last is very short, and a long one that takes short steps can take its place."""
-    shape = places[0].shape
+def with_long_inner_dim(views: Sequence[StridedView]) -> list[int]:
+    """The dims in order, except that a very short last dim gives way to a long one with small strides, for vectors."""
+    shape = views[0].shape
     order = list(range(len(shape)))
     if shape and shape[-1] < _SHORT:
-        long = [dim for dim in order if shape[dim] >= _LONG and all(abs(p.strides[dim]) <= _LONG for p in places)]
+        long = [dim for dim in order if shape[dim] >= _LONG and all(abs(p.strides[dim]) <= _LONG for p in views)]
         order += [order.pop(dim) for dim in long[-1:]]
     return order

@@ -1,7 +1,7 @@
-"""The planner's graph: a few kinds of tensor with concrete shapes, read through views.
+"""The compiler's graph: a few kinds of tensor with concrete shapes, read through views.
 
-A tensor has no dims of size 1. Views put those back, as they do every transpose, slice, broadcast
-and window, so that none of these stands in the way of fusing or merging.
+A tensor has no dims of size 1. Views put those back, as they do every transpose, slice, broadcast and window, so that
+none of these stands in the way of fusing or merging.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner, IndexMap
 
 Extents: TypeAlias = tuple[int, ...]
-Walk: TypeAlias = tuple[int, int] | None  # (axis, step)
+# One dim of a view, as (axis of the base, stride along that axis), or None if it is broadcast.
+AxisStride: TypeAlias = tuple[int, int] | None
 
 _serials = itertools.count()
 
@@ -49,14 +50,14 @@ class Tensor:
 
 
 @functools.cache
-def _straight(rank: int) -> tuple[Walk, ...]:
+def _straight(rank: int) -> tuple[AxisStride, ...]:
     return tuple((axis, 1) for axis in range(rank))
 
 
 class View(NamedTuple):
     base: Tensor
     shape: Extents
-    walks: tuple[Walk, ...]
+    axis_strides: tuple[AxisStride, ...]
     starts: Extents
 
     @property
@@ -69,14 +70,14 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.shape == self.base.shape and self.walks == _straight(len(self.shape))
+        return self.shape == self.base.shape and self.axis_strides == _straight(len(self.shape))
 
     @property
     def permutation(self) -> list[int] | None:
         """The view's dim for each of the base's, if it shows each of the base's elements exactly once."""
         if self.is_whole:
             return list(range(len(self.shape)))
-        dims = {walk[0]: dim for dim, walk in enumerate(self.walks) if walk is not None and walk[1] == 1}
+        dims = {stride[0]: dim for dim, stride in enumerate(self.axis_strides) if stride is not None and stride[1] == 1}
         order = [dims[axis] for axis in range(len(self.base.shape)) if axis in dims]
         fits = tuple(self.shape[dim] for dim in order) == self.base.shape and self.size == self.base.size
         return order if fits else None
@@ -84,29 +85,31 @@ class View(NamedTuple):
     @property
     def scalar(self) -> Any:
         """Its one value, if it is the same constant everywhere. Otherwise None."""
-        if isinstance(self.base, Constant) and not any(self.walks):
+        if isinstance(self.base, Constant) and not any(self.axis_strides):
             return self.base.array[self.starts]
         return None
 
-    def reindex(self, shape: Sequence[int], walks: Sequence[Walk], starts: Sequence[int] = ()) -> View:
+    def reindex(self, shape: Sequence[int], axis_strides: Sequence[AxisStride], starts: Sequence[int] = ()) -> View:
         """A view of this view."""
         origin = list(self.starts)
-        for walk, start in zip(self.walks, starts, strict=False):
-            if walk is not None:
-                origin[walk[0]] += start * walk[1]
+        for stride, start in zip(self.axis_strides, starts, strict=False):
+            if stride is not None:
+                origin[stride[0]] += start * stride[1]
 
-        def composed(size: int, walk: Walk) -> Walk:
-            inner = None if walk is None or size <= 1 else self.walks[walk[0]]
-            return None if inner is None or walk is None else (inner[0], inner[1] * walk[1])
+        def composed(size: int, stride: AxisStride) -> AxisStride:
+            inner = None if stride is None or size <= 1 else self.axis_strides[stride[0]]
+            return None if inner is None or stride is None else (inner[0], inner[1] * stride[1])
 
-        return View(self.base, tuple(shape), tuple(map(composed, shape, walks)), tuple(origin))
+        return View(self.base, tuple(shape), tuple(map(composed, shape, axis_strides)), tuple(origin))
 
     def select(self, dims: Sequence[int | None], shape: Sequence[int] | None = None) -> View:
         """The given dims in that order, with a broadcast one for each None. Those left out stay at index 0."""
-        base, own_shape, own_walks, starts = self
+        base, own_shape, own_strides, starts = self
         sizes = [1 if dim is None else own_shape[dim] for dim in dims] if shape is None else shape
-        walks = [None if dim is None or size <= 1 else own_walks[dim] for dim, size in zip(dims, sizes, strict=True)]
-        return View(base, tuple(sizes), tuple(walks), starts)
+        axis_strides = [
+            None if dim is None or size <= 1 else own_strides[dim] for dim, size in zip(dims, sizes, strict=True)
+        ]
+        return View(base, tuple(sizes), tuple(axis_strides), starts)
 
     def broadcast(self, shape: Sequence[int]) -> View:
         if shape == self.shape:
@@ -145,7 +148,7 @@ class Constant(Tensor):
 
 
 @dataclass(eq=False, repr=False)
-class Counting(Tensor):
+class Iota(Tensor):
     """0, 1, 2, ... in row-major order. It takes no memory: an element's address is its value."""
 
 
@@ -158,14 +161,14 @@ class Map(Tensor):
 
 
 @dataclass(eq=False, repr=False)
-class Lookup(Tensor):
-    """The first operand, read at a further offset: each other operand is an index along one of `walks`."""
+class Gather(Tensor):
+    """The first operand, read at a further offset: each other operand is an index along one of `axis_strides`."""
 
-    walks: tuple[Walk, ...]
+    axis_strides: tuple[AxisStride, ...]
 
 
 @dataclass(eq=False, repr=False)
-class Fold(Tensor):
+class Reduce(Tensor):
     """A reduction of its operand."""
 
     combiner: Combiner
@@ -173,7 +176,7 @@ class Fold(Tensor):
 
 
 @dataclass(eq=False, repr=False)
-class Product(Tensor):
+class Contraction(Tensor):
     """Two operands of one shape, multiplied, and summed over the dims that follow the result's.
 
     Matrix products and convolutions differ only in the views that they put here.
@@ -186,26 +189,26 @@ class Reshaped(Tensor):
 
 
 @dataclass(eq=False, repr=False)
-class Running(Tensor):
+class Cumulative(Tensor):
     combiner: Combiner
     axis: int
 
 
 @dataclass(eq=False, repr=False)
-class Assembly(Tensor):
-    """Each of the first operands put where its map says. What they leave uncovered is 0."""
+class Concat(Tensor):
+    """A concatenation or a pad: each of the first operands is a piece, put where its map says. The rest is 0."""
 
     maps: tuple[IndexMap, ...]
-    # Then it is changed after it is assembled, so a piece that others read must not live in it.
+    # If set, it is changed after it is filled, so a piece that others read must not live in it.
     overwritten: bool = field(init=False, default=False)
 
 
 @dataclass(eq=False, repr=False)
-class Scattered(Assembly):
+class Scatter(Concat):
     """A copy of the first operand, with the second combined in at the indices that the others hold."""
 
     mode: str
-    walks: tuple[Walk, ...]  # where each dim of the updates goes
+    axis_strides: tuple[AxisStride, ...]  # where each dim of the updates goes
     index_axes: Extents
 
     def __post_init__(self) -> None:
@@ -224,10 +227,10 @@ class RangeCheck(Tensor):
 
 @dataclass(eq=False)
 class Block:
-    """What a scope computes. Each output is an `Assembly` of one piece, whose place the scope's owner fixes."""
+    """What a scope computes. Each output is a `Concat` of one piece, whose memory the scope's owner chooses."""
 
     scope: Scope
-    outputs: list[Assembly]
+    outputs: list[Concat]
     checks: list[Tensor]
 
 
@@ -245,11 +248,11 @@ class Result(Tensor):
 
 @dataclass(eq=False, repr=False)
 class HostCall(Compound):
-    step: Step
+    instruction: Step
 
 
 @dataclass(eq=False, repr=False)
-class Repeat(Compound):
+class ScanOrWhile(Compound):
     """A loop. Its operands are the first carries, the sequences, and the outer tensors that its blocks read."""
 
     carries: list[list[Input]]  # as each of its blocks sees them
@@ -258,12 +261,12 @@ class Repeat(Compound):
     test: Block | None  # of a while loop
     trips: int
     reverse: bool
-    # The carries whose result is a *trail*: all `trips + 1` of their values. Each trip writes beside the last.
-    trailed: Sequence[int] = field(init=False, default=())
+    # The carries whose result is a *history*: all `trips + 1` of their values. Each trip writes beside the last.
+    with_history: Sequence[int] = field(init=False, default=())
 
 
 @dataclass(eq=False, repr=False)
-class Choice(Compound):
+class Conditional(Compound):
     """A branch. Its operands are the predicate, and the outer tensors that its blocks read."""
 
     blocks: tuple[Block, ...]

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from anydiff.executors.compiler.stages import Backend, in_stages
 from anydiff.executors.cupy import device
 from anydiff.executors.cupy.mirror import Mirror
-from anydiff.executors.cupy.planning import counter_places
-from anydiff.executors.cupy.running import Compiled
-from anydiff.executors.cupy.tasks import Target
+from anydiff.executors.cupy.planning import counter_indices
+from anydiff.executors.cupy.running import CudaExecutable
+from anydiff.executors.cupy.subkernels import GpuTarget
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.profiling import KernelTime
@@ -28,39 +28,44 @@ class Gpu:
         device.require_device()
         self.mirror = Mirror()
 
-    def compile_job(self, job: Job, tf32: bool) -> Executable:
-        return OnDevice(job, self.mirror, tf32)
+    def compile_request(self, request: Job, tf32: bool) -> Executable:
+        return OnDevice(request, self.mirror, tf32)
 
 
 @functools.cache
 def backend_of(number: int, tf32: bool) -> Backend:
     """One for each device, since programs keep their compiled bodies by it."""
     properties = device.cupy().cuda.runtime.getDeviceProperties(number)
-    target = Target(10 * properties["major"] + properties["minor"], properties["multiProcessorCount"], tf32)
-    return Backend(functools.partial(Compiled, target=target), device.cupy())
+    target = GpuTarget(10 * properties["major"] + properties["minor"], properties["multiProcessorCount"], tf32)
+    return Backend(functools.partial(CudaExecutable, target=target), device.cupy())
 
 
 class OnDevice:
-    """A job whose stored arrays are the host's. Its feeds may be on either side.
+    """A request whose stored arrays are the host's. Its feeds may be on either side.
 
     It runs on the current device and stream, and waits for its end, so that runs on other streams cannot race it.
     """
 
-    def __init__(self, job: Job, mirror: Mirror, tf32: bool) -> None:
-        self._job, self._mirror, self._tf32, self._cp = job, mirror, tf32, device.cupy()
-        self._stored, self._updated = set(map(id, job.stored)), {id(job.stored[place]) for place in job.updated}
-        self._counters = [job.stored[place] for place in counter_places(job)]
+    def __init__(self, request: Job, mirror: Mirror, tf32: bool) -> None:
+        self._request, self._mirror, self._tf32, self._cp = request, mirror, tf32, device.cupy()
+        self._stored, self._updated = (
+            set(map(id, request.stored)),
+            {id(request.stored[index]) for index in request.updated},
+        )
+        self._counters = [request.stored[index] for index in counter_indices(request)]
         self._built: tuple[int, Executable] | None = None
 
     def _inner(self) -> Executable:
         number = self._cp.cuda.runtime.getDevice()
         moves = self._mirror.move_to(number)
         if self._built is None or self._built[0] != moves:
-            job = Job(self._job.program, list(map(self._mirror.twin, self._job.stored)), self._job.updated)
-            self._built = moves, in_stages(job, backend_of(number, self._tf32))
+            request = Job(
+                self._request.program, list(map(self._mirror.on_device, self._request.stored)), self._request.updated
+            )
+            self._built = moves, in_stages(request, backend_of(number, self._tf32))
         return self._built[1]
 
-    def _running(self, action: Callable[..., Result], *arguments: Any) -> Result:
+    def _on_device(self, action: Callable[..., Result], *arguments: Any) -> Result:
         with device.lock:
             try:
                 inner = self._inner()
@@ -73,7 +78,7 @@ class OnDevice:
                 self._mirror.update_host(self._counters)
 
     def _run(self, inner: Executable, feeds: Sequence[Any], sizes: Bindings, to_host: bool) -> list[Any]:
-        if to_host and isinstance(inner, Compiled):
+        if to_host and isinstance(inner, CudaExecutable):
             results, counts = inner.run_to_host(feeds, sizes)
             self._mirror.receive(self._counters, counts)
             return results
@@ -82,17 +87,17 @@ class OnDevice:
         return [result.get() for result in results] if to_host else results  # type: ignore[attr-defined]
 
     def run(self, feeds: Sequence[Any], sizes: Bindings) -> list[Any]:
-        return self._running(self._run, feeds, sizes, False)
+        return self._on_device(self._run, feeds, sizes, False)
 
     def run_to_host(self, feeds: Sequence[Any], sizes: Bindings) -> list[NDArray]:
-        return self._running(self._run, feeds, sizes, True)
+        return self._on_device(self._run, feeds, sizes, True)
 
     def profile(self, feeds: Sequence[Any], sizes: Bindings) -> list[KernelTime]:
         def profile(inner: Executable) -> list[KernelTime]:
             with device.array_settings(self._tf32):
                 return inner.profile(feeds, sizes)
 
-        return self._running(profile)
+        return self._on_device(profile)
 
     def explain(self, sizes: Bindings) -> str:
         with device.lock:

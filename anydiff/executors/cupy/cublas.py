@@ -8,7 +8,7 @@ import importlib
 from dataclasses import dataclass
 from typing import Any
 
-from anydiff.executors.compiler.plan import Launch, Strided
+from anydiff.executors.compiler.plan import Launch, StridedView
 from anydiff.executors.cupy.device import cupy
 from anydiff.ir import dtypes
 from anydiff.support.errors import DeviceError
@@ -21,7 +21,7 @@ _WORKSPACE_BYTES = 2**25  # what NVIDIA recommends for its largest GPUs
 
 @dataclass(eq=False)
 class Gemm(Launch):
-    """A product of arrays of (batch, rows, columns), in which the result's columns are contiguous."""
+    """A matrix product of arrays of (batch, rows, columns), in which the result's columns are contiguous."""
 
     tf32: bool
 
@@ -53,9 +53,9 @@ def multiply(gemm: Gemm, addresses: list[int], stream: int) -> None:
     one, zero = (ctypes.pointer((ctypes.c_double if is_double else ctypes.c_float)(value)) for value in (1, 0))
     compute = _COMPUTE_64F if is_double else _COMPUTE_32F_FAST_TF32 if gemm.tf32 else _COMPUTE_32F
 
-    def matrix(place: Strided, address: int) -> list[Any]:
-        between = [ctypes.c_longlong(place.strides[0])] * (batch > 1)
-        return [ctypes.c_void_p(address), _DATA_TYPES[place.dtype], max(place.strides[1:]), *between]
+    def matrix(view: StridedView, address: int) -> list[Any]:
+        between = [ctypes.c_longlong(view.strides[0])] * (batch > 1)
+        return [ctypes.c_void_p(address), _DATA_TYPES[view.dtype], max(view.strides[1:]), *between]
 
     _call("cublasSetStream_v2", handle, ctypes.c_void_p(stream))
     _call("cublasSetWorkspace_v2", handle, ctypes.c_void_p(workspace.data.ptr), ctypes.c_size_t(_WORKSPACE_BYTES))

@@ -1,46 +1,57 @@
-"""Tasks for running sums and products."""
+"""Subkernels for cumulative sums and products."""
 
 from __future__ import annotations
 
-from anydiff.executors.compiler.expressions import total_type, unit_literal
-from anydiff.executors.compiler.plan import Accumulation, Strided
-from anydiff.executors.cupy.sweeps import total_dtype
-from anydiff.executors.cupy.tasks import THREADS, Target, Task, Writer, combined, power_of_two, rounded_up, temporary
+from anydiff.executors.compiler.expressions import accumulator_type, identity_literal
+from anydiff.executors.compiler.plan import CumulativeLaunch, StridedView
+from anydiff.executors.cupy.fused_loops import accumulator_dtype
+from anydiff.executors.cupy.subkernels import (
+    THREADS,
+    GpuTarget,
+    Subkernel,
+    SubkernelWriter,
+    ceil_div,
+    combined,
+    power_of_two,
+    temporary,
+)
 from anydiff.ir import dtypes
 
 _RUN = 8  # elements of a thread, where threads share a line
 _WARP = 32
 
 
-def cumulative_tasks(launch: Accumulation, target: Target) -> list[Task]:
-    """A block does one tile of some lines. If a line has several, their totals are found and accumulated first."""
+def cumulative_subkernels(launch: CumulativeLaunch, target: GpuTarget) -> list[Subkernel]:
+    """A block scans one tile of some lines. If a line has several tiles, they are reduced and scanned first."""
     (source,), (outer, length, inner) = launch.reads, launch.reads[0].shape
     # A product of floats is taken in order: after a 0, a later stretch that overflows by itself would give NaN.
     is_in_order = launch.combiner == "mul" and dtypes.is_float(source.dtype)
     if is_in_order or (inner >= _WARP and outer * inner >= THREADS * target.processors):
         return [_tiles(launch, 1, length, None, None)]
-    lanes = power_of_two(rounded_up(length, _RUN), THREADS // power_of_two(inner, _WARP))
-    tiles = rounded_up(length, lanes * _RUN)
+    lanes = power_of_two(ceil_div(length, _RUN), THREADS // power_of_two(inner, _WARP))
+    tiles = ceil_div(length, lanes * _RUN)
     if tiles == 1:
         return [_tiles(launch, lanes, _RUN, None, None)]
-    totals, carries = (temporary(total_dtype(source.dtype), outer, tiles, inner) for _ in range(2))
+    partials, carries = (temporary(accumulator_dtype(source.dtype), outer, tiles, inner) for _ in range(2))
     return [
-        _tiles(launch, lanes, _RUN, totals, None),
-        *cumulative_tasks(Accumulation(launch.origins, [totals], [carries], launch.combiner), target),
+        _tiles(launch, lanes, _RUN, partials, None),
+        *cumulative_subkernels(CumulativeLaunch(launch.origins, [partials], [carries], launch.combiner), target),
         _tiles(launch, lanes, _RUN, None, carries),
     ]
 
 
-def _tiles(launch: Accumulation, lanes: int, run: int, totals: Strided | None, carries: Strided | None) -> Task:
-    """A tile is `lanes` threads with `run` elements each. With `totals`, only each tile's total is stored."""
-    (source,), (result,), writer = launch.reads, launch.writes, Writer(launch)
-    (outer, length, inner), type_ = source.shape, total_type(source.dtype)
-    slots, tiles = THREADS // lanes, rounded_up(length, lanes * run)
+def _tiles(
+    launch: CumulativeLaunch, lanes: int, run: int, partials: StridedView | None, carries: StridedView | None
+) -> Subkernel:
+    """A tile is `lanes` threads with `run` elements each. With `partials`, only each tile's reduction is stored."""
+    (source,), (result,), writer = launch.reads, launch.writes, SubkernelWriter(launch)
+    (outer, length, inner), type_ = source.shape, accumulator_type(source.dtype)
+    slots, tiles = THREADS // lanes, ceil_div(length, lanes * run)
     gap = 1 if inner == 1 else slots  # between a line's threads, so that neighbours read neighbours
-    groups, unit = rounded_up(outer * inner, slots), unit_literal(launch.combiner, source.dtype)
+    groups, identity = ceil_div(outer * inner, slots), identity_literal(launch.combiner, source.dtype)
     n_lanes, n_gap, n_run, n_length, n_inner, n_tiles = map(writer.number, (lanes, gap, run, length, inner, tiles))
     element = f"{writer.reading(source)}[{writer.offset('ijk', source.strides)}]"
-    add_element = f"{{ const auto next = {element}; total = {combined(launch.combiner, 'total', 'next')}; }}"
+    add_element = f"{{ const auto next = {element}; acc = {combined(launch.combiner, 'acc', 'next')}; }}"
     writer.lines += [
         f"const int me = threadIdx.x, lane = me / {n_gap} % {n_lanes};",
         writer.located("block", ["group", "tile"], [groups, tiles]),
@@ -50,23 +61,23 @@ def _tiles(launch: Accumulation, lanes: int, run: int, totals: Strided | None, c
         f"const I first = (tile * {n_lanes} + lane) * {n_run};",
         f"const I end = !is_inside ? 0 : first + {n_run} < {n_length} ? first + {n_run} : {n_length};",
         f"const I tile_at = (i * {n_tiles} + tile) * {n_inner} + k;",
-        f"{type_} total = {unit}, *const sums = ({type_} *)shared;",
+        f"{type_} acc = {identity}, *const sums = ({type_} *)shared;",
         f"if ({n_lanes} > 1) for (I j = first; j < end; j++) {add_element}",
-        "sums[me] = total;",
+        "sums[me] = acc;",
         f"for (int back = 1; back < {n_lanes}; back *= 2) {{",
         "__syncthreads();",
-        f"if (lane >= back) total = {combined(launch.combiner, f'sums[me - back * {n_gap}]', 'total')};",
+        f"if (lane >= back) acc = {combined(launch.combiner, f'sums[me - back * {n_gap}]', 'acc')};",
         "__syncthreads();",
-        "sums[me] = total;",
+        "sums[me] = acc;",
         "}",
     ]
-    if totals is not None:
-        writer.lines.append(f"if (is_inside && lane == {n_lanes} - 1) {writer.writing(totals)}[tile_at] = total;")
-        return writer.task(groups * tiles, 8 * THREADS)
-    writer.lines += ["__syncthreads();", f"total = lane ? sums[me - {n_gap}] : ({type_}){unit};"]
+    if partials is not None:
+        writer.lines.append(f"if (is_inside && lane == {n_lanes} - 1) {writer.writing(partials)}[tile_at] = acc;")
+        return writer.subkernel(groups * tiles, 8 * THREADS)
+    writer.lines += ["__syncthreads();", f"acc = lane ? sums[me - {n_gap}] : ({type_}){identity};"]
     if carries is not None:
         carry = f"{writer.reading(carries)}[tile_at - {n_inner}]"
-        writer.lines.append(f"if (is_inside && tile) total = {combined(launch.combiner, carry, 'total')};")
-    store = f"{writer.writing(result)}[(i * {n_length} + j) * {n_inner} + k] = total;"
+        writer.lines.append(f"if (is_inside && tile) acc = {combined(launch.combiner, carry, 'acc')};")
+    store = f"{writer.writing(result)}[(i * {n_length} + j) * {n_inner} + k] = acc;"
     writer.lines.append(f"for (I j = first; j < end; j++) {{ {add_element} {store} }}")
-    return writer.task(groups * tiles, 8 * THREADS)
+    return writer.subkernel(groups * tiles, 8 * THREADS)

@@ -17,7 +17,7 @@ _NO_DRIVER = (34, 35)  # cudaErrorStubLibrary and cudaErrorInsufficientDriver
 _NO_DEVICE = 100
 _EXTRAS = "install anydiff with the extra `cuda12` or `cuda13`, whichever version of CUDA `nvidia-smi` shows"
 
-# Runs take turns: each job has one arena, each device one workspace for cuBLAS, and CuPy one setting for TF32.
+# Runs take turns: each request has one arena, each device one workspace for cuBLAS, and CuPy one setting for TF32.
 lock = threading.RLock()
 
 

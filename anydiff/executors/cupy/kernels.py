@@ -1,4 +1,4 @@
-"""A wave's kernel: its source, compiled by NVRTC and kept in this process and in the user's cache folder.
+"""A combo kernel's source, compiled by NVRTC and cached in this process and in the user's cache folder.
 
 CuPy's own way of compiling would flush float32 subnormals to zero.
 """
@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from anydiff.executors.compiler import cache
 from anydiff.executors.compiler.expressions import functions
-from anydiff.executors.compiler.plan import Buffer, Strided, dense
+from anydiff.executors.compiler.plan import Buffer, StridedView, dense
 from anydiff.executors.cupy.device import cupy
-from anydiff.executors.cupy.tasks import Task
-from anydiff.executors.cupy.waves import Wave
+from anydiff.executors.cupy.horizontal_fusion import ComboKernel
+from anydiff.executors.cupy.subkernels import Subkernel
 from anydiff.ir import dtypes
 from anydiff.support.errors import DeviceError
 from anydiff.support.machine import thread_count
@@ -31,16 +31,16 @@ _OPTIONS = ("--fmad=false", "--disable-warnings", "--std=c++17")
 _loaded: dict[tuple[int, str], Any] = {}  # by device and name
 
 
-class Kernel(NamedTuple):
+class CudaKernel(NamedTuple):
     name: str
     source: str
-    words: list[Strided | int]
+    words: list[StridedView | int]
     grid: int
 
 
 @functools.cache
 def prelude() -> str:
-    first, last = (Path(__file__).with_name(name).read_text() for name in ("prelude.cuh", "product.cuh"))
+    first, last = (Path(__file__).with_name(name).read_text() for name in ("prelude.cuh", "contraction.cuh"))
     return first + functions() + last
 
 
@@ -48,19 +48,19 @@ def _name(text: str) -> str:
     return "ad_" + hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def kernel_of(wave: Wave) -> Kernel:
-    """Its first words are the blocks at which its tasks begin. Tasks with the same source share one copy of it."""
-    every = wave.tasks + wave.tail
-    *starts, grid = itertools.accumulate((task.grid for task in wave.tasks), initial=0)
-    words: list[Strided | int] = [*starts]
+def kernel_of(combo: ComboKernel) -> CudaKernel:
+    """Its first words are the blocks at which its subkernels begin. Those with the same source share one copy."""
+    every = combo.subkernels + combo.epilogue
+    *starts, grid = itertools.accumulate((subkernel.grid for subkernel in combo.subkernels), initial=0)
+    words: list[StridedView | int] = [*starts]
 
-    def call(tasks: Sequence[Task], skipped: str, block: str) -> str:
+    def call(subkernels: Sequence[Subkernel], skipped: str, block: str) -> str:
         first = len(words)
-        words.extend(word for task in tasks for word in task.words)
-        return f"{_name(tasks[0].source)}(w + {first}{skipped}, {block}, shared);"
+        words.extend(word for subkernel in subkernels for word in subkernel.words)
+        return f"{_name(subkernels[0].source)}(w + {first}{skipped}, {block}, shared);"
 
     choices, done = [], 0
-    for _, group in itertools.groupby(wave.tasks, lambda task: task.source):
+    for _, group in itertools.groupby(combo.subkernels, lambda subkernel: subkernel.source):
         alike = list(group)
         passed = " + ".join(f"(block >= (uint32_t)w[{done + n}])" for n in range(1, len(alike))) or "0"
         run = call(alike, f" + n * {len(alike[0].words)}", f"block - (uint32_t)w[{done} + n]")
@@ -69,24 +69,24 @@ def kernel_of(wave: Wave) -> Kernel:
             f"if (block < (uint32_t)w[{done}]) " * (done < len(starts)) + f"{{ const int n = {passed}; {run} }}"
         )
     lines = ["\nelse ".join(choices)]
-    if wave.tail and grid > 1:
+    if combo.epilogue and grid > 1:
         lines.append(f"if (!ad_is_last(ad_pointer<uint32_t>(w[{len(words)}]))) return;")
         words.append(TICKET)
-    lines += [f"__syncthreads(); {call([task], '', '0')}" for task in wave.tail]
-    sources = dict.fromkeys(task.source for task in every)
-    tasks = "".join(
-        f"AD_TASK {_name(s)}(const int64_t *w, uint32_t block, char *shared) {{\n{s}\n}}\n" for s in sources
+    lines += [f"__syncthreads(); {call([subkernel], '', '0')}" for subkernel in combo.epilogue]
+    sources = dict.fromkeys(subkernel.source for subkernel in every)
+    subkernels = "".join(
+        f"AD_SUBKERNEL {_name(s)}(const int64_t *w, uint32_t block, char *shared) {{\n{s}\n}}\n" for s in sources
     )
     head = [
         f"(AD_ARGUMENT ad_words<{len(words)}> words) {{",
-        f"__shared__ __align__(16) char shared[{max(16, *(task.shared_bytes for task in every))}];",
+        f"__shared__ __align__(16) char shared[{max(16, *(subkernel.shared_bytes for subkernel in every))}];",
         "const int64_t *const w = words.at; const uint32_t block = blockIdx.x;",
     ]
     rest = "\n".join([*head, *lines, "}\n"])
-    return Kernel(_name(rest), f"{tasks}AD_KERNEL {_name(rest)}{rest}", words, grid)
+    return CudaKernel(_name(rest), f"{subkernels}AD_KERNEL {_name(rest)}{rest}", words, grid)
 
 
-def load(kernels: Sequence[Kernel], architecture: int) -> list[Any]:
+def load(kernels: Sequence[CudaKernel], architecture: int) -> list[Any]:
     """Each as a function on the current device. NVRTC releases the GIL, so they are compiled side by side."""
     cuda = cupy().cuda
     device = cuda.runtime.getDevice()

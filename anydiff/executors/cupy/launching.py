@@ -15,14 +15,14 @@ import numpy as np
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.cupy import cublas, device, kernels
+from anydiff.executors.cupy.horizontal_fusion import ComboKernel
 from anydiff.executors.cupy.planning import DevicePlan
-from anydiff.executors.cupy.tasks import STATUS, THREADS, Target
-from anydiff.executors.cupy.waves import Wave
+from anydiff.executors.cupy.subkernels import STATUS, THREADS, GpuTarget
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.program import Bindings
 
 
-class _Call(NamedTuple):
+class _BoundKernel(NamedTuple):
     """A kernel's words are `offsets` from the addresses in `slots`."""
 
     function: Any
@@ -39,11 +39,11 @@ def key_of(buffer: p.Buffer) -> Hashable:
 
 
 class Launcher:
-    def __init__(self, planned: DevicePlan, sizes: Bindings, backend: Backend, target: Target) -> None:
+    def __init__(self, planned: DevicePlan, sizes: Bindings, backend: Backend, target: GpuTarget) -> None:
         self._plan, self._checks, _ = planned
         self._sizes, self._backend, self._tf32, self._cp = sizes, backend, target.tf32, backend.xp
         launches = list(p.all_launches(self._plan.launches))
-        buffers = dict.fromkeys(place.buffer for launch in launches for place in launch.reads + launch.writes)
+        buffers = dict.fromkeys(view.buffer for launch in launches for view in launch.reads + launch.writes)
         windows = [w.buffer for launch in launches if isinstance(launch, p.Loop) for w in launch.windows]
         used = [*buffers, *windows, *(w.parent for w in windows if w.parent), STATUS.buffer, kernels.TICKET.buffer]
         self.slots = {key: slot for slot, key in enumerate(dict.fromkeys([None, *map(key_of, used)]))}
@@ -51,24 +51,24 @@ class Launcher:
         self._own = {buffer: self._cp.asarray(buffer.array) for buffer in buffers if buffer.kind == "constant"}
         self._own |= {x.buffer: self._cp.zeros((x.buffer.size,), x.dtype) for x in (STATUS, kernels.TICKET)}
         self.bind({buffer: array.data.ptr for buffer, array in self._own.items()})
-        waves = {launch: kernels.kernel_of(launch) for launch in launches if isinstance(launch, Wave)}
-        functions = kernels.load(list(waves.values()), target.architecture)
-        self._calls = dict(zip(waves, map(self._call, waves.values(), functions), strict=True))
+        combos = {launch: kernels.kernel_of(launch) for launch in launches if isinstance(launch, ComboKernel)}
+        functions = kernels.load(list(combos.values()), target.architecture)
+        self._calls = dict(zip(combos, map(self._call, combos.values(), functions), strict=True))
         self._spent: dict[p.Launch, float] | None = None
 
-    def _locate(self, place: p.Strided) -> tuple[int, int]:
+    def _locate(self, view: p.StridedView) -> tuple[int, int]:
         """A slot, and a number of bytes from the address there."""
-        home = place.buffer.home
-        return self.slots[key_of(home)], home.offset + place.offset * place.dtype.itemsize
+        home = view.buffer.home
+        return self.slots[key_of(home)], home.offset + view.offset * view.dtype.itemsize
 
-    def _address(self, place: p.Strided) -> int:
-        slot, offset = self._locate(place)
+    def _address(self, view: p.StridedView) -> int:
+        slot, offset = self._locate(view)
         return int(self._addresses[slot]) + offset
 
-    def _call(self, kernel: kernels.Kernel, function: Any) -> _Call:
-        pairs = (self._locate(word) if isinstance(word, p.Strided) else (0, word) for word in kernel.words)
+    def _call(self, kernel: kernels.CudaKernel, function: Any) -> _BoundKernel:
+        pairs = (self._locate(word) if isinstance(word, p.StridedView) else (0, word) for word in kernel.words)
         slots, offsets = (np.array(column, np.int64) for column in zip(*pairs, strict=True))
-        return _Call(function, (kernel.grid,), slots, offsets, np.dtype((np.void, offsets.nbytes)))
+        return _BoundKernel(function, (kernel.grid,), slots, offsets, np.dtype((np.void, offsets.nbytes)))
 
     def bind(self, addresses: Mapping[Any, int]) -> None:
         """By the keys of `key_of`."""
@@ -113,20 +113,20 @@ class Launcher:
                     return
             for buffer, offset, stride in loop.windows:
                 assert buffer.parent is not None
-                moved = p.Strided(buffer.parent, offset + trip * stride, (), ())
+                moved = p.StridedView(buffer.parent, offset + trip * stride, (), ())
                 self._addresses[self.slots[buffer]] = self._address(moved)
             yield
 
-    def _holds(self, flag: p.Strided) -> bool:
+    def _holds(self, flag: p.StridedView) -> bool:
         self.raise_if_failed()
         return bool(self._download(flag.select([])))
 
-    def _download(self, place: p.Strided) -> NDArray:
-        array: NDArray = self._array(place).get()
+    def _download(self, view: p.StridedView) -> NDArray:
+        array: NDArray = self._array(view).get()
         return array
 
     def _launch(self, launch: p.Launch, stream: Any) -> None:
-        if isinstance(launch, Wave):
+        if isinstance(launch, ComboKernel):
             function, grid, slots, offsets, struct = self._calls[launch]
             function(grid, (THREADS,), ((self._addresses[slots] + offsets).view(struct),), 0, stream)
         elif isinstance(launch, cublas.Gemm):
@@ -134,22 +134,22 @@ class Launcher:
         else:
             assert isinstance(launch, p.Interpret)
             self.raise_if_failed()
-            inputs = [self._copy_of(place) for place in launch.reads]  # a kernel may keep its input
+            inputs = [self._copy_of(view) for view in launch.reads]  # a kernel may keep its input
             with device.array_settings(self._tf32):
-                results = self._backend.interpreter(self._sizes).run_step(launch.step, inputs)
-            for place, result in zip(launch.writes, results, strict=True):
+                results = self._backend.interpreter(self._sizes).run_instruction(launch.instruction, inputs)
+            for view, result in zip(launch.writes, results, strict=True):
                 if result.size:
-                    self._array(place)[...] = result.reshape(place.shape)
+                    self._array(view)[...] = result.reshape(view.shape)
 
-    def _copy_of(self, place: p.Strided) -> Any:
-        return self._cp.empty(place.shape, place.dtype) if 0 in place.shape else self._array(place).copy()
+    def _copy_of(self, view: p.StridedView) -> Any:
+        return self._cp.empty(view.shape, view.dtype) if 0 in view.shape else self._array(view).copy()
 
-    def _array(self, place: p.Strided) -> Any:
+    def _array(self, view: p.StridedView) -> Any:
         """CuPy checks that a new array lies within its memory, counting strides as positive. So it is flipped after."""
-        cuda, itemsize = self._cp.cuda, place.dtype.itemsize
-        reaches = [stride * (size - 1) for size, stride in zip(place.shape, place.strides, strict=True)]
-        lowest = place._replace(offset=place.offset + sum(reach for reach in reaches if reach < 0))
+        cuda, itemsize = self._cp.cuda, view.dtype.itemsize
+        reaches = [stride * (size - 1) for size, stride in zip(view.shape, view.strides, strict=True)]
+        lowest = view._replace(offset=view.offset + sum(reach for reach in reaches if reach < 0))
         size = (sum(map(abs, reaches)) + 1) * itemsize
         memory = cuda.MemoryPointer(cuda.UnownedMemory(self._address(lowest), size, None, cuda.runtime.getDevice()), 0)
-        array = self._cp.ndarray(place.shape, place.dtype, memory, tuple(abs(s) * itemsize for s in place.strides))
-        return array if lowest == place else array[tuple(slice(None, None, -1 if s < 0 else 1) for s in place.strides)]
+        array = self._cp.ndarray(view.shape, view.dtype, memory, tuple(abs(s) * itemsize for s in view.strides))
+        return array if lowest == view else array[tuple(slice(None, None, -1 if s < 0 else 1) for s in view.strides)]

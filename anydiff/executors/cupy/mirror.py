@@ -21,14 +21,14 @@ class Mirror:
         self._lock = threading.RLock()
 
     def move_to(self, device: int) -> int:
-        """Returns how often the device has changed. Twins keep their addresses until it next does."""
+        """Returns how often the device has changed. Arrays on the device keep their addresses until it next does."""
         if device != self._device:
             with self._lock:
                 self.update_host()
                 self._pairs, self._device, self._moves = {}, device, self._moves + 1
         return self._moves
 
-    def twin(self, host: NDArray) -> Any:
+    def on_device(self, host: NDArray) -> Any:
         """The array on the device, whose contents may be behind."""
         with self._lock:
             if id(host) not in self._pairs:
@@ -46,8 +46,8 @@ class Mirror:
         """Before a run on the device, which reads all that it writes."""
         with self._lock:
             for key in self._newer_on_host & read:
-                host, twin = self._pairs[key]
-                twin.set(host)
+                host, on_device = self._pairs[key]
+                on_device.set(host)
                 self._newer_on_host.remove(key)
             self._newer_on_device |= written
 
@@ -60,5 +60,5 @@ class Mirror:
     def update_host(self, arrays: Iterable[NDArray] | None = None) -> None:
         with self._lock:
             for key in self._newer_on_device.intersection(self._pairs if arrays is None else map(id, arrays)):
-                host, twin = self._pairs[key]
-                self.receive([host], [twin.get()])
+                host, on_device = self._pairs[key]
+                self.receive([host], [on_device.get()])

@@ -1,4 +1,4 @@
-"""From a job to a plan of waves, cuBLAS calls and what the host does between them."""
+"""From a request to a plan of combo kernels, cuBLAS calls and what the host does between them."""
 
 from __future__ import annotations
 
@@ -8,68 +8,72 @@ from typing import NamedTuple
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.planning import make_plan
-from anydiff.executors.cupy.cumulative import cumulative_tasks
-from anydiff.executors.cupy.products import product_launches
-from anydiff.executors.cupy.scatters import scatter_tasks
-from anydiff.executors.cupy.sweeps import copy_tasks, sweep_tasks
-from anydiff.executors.cupy.tasks import PACK, STATUS, Target, Task, Writer
-from anydiff.executors.cupy.waves import in_waves
+from anydiff.executors.cupy.contractions import contraction_launches
+from anydiff.executors.cupy.cumulative import cumulative_subkernels
+from anydiff.executors.cupy.fused_loops import copy_subkernels, fused_loop_subkernels
+from anydiff.executors.cupy.horizontal_fusion import fuse_horizontally
+from anydiff.executors.cupy.scatters import scatter_subkernels
+from anydiff.executors.cupy.subkernels import STATUS, VECTOR_LANES, GpuTarget, Subkernel, SubkernelWriter
 from anydiff.executors.jobs import Job
 from anydiff.executors.program import Bindings
 from anydiff.ir import dtypes
 
 _WARP_BYTES = 128
-_MAX_POSTED_BYTES = 4096
+_MAX_HOST_COPY_BYTES = 4096
 
 
 class DevicePlan(NamedTuple):
     """Kernels copy small arrays straight into the host's memory, which is quicker than a download of each.
 
-    `posted` has the "host" buffer for each of those, by the kind and index of its source.
+    `host_copies` has the "host" buffer for each of those, by the kind and index of its source.
     """
 
     plan: p.Plan
     checks: list[p.Check]  # by their numbers in the status, from 1
-    posted: dict[tuple[str, int], p.Buffer]
+    host_copies: dict[tuple[str, int], p.Buffer]
 
 
-def counter_places(job: Job) -> list[int]:
-    """The stored values that the host needs after each run: it makes a step's next random key from its counter."""
-    return [place for place in job.updated if not job.stored[place].shape and job.stored[place].dtype == dtypes.int64]
+def counter_indices(request: Job) -> list[int]:
+    """The stored values that the host needs after each run: a training step's counter gives its next random key."""
+    return [
+        index
+        for index in request.updated
+        if not request.stored[index].shape and request.stored[index].dtype == dtypes.int64
+    ]
 
 
-def plan_for(job: Job, sizes: Bindings, target: Target) -> DevicePlan:
-    checks, posted = list[p.Check](), dict[tuple[str, int], p.Buffer]()
-    counters = {len(job.program.inputs) - len(job.stored) + place for place in counter_places(job)}
+def plan_for(request: Job, sizes: Bindings, target: GpuTarget) -> DevicePlan:
+    checks, host_copies = list[p.Check](), dict[tuple[str, int], p.Buffer]()
+    counters = {len(request.program.inputs) - len(request.stored) + index for index in counter_indices(request)}
 
     def rewrite(plan: p.Plan) -> None:
         loops = [launch for launch in p.all_launches(plan.launches) if isinstance(launch, p.Loop)]
-        unaligned = (w.buffer for loop in loops for w in loop.windows if math.gcd(w.offset, w.stride) % PACK)
+        unaligned = (w.buffer for loop in loops for w in loop.windows if math.gcd(w.offset, w.stride) % VECTOR_LANES)
         launches = _lowered(plan.launches, target._replace(unaligned=frozenset(unaligned)), checks)
         for loop in loops:  # the flag must outlast the rest of the test
             loop.reads += [loop.flag] if loop.flag else []
-        for source in dict.fromkeys(place.buffer.storage for x in p.all_launches(launches) for place in x.writes):
-            is_small_result = source.kind == "output" and source.nbytes <= _MAX_POSTED_BYTES
+        for source in dict.fromkeys(view.buffer.storage for x in p.all_launches(launches) for view in x.writes):
+            is_small_result = source.kind == "output" and source.nbytes <= _MAX_HOST_COPY_BYTES
             if is_small_result or source is STATUS.buffer or (source.kind == "input" and source.index in counters):
-                copy = posted[source.kind, source.index] = p.Buffer("host", source.dtype, source.size)
-                launches += copy_tasks(None, p.dense(source, [source.size]), p.dense(copy, [source.size]), target)
-        plan.launches = in_waves(launches, target)
+                copy = host_copies[source.kind, source.index] = p.Buffer("host", source.dtype, source.size)
+                launches += copy_subkernels(None, p.dense(source, [source.size]), p.dense(copy, [source.size]), target)
+        plan.launches = fuse_horizontally(launches, target)
 
-    return DevicePlan(make_plan(job, sizes, _WARP_BYTES, rewrite, narrow_products=True), checks, posted)
+    return DevicePlan(make_plan(request, sizes, _WARP_BYTES, rewrite, narrow_contractions=True), checks, host_copies)
 
 
-def _lowered(launches: Sequence[p.Launch], target: Target, checks: list[p.Check]) -> list[p.Launch]:
+def _lowered(launches: Sequence[p.Launch], target: GpuTarget, checks: list[p.Check]) -> list[p.Launch]:
     result: list[p.Launch] = []
     for launch in launches:
-        if isinstance(launch, p.Sweep):
-            result += (scatter_tasks if launch.scatters else sweep_tasks)(launch, target)
-        elif isinstance(launch, p.Contraction):
-            result += product_launches(launch, target)
-        elif isinstance(launch, p.Accumulation):
-            result += cumulative_tasks(launch, target)
+        if isinstance(launch, p.FusedLoop):
+            result += (scatter_subkernels if launch.scatters else fused_loop_subkernels)(launch, target)
+        elif isinstance(launch, p.ContractionLaunch):
+            result += contraction_launches(launch, target)
+        elif isinstance(launch, p.CumulativeLaunch):
+            result += cumulative_subkernels(launch, target)
         elif isinstance(launch, p.Check):
             checks.append(launch)
-            result.append(_check_task(launch, len(checks)))
+            result.append(_check_subkernel(launch, len(checks)))
         else:
             for block in launch.blocks:
                 block[:] = _lowered(block, target, checks)
@@ -77,13 +81,13 @@ def _lowered(launches: Sequence[p.Launch], target: Target, checks: list[p.Check]
     return result
 
 
-def _check_task(launch: p.Check, number: int) -> Task:
-    writer = Writer(launch)
-    least, greatest = (f"*{writer.reading(place)}" for place in launch.reads)
+def _check_subkernel(launch: p.Check, number: int) -> Subkernel:
+    writer = SubkernelWriter(launch)
+    least, greatest = (f"*{writer.reading(view)}" for view in launch.reads)
     low, limit, status = writer.word(-launch.limit * launch.wrap), writer.word(launch.limit), writer.writing(STATUS)
     writer.lines += [
         f"if (threadIdx.x || ({least} >= {low} & {greatest} >= {low} & {greatest} < {limit})) return;",
         f"if (*{writer.reading(STATUS)}) return;",
         f"{status}[0] = {writer.word(number)}, {status}[1] = {least}, {status}[2] = {greatest};",
     ]
-    return writer.task(1)
+    return writer.subkernel(1)

@@ -12,7 +12,7 @@ typedef unsigned long long uint64_t;
 #define AD_INFINITY __int_as_float(0x7f800000)
 #define AD_FMA fmaf
 #define AD_THREADS 256
-#define AD_TASK AD_INLINE void
+#define AD_SUBKERNEL AD_INLINE void
 #define AD_KERNEL extern "C" __global__ void __launch_bounds__(AD_THREADS, 2)
 #define AD_UNROLL _Pragma("unroll")
 
@@ -31,10 +31,10 @@ template <class T> AD_INLINE T ad_constant(int64_t word) {
   return bits.value;
 }
 
-/* Four neighbouring elements, which one instruction moves. */
-template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) ad_pack { T at[4]; };
-template <class T> AD_INLINE ad_pack<T> &ad_pack_at(T *first) {
-  return *(ad_pack<T> *)__builtin_assume_aligned(first, alignof(ad_pack<T>));
+/* Four neighbouring elements, moved by one vectorised load or store. */
+template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) ad_vector { T at[4]; };
+template <class T> AD_INLINE ad_vector<T> &ad_vector_at(T *first) {
+  return *(ad_vector<T> *)__builtin_assume_aligned(first, alignof(ad_vector<T>));
 }
 
 /* Division by a multiplication and a shift (Granlund and Montgomery, 1994), both of which are in `magic`. */

@@ -1,4 +1,4 @@
-"""Running a job on the current device: one plan for each set of sizes, all in one arena."""
+"""Running a request on the current device: one plan for each set of sizes, all in one arena."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from anydiff.executors.compiler.memory import ALIGNMENT
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.cupy.launching import Launcher
-from anydiff.executors.cupy.planning import counter_places, plan_for
-from anydiff.executors.cupy.tasks import Target, rounded_up
+from anydiff.executors.cupy.planning import counter_indices, plan_for
+from anydiff.executors.cupy.subkernels import GpuTarget, ceil_div
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Job
 from anydiff.executors.profiling import KernelTime
@@ -23,40 +23,49 @@ from anydiff.executors.program import Bindings
 from anydiff.support import interrupts
 
 _MAX_PLANS = 32
-_PACK_BYTES = 16
+_VECTOR_BYTES = 16
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
     """Of each array, and then of the end."""
-    return np.cumsum([0, *(rounded_up(size, ALIGNMENT) * ALIGNMENT for size in sizes)]).tolist()  # type: ignore[no-any-return]
+    return np.cumsum([0, *(ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes)]).tolist()  # type: ignore[no-any-return]
 
 
-class _Specialized:
+class _LoadedPlan:
     """A plan with its kernels."""
 
-    def __init__(self, job: Job, sizes: Bindings, backend: Backend, target: Target) -> None:
-        self._job, self._backend, self._cp = job, backend, backend.xp
-        plan, _, posted = planned = plan_for(job, sizes, target)
-        self._launcher, fed = Launcher(planned, sizes, backend, target), len(job.program.inputs) - len(job.stored)
+    def __init__(self, request: Job, sizes: Bindings, backend: Backend, target: GpuTarget) -> None:
+        self._request, self._backend, self._cp = request, backend, backend.xp
+        plan, _, host_copies = planned = plan_for(request, sizes, target)
+        self._launcher, fed = (
+            Launcher(planned, sizes, backend, target),
+            len(request.program.inputs) - len(request.stored),
+        )
         self._fed = [index for index in range(fed) if ("input", index) in self._launcher.slots]
-        self._keys = ["arena", *(("input", n) for n in self._fed), *(("output", n) for n in range(job.result_count))]
-        self._results: list[Any] = [value.type.substitute(sizes) for value in job.program.outputs[: job.result_count]]
+        self._keys = [
+            "arena",
+            *(("input", n) for n in self._fed),
+            *(("output", n) for n in range(request.result_count)),
+        ]
+        self._results: list[Any] = [
+            value.type.substitute(sizes) for value in request.program.outputs[: request.result_count]
+        ]
         self.memory_bytes = plan.arena_bytes
         self._may_have_failed = False
 
-        *starts, end = _offsets([buffer.nbytes for buffer in posted.values()])
+        *starts, end = _offsets([buffer.nbytes for buffer in host_copies.values()])
         self._pinned = self._cp.cuda.alloc_pinned_memory(max(end, 1))
-        pairs = list(zip(posted.values(), starts, strict=True))
+        pairs = list(zip(host_copies.values(), starts, strict=True))
         arrays = (np.frombuffer(self._pinned, np.uint8, b.nbytes, start).view(b.dtype) for b, start in pairs)
-        self._posted = dict(zip(posted, arrays, strict=True))
-        self.counters = [self._posted["input", fed + place] for place in counter_places(job)]
-        twins: Sequence[Any] = job.stored
-        stored = {("input", fed + place): array.data.ptr for place, array in enumerate(twins)}
+        self._host_copies = dict(zip(host_copies, arrays, strict=True))
+        self.counters = [self._host_copies["input", fed + position] for position in counter_indices(request)]
+        on_device: Sequence[Any] = request.stored
+        stored = {("input", fed + position): array.data.ptr for position, array in enumerate(on_device)}
         self._launcher.bind({**stored, **{buffer: self._pinned.ptr + start for buffer, start in pairs}})
 
     def _readable(self, array: Any) -> Any:
         array = self._backend.plain(array)
-        return array.copy() if array.data.ptr % _PACK_BYTES else array
+        return array.copy() if array.data.ptr % _VECTOR_BYTES else array
 
     def run(self, feeds: Sequence[Any], memory: Any, to_host: bool, spent: dict[p.Launch, float] | None) -> list[Any]:
         arrays, launcher = [self._readable(feeds[index]) for index in self._fed], self._launcher
@@ -65,31 +74,31 @@ class _Specialized:
         if self._may_have_failed:
             launcher.clear_status()
         self._may_have_failed = True
-        with interrupts.held() if self._job.updated else nullcontext():  # or half a step would be stored
+        with interrupts.held() if self._request.updated else nullcontext():  # or half of the updates would be stored
             launcher.run(spent)
         self._cp.cuda.get_current_stream().synchronize()
-        if ("status", 0) in self._posted:
-            launcher.raise_if_failed(self._posted["status", 0].tolist())
+        if ("status", 0) in self._host_copies:
+            launcher.raise_if_failed(self._host_copies["status", 0].tolist())
         self._may_have_failed = False
         return list(map(self._on_host, range(len(results)), results)) if to_host else results
 
     def _on_host(self, index: int, array: Any) -> Any:
-        posted = self._posted.get(("output", index))
-        return array.get() if posted is None else posted.reshape(array.shape).copy()
+        copy = self._host_copies.get(("output", index))
+        return array.get() if copy is None else copy.reshape(array.shape).copy()
 
 
-class Compiled:
-    """A job none of whose shapes depend on data, and whose stored arrays are on the device."""
+class CudaExecutable:
+    """A request none of whose shapes depend on data, and whose stored arrays are on the device."""
 
-    def __init__(self, job: Job, backend: Backend, target: Target) -> None:
-        self._job, self._backend, self._target = job, backend, target
-        self._plans: OrderedDict[Any, _Specialized] = OrderedDict()
+    def __init__(self, request: Job, backend: Backend, target: GpuTarget) -> None:
+        self._request, self._backend, self._target = request, backend, target
+        self._plans: OrderedDict[Any, _LoadedPlan] = OrderedDict()
         self._memory: Any = None
 
-    def _specialized(self, sizes: Bindings) -> _Specialized:
+    def _specialized(self, sizes: Bindings) -> _LoadedPlan:
         key = frozenset(sizes.items())
         if key not in self._plans:
-            self._plans[key] = _Specialized(self._job, sizes, self._backend, self._target)
+            self._plans[key] = _LoadedPlan(self._request, sizes, self._backend, self._target)
             if len(self._plans) > _MAX_PLANS:
                 self._plans.popitem(last=False)
         self._plans.move_to_end(key)
@@ -103,7 +112,7 @@ class Compiled:
         return self._specialized(sizes).run(feeds, self._memory, False, None)
 
     def run_to_host(self, feeds: Sequence[Any], sizes: Bindings) -> tuple[list[NDArray], list[NDArray]]:
-        """The results, and the new values of the job's counters."""
+        """The results, and the new values of the request's counters."""
         specialized = self._specialized(sizes)
         return specialized.run(feeds, self._memory, True, None), specialized.counters
 
@@ -113,4 +122,4 @@ class Compiled:
         return [kernel_time(launch, seconds) for launch, seconds in spent.items()]
 
     def explain(self, sizes: Bindings) -> str:
-        return report(plan_for(self._job, sizes, self._target).plan)
+        return report(plan_for(self._request, sizes, self._target).plan)

@@ -1,4 +1,4 @@
-"""Tasks for scatters. Updates that collide must be applied in order, so they are sorted by where they go.
+"""Subkernels for scatters. Updates that collide must be applied in order, so they are sorted by where they go.
 
 A pick is one position of the indices. It updates a row of the result, whose columns are done side by side.
 """
@@ -6,73 +6,83 @@ A pick is one position of the indices. It updates a row of the result, whose col
 from __future__ import annotations
 
 from anydiff.executors.compiler.expressions import register_type
-from anydiff.executors.compiler.plan import Strided, Sweep
-from anydiff.executors.cupy.sweeps import SweepWriter, total_dtype
-from anydiff.executors.cupy.tasks import THREADS, Target, Task, Writer, combined, rounded_up, temporary
+from anydiff.executors.compiler.plan import FusedLoop, StridedView
+from anydiff.executors.cupy.fused_loops import CudaLoopWriter, accumulator_dtype
+from anydiff.executors.cupy.subkernels import (
+    THREADS,
+    GpuTarget,
+    Subkernel,
+    SubkernelWriter,
+    ceil_div,
+    combined,
+    temporary,
+)
 from anydiff.ir import dtypes
 
 _CHUNK = 32  # the most picks that one thread goes through
 _RUNS_MERGED = 4
 
 
-def scatter_tasks(sweep: Sweep, target: Target) -> list[Task]:
-    scatter = _Scatter(sweep, target)
+def scatter_subkernels(fused: FusedLoop, target: GpuTarget) -> list[Subkernel]:
+    scatter = _ScatterWriter(fused, target)
     if scatter.picks <= _CHUNK:
         return [scatter.in_order()]
     keys, order = (temporary(dtypes.int64, scatter.picks) for _ in range(2))
-    tasks, run = [scatter.sorted_in_blocks(keys, order)], THREADS
+    subkernels, run = [scatter.sorted_in_blocks(keys, order)], THREADS
     while run < scatter.picks:
         merged = temporary(dtypes.int64, scatter.picks), temporary(dtypes.int64, scatter.picks)
-        tasks.append(_merge(sweep, run, keys, order, *merged))
+        subkernels.append(_merge(fused, run, keys, order, *merged))
         (keys, order), run = merged, run * _RUNS_MERGED
-    return tasks + scatter.by_segments(keys, order)
+    return subkernels + scatter.by_segments(keys, order)
 
 
-def _merge(sweep: Sweep, run: int, keys: Strided, order: Strided, new_keys: Strided, new_order: Strided) -> Task:
-    """Each key's place among several sorted runs is found by searching them. Of equal keys, earlier runs' go first."""
-    writer = Writer(sweep)
+def _merge(
+    fused: FusedLoop, run: int, keys: StridedView, order: StridedView, new_keys: StridedView, new_order: StridedView
+) -> Subkernel:
+    """Each key's rank among several sorted runs is found by searching them. Of equal keys, earlier runs' go first."""
+    writer = SubkernelWriter(fused)
     grid, count, length = writer.each("at", keys.shape[0]), writer.number(keys.shape[0]), writer.word(run)
     old = writer.reading(keys)
     writer.lines += [
         f"const int64_t key = {old}[at], own = at / {length} * {length};",
         f"const int64_t first = at / ({_RUNS_MERGED} * {length}) * ({_RUNS_MERGED} * {length});",
-        "I place = first + at - own;",
+        "I rank = first + at - own;",
         f"for (int64_t low = first; low < {count} && low < first + {_RUNS_MERGED} * {length}; low += {length}) {{",
         f"const I high = low + {length} < {count} ? low + {length} : {count};",
-        f"if (low != own) place += ad_count_below<I>({old}, low, high, key + (low < own));",
+        f"if (low != own) rank += ad_count_below<I>({old}, low, high, key + (low < own));",
         "}",
-        f"{writer.writing(new_keys)}[place] = key, {writer.writing(new_order)}[place] = {writer.reading(order)}[at];",
+        f"{writer.writing(new_keys)}[rank] = key, {writer.writing(new_order)}[rank] = {writer.reading(order)}[at];",
     ]
-    return writer.task(grid)
+    return writer.subkernel(grid)
 
 
-class _Scatter:
-    def __init__(self, sweep: Sweep, target: Target) -> None:
-        self._sweep, self._target, (self._store,), (self._result,) = sweep, target, sweep.stores, sweep.writes
+class _ScatterWriter:
+    def __init__(self, fused: FusedLoop, target: GpuTarget) -> None:
+        self._fused, self._target, (self._store,), (self._result,) = fused, target, fused.stores, fused.writes
         dims = list(enumerate(self._result.strides))
         self._along, self._picked = ([dim for dim, stride in dims if bool(stride) == moves] for moves in (True, False))
         self._columns, self.picks = map(self._writer().count, (self._along, self._picked))
 
-    def _writer(self) -> SweepWriter:
-        return SweepWriter(self._sweep, self._target, may_pack=False)
+    def _writer(self) -> CudaLoopWriter:
+        return CudaLoopWriter(self._fused, self._target, may_vectorize=False)
 
-    def _updated(self, writer: SweepWriter, start: str, key: str, value: str) -> str:
+    def _updated(self, writer: CudaLoopWriter, start: str, key: str, value: str) -> str:
         old, new = (f"{array(self._result)}[{start} + {key}]" for array in (writer.reading, writer.writing))
         return f"{new} = {combined(self._store.combiner, old, value)};"
 
-    def in_order(self) -> Task:
+    def in_order(self) -> Subkernel:
         writer = self._writer()
         grid = writer.each("column", self._columns)
         writer.locate("column", self._along)
-        start = writer.place_of(self._result)
+        start = writer.offset_of(self._result)
         writer.lines.append(f"for (I pick = 0; pick < {writer.number(self.picks)}; pick++) {{")
         writer.locate("pick", self._picked)
         update = self._updated(writer, start, writer.moved(self._store.offsets), f"v{self._store.value}")
         writer.lines += [*writer.values(), update, "}"]
-        return writer.task(grid)
+        return writer.subkernel(grid)
 
-    def sorted_in_blocks(self, keys: Strided, order: Strided) -> Task:
-        """A pick's key is its row's offset. Its place in a block is the number of picks that go before it."""
+    def sorted_in_blocks(self, keys: StridedView, order: StridedView) -> Subkernel:
+        """A pick's key is its row's offset. Its rank in a block is the number of picks that go before it."""
         writer = self._writer()
         count = writer.number(self.picks)
         writer.lines += [
@@ -88,31 +98,31 @@ class _Scatter:
             "__syncthreads();",
             f"if (pick >= {count}) return;",
             f"const I key = all[me], others = {count} - first < AD_THREADS ? {count} - first : AD_THREADS;",
-            "I place = first;",
-            "for (int other = 0; other < others; other++) place += all[other] < key + (other < me);",
-            f"{writer.writing(keys)}[place] = key, {writer.writing(order)}[place] = pick;",
+            "I rank = first;",
+            "for (int other = 0; other < others; other++) rank += all[other] < key + (other < me);",
+            f"{writer.writing(keys)}[rank] = key, {writer.writing(order)}[rank] = pick;",
         ]
-        return writer.task(rounded_up(self.picks, THREADS), 8 * THREADS)
+        return writer.subkernel(ceil_div(self.picks, THREADS), 8 * THREADS)
 
-    def by_segments(self, keys: Strided, order: Strided) -> list[Task]:
+    def by_segments(self, keys: StridedView, order: StridedView) -> list[Subkernel]:
         """A thread combines a run of equal keys, as far as its chunk goes, and applies the result to the row.
 
         The first run of a chunk may have begun in the one before. So the results of those runs are kept, and are
         the next level's updates.
         """
-        tasks, stride, updates = [], 1, None
-        dtype = total_dtype(self._result.dtype) if self._store.combiner else self._result.dtype
+        subkernels, stride, updates = [], 1, None
+        dtype = accumulator_dtype(self._result.dtype) if self._store.combiner else self._result.dtype
         while True:
-            writer, count = self._writer(), rounded_up(self.picks, stride)
+            writer, count = self._writer(), ceil_div(self.picks, stride)
             grid, lines = writer.each("thread", count * self._columns), writer.lines
             lines.append(writer.located("thread", ["first", "column"], [count, self._columns]))
             writer.locate("column", self._along)
-            start, width = writer.place_of(self._result), writer.number(self._columns)
+            start, width = writer.offset_of(self._result), writer.number(self._columns)
             lines += [
                 f"const auto key_at = [&](I at) {{ return (I){writer.reading(keys)}[at * {writer.number(stride)}]; }};",
                 "const I key = key_at(first);",
                 f"if (first % {_CHUNK} && key_at(first - 1) == key) return;",
-                f"{register_type(dtype)} total;",
+                f"{register_type(dtype)} acc;",
                 "I at = first;",
                 "do {",
             ]
@@ -122,14 +132,14 @@ class _Scatter:
                 lines += [*writer.values(), f"const auto next = v{self._store.value};"]
             else:
                 lines.append(f"const auto next = {writer.reading(updates)}[at * {width} + column];")
-            lines.append(f"total = at == first ? next : ({combined(self._store.combiner, 'total', 'next')});")
+            lines.append(f"acc = at == first ? next : ({combined(self._store.combiner, 'acc', 'next')});")
             lines.append(f"}} while (++at % {_CHUNK} && at < {writer.number(count)} && key_at(at) == key);")
             if count > _CHUNK:
-                updates = temporary(dtype, rounded_up(count, _CHUNK), self._columns)
+                updates = temporary(dtype, ceil_div(count, _CHUNK), self._columns)
                 kept = f"{writer.writing(updates)}[first / {_CHUNK} * {width} + column]"
-                lines.append(f"if (first % {_CHUNK} == 0) {kept} = total; else")
-            lines.append(self._updated(writer, start, "key", "total"))
-            tasks.append(writer.task(grid))
+                lines.append(f"if (first % {_CHUNK} == 0) {kept} = acc; else")
+            lines.append(self._updated(writer, start, "key", "acc"))
+            subkernels.append(writer.subkernel(grid))
             if count <= _CHUNK:
-                return tasks
+                return subkernels
             stride *= _CHUNK

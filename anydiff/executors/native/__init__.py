@@ -5,12 +5,12 @@ from __future__ import annotations
 from anydiff.executors.compiler.stages import Backend, in_stages
 from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.native.probe import find_toolchain
-from anydiff.executors.native.running import Compiled, warn_of_numpy
+from anydiff.executors.native.running import NativeExecutable, warn_of_numpy
 from anydiff.support.errors import DeviceError
 
 
-def compile_job(job: Job, may_interpret: bool = False) -> Executable:
-    return in_stages(job, Backend(Compiled, may_interpret=may_interpret))
+def compile_request(request: Job, may_interpret: bool = False) -> Executable:
+    return in_stages(request, Backend(NativeExecutable, may_interpret=may_interpret))
 
 
 def is_available() -> bool:

@@ -1,4 +1,4 @@
-"""A plan as instructions for `runtime.c`."""
+"""A plan as bytecode for `runtime.c`: a list of commands, each an opcode, a length and arguments."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ import numpy as np
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.native import library
-from anydiff.executors.native.errands import Errand, errands
+from anydiff.executors.native.contraction_code import Packing, Tables, contraction_call, spare_microkernels
+from anydiff.executors.native.fused_loop_calls import fused_loop_call, spare_fused_loops
+from anydiff.executors.native.fused_loop_code import cumulative_call
 from anydiff.executors.native.kernels import (
-    MOST_POINTERS,
+    MAX_POINTERS,
     PACKING_BYTES,
     SCRATCH_BYTES,
-    Call,
+    KernelCall,
     Source,
     Workspace,
     from_file,
     threads_for,
     threads_header,
 )
-from anydiff.executors.native.product_code import Packing, Tables, product_call, spare_tiles
-from anydiff.executors.native.sweep_calls import spare_sweeps, sweep_call
-from anydiff.executors.native.sweep_code import accumulation_call
-from anydiff.executors.native.toolchain import Target, Toolchain
+from anydiff.executors.native.prefetching import Prefetch, plan_prefetches
+from anydiff.executors.native.toolchain import CpuTarget, Toolchain
 from anydiff.support.machine import MAX_THREADS
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
@@ -44,7 +44,7 @@ class Opcode(enum.IntEnum):
     JUMP_IF_FALSE = 5
     WHILE = 6
     HOST = 7
-    STRIPS = 8
+    TILES = 8
     FIND_DATA = 9
 
 
@@ -52,25 +52,25 @@ class Opcode(enum.IntEnum):
 def _runtime() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
     macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
-    macros |= {"MOST_POINTERS": MOST_POINTERS, "MOST_THREADS": MAX_THREADS}
+    macros |= {"MAX_POINTERS": MAX_POINTERS, "MAX_THREADS": MAX_THREADS}
     return from_file("runtime.c", macros)._replace(needs=(threads_header(),))
 
 
 @dataclass(eq=False)
-class Code:
+class Bytecode:
     words: np.ndarray[Any, Any]
     run: Callable[[Any, Any, Any, Any], int]  # takes ctypes' parameters, since converting them slows a small call
-    preparation: int  # where its instructions begin
+    preparation: int  # where its commands begin
     slot_count: int
     workspace_bytes: int
-    launches: dict[int, p.Launch]  # by the position of their instructions
-    address: Callable[[p.Strided], tuple[int, int]]
+    launches: dict[int, p.Launch]  # by the position of their commands
+    address: Callable[[p.StridedView], tuple[int, int]]
     arrays: list[Any]  # whose addresses are in the words
 
 
 class Assembler:
     def __init__(
-        self, target: Target, declared: Container[int], stored: Mapping[int, Any], feeds: int, results: int
+        self, target: CpuTarget, declared: Container[int], stored: Mapping[int, Any], feeds: int, results: int
     ) -> None:
         self._target, self._declared, self._stored, self._feeds = target, declared, stored, feeds
         self._slot_count = FIRST_FREE_SLOT + feeds + results
@@ -80,17 +80,17 @@ class Assembler:
         self._windows: dict[p.Buffer, int] = {}
         self._arrays: list[Any] = []
         self._tables = Tables()
-        self._errands: dict[p.Launch, list[Errand]] = {}
+        self._prefetches: dict[p.Launch, list[Prefetch]] = {}
         self._workspace_bytes = 0
 
-    def assemble(self, plan: p.Plan, toolchain: Toolchain, may_be_resized: bool) -> Code:
+    def assemble(self, plan: p.Plan, toolchain: Toolchain, may_be_resized: bool) -> Bytecode:
         # The slots of feeds and results first hold the NumPy arrays themselves: Python is slow to give their addresses.
-        self._instruction(Opcode.FIND_DATA, FIRST_FREE_SLOT, self._slot_count, object.__basicsize__)
+        self._command(Opcode.FIND_DATA, FIRST_FREE_SLOT, self._slot_count, object.__basicsize__)
         self._block(plan.launches)
-        preparation = self._instruction(Opcode.END)
+        preparation = self._command(Opcode.END)
         launches = dict(self._launches)
         self._block(plan.preparation)
-        self._instruction(Opcode.END)
+        self._command(Opcode.END)
         spares = self._spares() if may_be_resized else []
         found = library.addresses(toolchain, [_runtime(), *self._kernels.values(), *spares])
         for position, source in self._kernels.items():
@@ -98,27 +98,32 @@ class Assembler:
         run: Any = ctypes.CFUNCTYPE(ctypes.c_int64)(found[_runtime()])
         run.argtypes = None
         words = np.array(self._words, np.int64)
-        return Code(
+        return Bytecode(
             words, run, preparation, self._slot_count, self._workspace_bytes, launches, self._address, self._arrays
         )
 
     def _spares(self) -> list[Source]:
         """Kernels to compile with the rest, since starting the compiler again costs more than they do."""
-        products = (launch for launch in self._launches.values() if isinstance(launch, p.Contraction))
-        dtypes = dict.fromkeys(product.writes[0].dtype for product in products)
-        return [x for dtype in dtypes for spare in (spare_tiles, spare_sweeps) for x in spare(dtype, self._target)]
+        contractions = (launch for launch in self._launches.values() if isinstance(launch, p.ContractionLaunch))
+        dtypes = dict.fromkeys(contraction.writes[0].dtype for contraction in contractions)
+        return [
+            x
+            for dtype in dtypes
+            for spare in (spare_microkernels, spare_fused_loops)
+            for x in spare(dtype, self._target)
+        ]
 
-    def _address(self, place: p.Strided | Workspace | np.ndarray[Any, Any]) -> tuple[int, int]:
-        if isinstance(place, Workspace):
-            return WORKSPACE_SLOT, place.offset
-        if isinstance(place, np.ndarray):
-            return ZERO_SLOT, place.ctypes.data
-        buffer, offset = place.buffer.home, place.offset * place.dtype.itemsize
+    def _address(self, view: p.StridedView | Workspace | np.ndarray[Any, Any]) -> tuple[int, int]:
+        if isinstance(view, Workspace):
+            return WORKSPACE_SLOT, view.offset
+        if isinstance(view, np.ndarray):
+            return ZERO_SLOT, view.ctypes.data
+        buffer, offset = view.buffer.home, view.offset * view.dtype.itemsize
         if buffer.kind == "arena":
             return ARENA_SLOT, buffer.offset + offset
         if buffer.kind == "private":
             return SCRATCH_SLOT, PACKING_BYTES + buffer.offset + offset
-        if buffer.kind == "counter":
+        if buffer.kind == "iota":
             return ZERO_SLOT, offset
         if buffer.kind == "window":
             return self._windows[buffer], offset
@@ -128,7 +133,7 @@ class Assembler:
             ).ctypes.data + offset
         return FIRST_FREE_SLOT + buffer.index + self._feeds * (buffer.kind == "output"), offset
 
-    def _instruction(self, opcode: Opcode, *arguments: int) -> int:
+    def _command(self, opcode: Opcode, *arguments: int) -> int:
         """Returns the position of its first argument."""
         self._words += [opcode, len(arguments) + 2, *arguments]
         return len(self._words) - len(arguments)
@@ -141,32 +146,32 @@ class Assembler:
         for launch in launches:
             if not launch.blocks:
                 self._launches[len(self._words)] = launch
-            if isinstance(launch, p.Sweep):
-                self._call(sweep_call(launch, self._declared, self._target))
-            elif isinstance(launch, p.Contraction | Packing):
-                self._call(product_call(launch, self._target, self._tables, self._errands.get(launch, ())))
-            elif isinstance(launch, p.Accumulation):
-                self._call(accumulation_call(launch))
+            if isinstance(launch, p.FusedLoop):
+                self._call(fused_loop_call(launch, self._declared, self._target))
+            elif isinstance(launch, p.ContractionLaunch | Packing):
+                self._call(contraction_call(launch, self._target, self._tables, self._prefetches.get(launch, ())))
+            elif isinstance(launch, p.CumulativeLaunch):
+                self._call(cumulative_call(launch))
             elif isinstance(launch, p.Loop):
                 self._loop(launch)
-            elif isinstance(launch, p.Strips):
-                self._strips(launch)
+            elif isinstance(launch, p.TileLoop):
+                self._tile_loop(launch)
             elif isinstance(launch, p.Branch):
                 self._branch(launch)
             elif isinstance(launch, p.Check):
                 least, greatest = map(self._address, launch.reads)
-                self._instruction(Opcode.CHECK, *least, *greatest, -launch.limit * launch.wrap, launch.limit)
+                self._command(Opcode.CHECK, *least, *greatest, -launch.limit * launch.wrap, launch.limit)
             else:
-                self._instruction(Opcode.HOST)
+                self._command(Opcode.HOST)
 
-    def _call(self, call: Call) -> None:
-        assert len(call.pointers) <= MOST_POINTERS
+    def _call(self, call: KernelCall) -> None:
+        assert len(call.pointers) <= MAX_POINTERS
         self._arrays += [pointer for pointer in call.pointers if isinstance(pointer, np.ndarray)]
         self._workspace_bytes = max(self._workspace_bytes, call.workspace_bytes)
         threads = threads_for(call.work, min(self._target.threads, call.tasks))
         addresses = [word for pointer in call.pointers for word in self._address(pointer)]
         header = [0, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers), *addresses]
-        start = self._instruction(Opcode.CALL, *header, *[0] * len(call.callees), *call.sizes)
+        start = self._command(Opcode.CALL, *header, *[0] * len(call.callees), *call.sizes)
         self._kernels[start] = call.source
         self._kernels.update(enumerate(call.callees, start + len(header)))
 
@@ -175,50 +180,50 @@ class Assembler:
 
     def _loop(self, loop: p.Loop) -> None:
         remaining = self._new_slot()
-        self._instruction(Opcode.SET, remaining, ZERO_SLOT, loop.trips)
+        self._command(Opcode.SET, remaining, ZERO_SLOT, loop.trips)
         for buffer, offset, _ in loop.windows:
             assert buffer.parent is not None
             self._windows[buffer] = self._new_slot()
-            self._instruction(
-                Opcode.SET, self._windows[buffer], *self._address(p.Strided(buffer.parent, offset, (), ()))
+            self._command(
+                Opcode.SET, self._windows[buffer], *self._address(p.StridedView(buffer.parent, offset, (), ()))
             )
         start = len(self._words)
         if loop.flag is None:
-            leave = self._instruction(Opcode.JUMP_IF_ZERO, 0, remaining)
+            leave = self._command(Opcode.JUMP_IF_ZERO, 0, remaining)
         else:
             self._launches[start] = loop
-            self._instruction(Opcode.WHILE)
+            self._command(Opcode.WHILE)
             self._block(loop.test)
-            leave = self._instruction(Opcode.JUMP_IF_FALSE, 0, *self._address(loop.flag))
+            leave = self._command(Opcode.JUMP_IF_FALSE, 0, *self._address(loop.flag))
         self._block(loop.body)
         for buffer, _, stride in loop.windows:
-            self._instruction(Opcode.SET, self._windows[buffer], self._windows[buffer], stride * buffer.dtype.itemsize)
-        self._instruction(Opcode.SET, remaining, remaining, -1)
-        self._instruction(Opcode.JUMP_IF_ZERO, start, ZERO_SLOT)
+            self._command(Opcode.SET, self._windows[buffer], self._windows[buffer], stride * buffer.dtype.itemsize)
+        self._command(Opcode.SET, remaining, remaining, -1)
+        self._command(Opcode.JUMP_IF_ZERO, start, ZERO_SLOT)
         self._land(leave)
 
-    def _strips(self, strips: p.Strips) -> None:
+    def _tile_loop(self, tile_loop: p.TileLoop) -> None:
         outer, first_slot, windows = self._target, self._slot_count, list[int]()
-        for buffer, offset, stride in strips.windows:
+        for buffer, offset, stride in tile_loop.windows:
             assert buffer.parent is not None
             self._windows[buffer] = self._new_slot()
-            start = self._address(p.Strided(buffer.parent, offset, (), ()))
+            start = self._address(p.StridedView(buffer.parent, offset, (), ()))
             windows += [*start, stride * buffer.dtype.itemsize]
-        threads = min(outer.threads, strips.count)
-        at = self._instruction(Opcode.STRIPS, 0, 0, 0, strips.count, threads, first_slot, *windows)
+        threads = min(outer.threads, tile_loop.count)
+        at = self._command(Opcode.TILES, 0, 0, 0, tile_loop.count, threads, first_slot, *windows)
         self._target = outer._replace(threads=1)
-        self._errands = errands(strips)
-        self._block(strips.body)
-        self._words[at + 1] = self._instruction(Opcode.END) if strips.last else at + 6 + len(windows)
-        self._block(strips.last)
-        self._instruction(Opcode.END)
+        self._prefetches = plan_prefetches(tile_loop)
+        self._block(tile_loop.body)
+        self._words[at + 1] = self._command(Opcode.END) if tile_loop.last else at + 6 + len(windows)
+        self._block(tile_loop.last)
+        self._command(Opcode.END)
         self._land(at)
         self._target, self._words[at + 2] = outer, self._slot_count
 
     def _branch(self, branch: p.Branch) -> None:
-        to_else = self._instruction(Opcode.JUMP_IF_FALSE, 0, *self._address(branch.reads[0]))
+        to_else = self._command(Opcode.JUMP_IF_FALSE, 0, *self._address(branch.reads[0]))
         self._block(branch.choices[0])
-        to_end = self._instruction(Opcode.JUMP_IF_ZERO, 0, ZERO_SLOT)
+        to_end = self._command(Opcode.JUMP_IF_ZERO, 0, ZERO_SLOT)
         self._land(to_else)
         self._block(branch.choices[1])
         self._land(to_end)

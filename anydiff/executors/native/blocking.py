@@ -1,4 +1,4 @@
-"""How a product is cut up: into tiles for the registers, blocks for the caches, and shares for the threads."""
+"""Blocking a contraction: microtiles for the registers, blocks for the caches, and shares for the threads."""
 
 from __future__ import annotations
 
@@ -6,27 +6,27 @@ import functools
 from typing import NamedTuple
 
 from anydiff.executors.compiler.orienting import width_in_place
-from anydiff.executors.compiler.plan import Contraction
+from anydiff.executors.compiler.plan import ContractionLaunch
 from anydiff.executors.compiler.strides import coalesce
-from anydiff.executors.native.kernels import LEAST_SHARE, PACKING_BYTES, task_count, threads_for
-from anydiff.executors.native.toolchain import Target
+from anydiff.executors.native.kernels import MIN_SHARE, PACKING_BYTES, task_count, threads_for
+from anydiff.executors.native.toolchain import CpuTarget
 
-_MOST_ROWS = 9  # each row needs an address register
-MOST_VECTORS = 4
-_MOST_INNER_PARTS = 8
+_MAX_ROWS = 9  # each row needs an address register
+MAX_VECTORS = 4
+_MAX_INNER_PARTS = 8
 _BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
-_DEEPEST, DEEPEST_ACROSS = 512, 128
-BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole tiles
+_MAX_DEPTH, MAX_DEPTH_ACROSS = 512, 128
+BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
 
 
-def tile_widths(registers: int) -> range:
-    return range(MOST_VECTORS if registers > 16 else 3, 0, -1)
+def microtile_widths(registers: int) -> range:
+    return range(MAX_VECTORS if registers > 16 else 3, 0, -1)
 
 
-def tile_rows(vectors: int, registers: int) -> int:
-    return min((registers - vectors - 1) // vectors, _MOST_ROWS if vectors < 3 else 8 if vectors < 4 else 6)
+def microtile_rows(vectors: int, registers: int) -> int:
+    return min((registers - vectors - 1) // vectors, _MAX_ROWS if vectors < 3 else 8 if vectors < 4 else 6)
 
 
 @functools.cache
@@ -34,52 +34,52 @@ def _vectors(needed: int, registers: int) -> int:
     """The width of panel that keeps the multiply-add units busiest. The last panel may be narrower."""
 
     def cycles_a_row(vectors: int) -> float:
-        rows = tile_rows(vectors, registers) if vectors else 1
+        rows = microtile_rows(vectors, registers) if vectors else 1
         loads = rows + vectors + 1
         return (max(rows * vectors, loads) + 0.15 * loads) / rows * bool(vectors)
 
-    widths = tile_widths(registers)
+    widths = microtile_widths(registers)
     return min(widths, key=lambda v: needed // v * cycles_a_row(v) + 1.1 * cycles_a_row(needed % v) + 99 * (v > needed))
 
 
-def width_by_table(launch: Contraction, target: Target) -> int:
+def width_by_table(launch: ContractionLaunch, target: CpuTarget) -> int:
     """That of B's panels if they are read where they lie, through the table of its rows. Or else 0."""
     b = launch.reads[1]
     lanes = target.vector_bytes // b.dtype.itemsize
-    widths = [vectors * lanes for vectors in tile_widths(target.registers) if vectors > 2]
+    widths = [vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2]
     return width_in_place(b, launch.columns, launch.inner, launch.extent(launch.rows), widths)
 
 
-def panel_width(launch: Contraction, target: Target) -> int:
+def panel_width(launch: ContractionLaunch, target: CpuTarget) -> int:
     lanes = target.vector_bytes // launch.reads[0].dtype.itemsize
     needed = -(-launch.extent(launch.columns) // lanes)
     return width_by_table(launch, target) or lanes * _vectors(needed, target.registers)
 
 
-def step_in_place(launch: Contraction, target: Target) -> int:
+def step_in_place(launch: ContractionLaunch, target: CpuTarget) -> int:
     """The distance between B's rows if packing it would gain nothing, or else 0."""
     b, width = launch.reads[1], panel_width(launch, target)
     (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
     if columns.strides != (1,) or columns.shape[0] * b.dtype.itemsize % target.vector_bytes or len(inner.shape) != 1:
         return 0
-    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MOST_ROWS + 3)
+    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MAX_ROWS + 3)
 
 
 def inner_parts_of(batches: int, m: int, n: int, k: int, work: float) -> int:
-    """How k is cut changes the rounding, so it depends on the shapes alone and not on the threads."""
-    if batches > 1 or work <= 2 * LEAST_SHARE:
+    """How k is split changes the rounding, so it depends on the shapes alone and not on the threads."""
+    if batches > 1 or work <= 2 * MIN_SHARE:
         return 1
-    return 1 << max(min(k // max(2 * m, 2 * n, 256), _MOST_INNER_PARTS).bit_length() - 1, 0)
+    return 1 << max(min(k // max(2 * m, 2 * n, 256), _MAX_INNER_PARTS).bit_length() - 1, 0)
 
 
-class Tile(NamedTuple):
+class Microtile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
 
 
-class Blocks(NamedTuple):
-    """How much of a product is done before it moves on."""
+class CacheBlocks(NamedTuple):
+    """The rows, columns and depth of a contraction that are done together, so that they stay in the caches."""
 
     height: int
     width: int
@@ -87,41 +87,41 @@ class Blocks(NamedTuple):
     packs_a: bool
 
 
-def blocks_of(launch: Contraction, target: Target, depth: int, looks_ahead: bool) -> Blocks:
+def blocks_of(launch: ContractionLaunch, target: CpuTarget, depth: int, looks_ahead: bool) -> CacheBlocks:
     """`depth` is that of one part of k."""
     a, m, width = launch.reads[0], launch.extent(launch.rows), panel_width(launch, target)
     itemsize, panels = a.dtype.itemsize, -(-launch.extent(launch.columns) // width)
     lanes = target.vector_bytes // itemsize
-    rows = tile_rows(width // lanes, target.registers)
-    # A that is read across its rows gets shallow blocks, so that the next tile finds its lines in the cache.
+    rows = microtile_rows(width // lanes, target.registers)
+    # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = abs(a.strides[-1]) != 1
-    deepest = DEEPEST_ACROSS if is_across else _DEEPEST
-    depth = -(-depth // (-(-depth // deepest) * lanes)) * lanes
+    max_depth = MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
+    depth = -(-depth // (-(-depth // max_depth) * lanes)) * lanes
     block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
     is_aliased = panels > 1 and m >= 2 * BLOCK_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
     if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
-        return Blocks(BLOCK_ROWS, block_width, depth, True)
+        return CacheBlocks(BLOCK_ROWS, block_width, depth, True)
     if block_width == width or panels == 1:
-        return Blocks(m, block_width, depth, False)
-    return Blocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
+        return CacheBlocks(m, block_width, depth, False)
+    return CacheBlocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
 
 
 def shares_of(
-    products: int, m: int, n: int, k: int, tile: Tile, needs_no_packing: bool, work: float, threads: int
+    contractions: int, m: int, n: int, k: int, microtile: Microtile, needs_no_packing: bool, work: float, threads: int
 ) -> tuple[int, int]:
-    """Into how many parts the rows and the columns are cut, for the threads."""
+    """Into how many parts the rows and the columns are split, for the threads."""
     threads = threads_for(work, threads)
-    if products % threads == 0 or products > 4 * threads:
+    if contractions % threads == 0 or contractions > 4 * threads:
         return 1, 1
-    tasks = max(task_count(work, threads) // (products * threads), 1) * threads
-    tiles, vectors = -(-m // tile.rows), -(-n // tile.lanes)
-    panels = -(-vectors // tile.vectors)
-    # For the busiest thread and one k, in multiply-adds of a vector. With rows cut, each thread fetches all of B.
-    # With columns cut, it fetches all of A, and what reads the result by rows must fetch most of that.
+    tasks = max(task_count(work, threads) // (contractions * threads), 1) * threads
+    microtiles, vectors = -(-m // microtile.rows), -(-n // microtile.lanes)
+    panels = -(-vectors // microtile.vectors)
+    # For the busiest thread and one k, in multiply-adds of a vector. With rows split, each thread fetches all of B.
+    # With columns split, it fetches all of A, and what reads the result by rows must fetch most of that.
     fetch = _FETCH * (1 if needs_no_packing else 2)
-    by_rows = (min(-(-tiles // threads) * tile.rows, m) + fetch) * vectors
-    own = max(panels // threads * tile.vectors, vectors - (panels - -(-panels // threads)) * tile.vectors)
-    by_columns = (m + fetch + _FETCH * m / k) * own + _FETCH * m / tile.lanes
+    by_rows = (min(-(-microtiles // threads) * microtile.rows, m) + fetch) * vectors
+    own = max(panels // threads * microtile.vectors, vectors - (panels - -(-panels // threads)) * microtile.vectors)
+    by_columns = (m + fetch + _FETCH * m / k) * own + _FETCH * m / microtile.lanes
     if not m or by_columns < by_rows:
         return 1, min(tasks, panels)
-    return min(tasks if needs_no_packing else threads, tiles), 1
+    return min(tasks if needs_no_packing else threads, microtiles), 1

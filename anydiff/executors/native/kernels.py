@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anydiff.executors.compiler.plan import Strided
-from anydiff.executors.compiler.strips import PRIVATE_BYTES
+from anydiff.executors.compiler.plan import StridedView
+from anydiff.executors.compiler.tiling import PRIVATE_BYTES
 
 NAME = "AD_THIS_KERNEL"  # stands for a kernel's name in its source, which the name is a hash of
-MOST_POINTERS = 512
-# Each thread has this scratch memory: for a block of a product's operand, and then for a strip's own buffers.
+MAX_POINTERS = 512
+# Each thread has this scratch memory: for a packed block of a contraction's operand, and then for a tile's private
+# buffers.
 PACKING_BYTES = 1 << 18
 SCRATCH_BYTES = PACKING_BYTES + PRIVATE_BYTES
 
@@ -37,14 +38,14 @@ def threads_header() -> str:
 
 
 class Workspace(NamedTuple):
-    """A place in the memory that all kernels share for their partial results."""
+    """An offset into the memory that all kernels share for their partial results."""
 
     offset: int
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     source: Source
-    pointers: list[Strided | Workspace | np.ndarray[Any, Any]]
+    pointers: list[StridedView | Workspace | np.ndarray[Any, Any]]
     sizes: Sequence[int]
     tasks: int = 1
     work: float = 0  # in cycles, roughly
@@ -53,16 +54,16 @@ class Call(NamedTuple):
 
 
 # Below this many cycles a thread, handing work over costs more than it saves.
-LEAST_SHARE = 4000
-_LEAST_TASK = 40_000
-_MOST_TASKS_A_THREAD = 8
+MIN_SHARE = 4000
+_MIN_TASK = 40_000
+_MAX_TASKS_A_THREAD = 8
 
 
-def threads_for(work: float, most: int) -> int:
-    return max(min(most, int(work // LEAST_SHARE)), 1)
+def threads_for(work: float, max_threads: int) -> int:
+    return max(min(max_threads, int(work // MIN_SHARE)), 1)
 
 
 def task_count(work: float, threads: int) -> int:
     """Several tasks a thread, if each is still long, so that one that is held up leaves its last to the others."""
     threads = threads_for(work, threads)
-    return threads * max(min(int(work // (threads * _LEAST_TASK)), _MOST_TASKS_A_THREAD), 1) if threads > 1 else 1
+    return threads * max(min(int(work // (threads * _MIN_TASK)), _MAX_TASKS_A_THREAD), 1) if threads > 1 else 1

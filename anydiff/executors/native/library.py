@@ -26,7 +26,7 @@ from anydiff.support.errors import DeviceError
 from anydiff.support.forking import in_forked_child
 from anydiff.support.machine import thread_count
 
-_LEAST_TEXT_IN_A_UNIT = 6000
+_MIN_TEXT_IN_A_UNIT = 6000
 # Python does not look along PATH for the DLLs that a library needs, so MinGW's own are linked in.
 _LINKING = ("-static-libgcc",) if sys.platform == "win32" else ("-lm", "-pthread")
 
@@ -112,7 +112,7 @@ def _units(sources: Sequence[Source], count: int) -> list[list[Source]]:
     units = []
     for contracts in (False, True):
         alike = sorted((s for s in sources if s.contracts == contracts), key=lambda source: len(source.text))
-        parts = min(count, len(alike), 1 + sum(len(source.text) for source in alike) // _LEAST_TEXT_IN_A_UNIT)
+        parts = min(count, len(alike), 1 + sum(len(source.text) for source in alike) // _MIN_TEXT_IN_A_UNIT)
         units += [alike[part::parts] for part in range(parts)]
     return units
 
@@ -127,7 +127,7 @@ def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> d
         complaints = [process.communicate()[0] for process in processes]
         for number, (unit, process) in enumerate(zip(units, processes, strict=True)):
             if process.returncode:
-                raise BuildError(f"the C compiler failed on generated code:\n{complaints[number][:3000].strip()}")
+                raise BuildError(f"the C compiler failed on generated code:\n{complaints[number][:3000].tile()}")
             library = (work / f"{number}.so").read_bytes()
             cache.note_added(folder, len(library), 1 + len(unit))
             digest = _digest(library)
@@ -148,7 +148,7 @@ def _publish(file: Path, target: Path) -> None:
 def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subprocess.Popen[str]:
     shared = dict.fromkeys(text for source in unit for text in source.needs)
     stem.with_suffix(".c").write_text("".join([_prelude(), *shared, *(s.text.replace(NAME, _symbol(s)) for s in unit)]))
-    # Sweeps run as fast at -O1, and compile in two thirds of the time.
+    # Fused loops run as fast at -O1, and compile in two thirds of the time.
     flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off"]
     files = [str(stem.with_suffix(".c")), "-o", str(stem.with_suffix(".so"))]
     return subprocess.Popen(

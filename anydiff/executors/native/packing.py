@@ -1,4 +1,4 @@
-"""Packing a product's second operand ahead of it: once for a loop, for several products, or for many runs."""
+"""Packing a contraction's second operand ahead of it: once for a loop, for several contractions, or for many runs."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from typing import Any
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
-from anydiff.executors.native.product_code import FEW_ROWS, PackedProduct, Packing
-from anydiff.executors.native.toolchain import Target
+from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing
+from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.runtime.storage import aligned_empty
 from anydiff.support.machine import memory_limit
 
-_MOST_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used
-_NEARBY = 400  # launches, within which a packed operand is kept for another product
+_MAX_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used
+_NEARBY = 400  # launches, within which a packed operand is kept for another contraction
 _SHARE_OF_MEMORY = 8
 
 
-class Kept:
-    """Packed weights, which the plans of one job share."""
+class PackedWeightCache:
+    """Packed weights, which the plans of one request share. They are packed again when a stored value changes."""
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, p.Buffer] = {}
@@ -34,20 +34,32 @@ class Kept:
         return self._buffers.get(key)
 
 
-def pack_ahead(plan: p.Plan, target: Target, steady_inputs: Container[int], kept: Kept) -> None:
-    packer = _Packer(target, steady_inputs, kept, plan.launches)
+def pack_ahead(plan: p.Plan, target: CpuTarget, steady_inputs: Container[int], weight_cache: PackedWeightCache) -> None:
+    packer = _Packer(target, steady_inputs, weight_cache, plan.launches)
     plan.launches, plan.preparation = packer.block(plan.launches), list(packer.preparation.values())
 
 
-def _key(product: p.Contraction) -> tuple[Any, ...]:
-    b = product.reads[1]
-    return b.buffer, b.offset, *(b.select(dims)[2:] for dims in (product.batch, product.columns, product.inner))
+def _key(contraction: p.ContractionLaunch) -> tuple[Any, ...]:
+    b = contraction.reads[1]
+    return (
+        b.buffer,
+        b.offset,
+        *(b.select(dims)[2:] for dims in (contraction.batch, contraction.columns, contraction.inner)),
+    )
 
 
 class _Packer:
-    def __init__(self, target: Target, steady_inputs: Container[int], kept: Kept, launches: Sequence[p.Launch]) -> None:
-        self._target, self._steady_inputs, self._kept = target, steady_inputs, kept
-        self._uses = Counter(_key(launch) for launch in p.all_launches(launches) if isinstance(launch, p.Contraction))
+    def __init__(
+        self,
+        target: CpuTarget,
+        steady_inputs: Container[int],
+        weight_cache: PackedWeightCache,
+        launches: Sequence[p.Launch],
+    ) -> None:
+        self._target, self._steady_inputs, self._weight_cache = target, steady_inputs, weight_cache
+        self._uses = Counter(
+            _key(launch) for launch in p.all_launches(launches) if isinstance(launch, p.ContractionLaunch)
+        )
         self.preparation: dict[p.Buffer, p.Launch] = {}
 
     def block(self, launches: Sequence[p.Launch]) -> list[p.Launch]:
@@ -56,20 +68,20 @@ class _Packer:
 
         def visit(launch: p.Launch, changing: Container[p.Buffer], repeats: bool) -> p.Launch:
             for block in launch.blocks:
-                if isinstance(launch, p.Loop | p.Strips):
+                if isinstance(launch, p.Loop | p.TileLoop):
                     block[:] = [visit(inner, changing, True) for inner in block]
                 else:
                     block[:] = self.block(block)
-            if type(launch) is not p.Contraction:
+            if type(launch) is not p.ContractionLaunch:
                 return launch
             if step_in_place(launch, self._target) or width_by_table(launch, self._target):
                 return launch
             source, panels, key = launch.reads[1].buffer, self._panels(launch), _key(launch)
-            if (lasting := self._lasting(launch, panels)) is not None:
-                return _using(launch, lasting)
+            if (cached := self._cached_panels(launch, panels)) is not None:
+                return _using(launch, cached)
             if repeats and (source.storage in changing or _moves(source)):
                 return launch
-            if panels.nbytes > _MOST_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
+            if panels.nbytes > _MAX_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
                 return launch
             known = packed.setdefault(source.storage, {})
             if key in known and len(result) - known[key][1] < _NEARBY:
@@ -80,26 +92,26 @@ class _Packer:
             return _using(launch, panels)
 
         for launch in launches:
-            written = {place.buffer.storage for inner in p.all_launches([launch]) for place in inner.writes}
+            written = {view.buffer.storage for inner in p.all_launches([launch]) for view in inner.writes}
             result.append(visit(launch, written, False))
             for storage in written:
                 packed.pop(storage, None)
         return result
 
-    def _panels(self, product: p.Contraction) -> p.Buffer:
-        width = panel_width(product, self._target)
-        batches, n, k = map(product.extent, (product.batch, product.columns, product.inner))
-        return p.Buffer("arena", product.reads[1].dtype, batches * -(-n // width) * width * k)
+    def _panels(self, contraction: p.ContractionLaunch) -> p.Buffer:
+        width = panel_width(contraction, self._target)
+        batches, n, k = map(contraction.extent, (contraction.batch, contraction.columns, contraction.inner))
+        return p.Buffer("arena", contraction.reads[1].dtype, batches * -(-n // width) * width * k)
 
-    def _lasting(self, product: p.Contraction, panels: p.Buffer) -> p.Buffer | None:
-        source = product.reads[1].buffer
+    def _cached_panels(self, contraction: p.ContractionLaunch, panels: p.Buffer) -> p.Buffer | None:
+        source = contraction.reads[1].buffer
         if source.kind != "input" or source.index not in self._steady_inputs:
             return None
-        if product.extent(product.rows) > FEW_ROWS or panels.size > 2 * source.size:  # not worth the memory
+        if contraction.extent(contraction.rows) > FEW_ROWS or panels.size > 2 * source.size:  # not worth the memory
             return None
-        buffer = self._kept.buffer((source.index, *_key(product)[1:]), panels)
+        buffer = self._weight_cache.buffer((source.index, *_key(contraction)[1:]), panels)
         if buffer is not None:
-            self.preparation.setdefault(buffer, _packing(product, buffer))
+            self.preparation.setdefault(buffer, _packing(contraction, buffer))
         return buffer
 
 
@@ -107,30 +119,35 @@ def _moves(buffer: p.Buffer) -> bool:
     return buffer.kind == "window" or (buffer.parent is not None and _moves(buffer.parent))
 
 
-def _is_tall(product: p.Contraction) -> bool:
+def _is_tall(contraction: p.ContractionLaunch) -> bool:
     """Then threads share out its rows, and each would pack all of the operand."""
-    batches, m, n, k = map(product.extent, (product.batch, product.rows, product.columns, product.inner))
+    batches, m, n, k = map(
+        contraction.extent, (contraction.batch, contraction.rows, contraction.columns, contraction.inner)
+    )
     return batches == 1 and m >= 2 * n and m >= k and n * k >= 8192
 
 
-def _in_panels(product: p.Contraction, panels: p.Buffer) -> p.Strided:
-    shape, count = product.reads[1].shape, len(product.batch)
-    strides = p.dense(panels, (*shape[:count], panels.size // product.extent(product.batch))).strides[:count]
-    return p.Strided(panels, 0, shape, strides + (0,) * (len(shape) - count))
+def _in_panels(contraction: p.ContractionLaunch, panels: p.Buffer) -> p.StridedView:
+    shape, count = contraction.reads[1].shape, len(contraction.batch)
+    strides = p.dense(panels, (*shape[:count], panels.size // contraction.extent(contraction.batch))).strides[:count]
+    return p.StridedView(panels, 0, shape, strides + (0,) * (len(shape) - count))
 
 
-def _packing(product: p.Contraction, panels: p.Buffer) -> Packing:
-    return Packing(product.origins, [product.reads[1]], [_in_panels(product, panels)], product)
+def _packing(contraction: p.ContractionLaunch, panels: p.Buffer) -> Packing:
+    return Packing(contraction.origins, [contraction.reads[1]], [_in_panels(contraction, panels)], contraction)
 
 
-def _using(product: p.Contraction, panels: p.Buffer) -> PackedProduct:
-    reads, groups = [product.reads[0], _in_panels(product, panels)], (product.batch, product.rows, product.columns)
-    return PackedProduct(
-        product.origins,
+def _using(contraction: p.ContractionLaunch, panels: p.Buffer) -> PackedContraction:
+    reads, groups = (
+        [contraction.reads[0], _in_panels(contraction, panels)],
+        (contraction.batch, contraction.rows, contraction.columns),
+    )
+    return PackedContraction(
+        contraction.origins,
         reads,
-        product.writes,
+        contraction.writes,
         *groups,
-        product.inner,
-        is_in_one_part=product.is_in_one_part,
-        adds=product.adds,
+        contraction.inner,
+        is_in_one_part=contraction.is_in_one_part,
+        adds=contraction.adds,
     )

@@ -14,10 +14,10 @@
    leave partial results, it is then called once more, with `first` negative, to combine them. */
 #define AD_KERNEL(name) void name(char *const *p, const int64_t *n, int64_t first, int64_t last, char *scratch)
 
-AD_INLINE int64_t ad_least(int64_t a, int64_t b) { return a < b ? a : b; }
+AD_INLINE int64_t ad_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/* Where part `index` begins when `count` items are cut into `parts`. */
-AD_INLINE int64_t ad_cut(int64_t count, int64_t index, int64_t parts) { return count * index / parts; }
+/* Where part `index` begins when `count` items are split into `parts`. */
+AD_INLINE int64_t ad_split(int64_t count, int64_t index, int64_t parts) { return count * index / parts; }
 
 #ifdef __has_builtin
 #define AD_HAS(builtin) __has_builtin(builtin)
@@ -59,12 +59,12 @@ typedef int32_t ad_mask __attribute__((vector_size(32)));
     else AD_STORE_SOME(v, T, to, count); \
   }
 
-/* Memory to fetch into the cache, `each` bytes before each tile: see errands.py. */
+/* A range to prefetch, `each` bytes before each microtile: see prefetching.py. */
 typedef struct {
   intptr_t next, end, each;
-} ad_errand;
+} ad_prefetch;
 
-/* Some rows of one panel of a product: see product.h. */
+/* Some rows of one panel of a contraction: see contraction.h. */
 typedef struct {
   const void *a, *b;
   void *c;
@@ -72,20 +72,21 @@ typedef struct {
   int64_t height, depth, b_step, last_lanes, adds;
   const char *ahead; /* fetched into the cache meanwhile, `ahead_step` bytes for each k */
   int64_t ahead_step;
-  ad_errand *errands, *errands_end;
+  ad_prefetch *prefetches, *prefetches_end;
 } ad_panel;
 
-/* Some rows of a sweep: see sweep.h. */
+/* Some rows of a fused loop: see fused_loop.h. */
 typedef struct {
   const intptr_t *at;          /* each array's address in the first row */
   const int64_t *table, *open; /* the dims that the rows go through, and the strides that the code leaves open */
   int64_t *indices;            /* of the first row, along those dims */
   int64_t arrays, rows;
   int64_t length, last_length; /* of a row, and of the last along the innermost of those dims */
-  /* Each reduction has `count` totals, `fold_gap` bytes after those of the one before. A row that is reduced goes to
-     the total `total_step` after the last row's. At the end, `parts` such sets are combined and stored, unless it is 0. */
-  char *totals;
-  int64_t count, fold_gap, total_step, parts, part_gap;
+  /* Each reduction has `count` accumulators, `reduction_gap` bytes after those of the one before. A row that is
+     reduced goes to the accumulator `acc_step` after the last row's. At the end, `parts` such sets are combined and
+     stored, unless it is 0. */
+  char *accumulators;
+  int64_t count, reduction_gap, acc_step, parts, part_gap;
   const int64_t *result_strides;
 } ad_pass;
 

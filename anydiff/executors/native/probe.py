@@ -23,7 +23,7 @@ from anydiff.support.errors import DeviceError
 # No -ffast-math: NaN, infinities and the order of sums all matter.
 _FLAGS = ("-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")
 _COMPILERS = [["cc"], ["gcc"], ["clang"], ["ziglang"]]
-# Unlike clang, zig adds debug information and checks, and keeps a register that tiles need.
+# Unlike clang, zig adds debug information and checks, and reserves a register that the microkernel needs.
 _ZIG_FLAGS = ("-g0", "-fno-sanitize=undefined", "-fno-stack-protector", "-fomit-frame-pointer")
 _APPLES_FOLDER = Path("/usr/bin")
 _TRIAL = f"int {NAME}(ad_thread_body body) {{ return exp(ad_seconds()) > ad_start_thread(body, 0); }}\n"
@@ -96,7 +96,7 @@ def _described(compiler: _Compiler, flags: tuple[str, ...]) -> Toolchain:
     )
     macros = probe.stdout
     if probe.returncode or "__GNUC__" not in macros:
-        raise DeviceError(probe.stderr.strip()[-300:] or "it is not like gcc or clang")
+        raise DeviceError(probe.stderr.tile()[-300:] or "it is not like gcc or clang")
     if "__MINGW64__" in macros and "__AVX__" in macros and "__clang__" not in macros:
         flags += ("-Wa,-muse-unaligned-vector-move",)  # this gcc spills wide vectors to a stack that it cannot align
     identity = hashlib.sha256(repr((compiler.name, flags, sorted(macros.splitlines()))).encode()).hexdigest()[:24]

@@ -1,4 +1,4 @@
-"""Running a job as compiled code: one plan for each set of sizes, and one call for each run."""
+"""Running a request as compiled code: one plan for each set of sizes, and one call for each run."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.collector import collector_paused
 from anydiff.executors.compiler.memory import ALIGNMENT
 from anydiff.executors.compiler.planning import make_plan
+from anydiff.executors.compiler.reassociation import accumulated
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
-from anydiff.executors.compiler.strips import in_strips
-from anydiff.executors.compiler.summands import accumulated
+from anydiff.executors.compiler.tiling import tile_launches
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.jobs import Interpreted, Job
 from anydiff.executors.native import assembler
 from anydiff.executors.native.kernels import PACKING_BYTES
 from anydiff.executors.native.library import BuildError
-from anydiff.executors.native.packing import Kept, pack_ahead
+from anydiff.executors.native.packing import PackedWeightCache, pack_ahead
 from anydiff.executors.native.probe import find_toolchain
-from anydiff.executors.native.toolchain import Target, Toolchain
+from anydiff.executors.native.toolchain import CpuTarget, Toolchain
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
 from anydiff.runtime.storage import aligned_empty
@@ -37,7 +37,7 @@ from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.machine import require_memory
 from anydiff.support.source import warn
 
-_MOST_PLANS = 32
+_MAX_PLANS = 32
 _pointer, _position = ctypes.c_void_p.from_param, ctypes.c_int64.from_param
 _BEGINNING = _position(0)
 
@@ -52,33 +52,41 @@ class _Memory:
         self.pointer = _pointer(self.address)
 
 
-def _plan(job: Job, sizes: Bindings, target: Target, kept: Kept) -> p.Plan:
+def _plan(request: Job, sizes: Bindings, target: CpuTarget, weight_cache: PackedWeightCache) -> p.Plan:
     def rewrite(plan: p.Plan) -> None:
-        plan.launches = accumulated(in_strips(plan.launches, target.threads))
-        pack_ahead(plan, target, job.steady_inputs, kept)
+        plan.launches = accumulated(tile_launches(plan.launches, target.threads))
+        pack_ahead(plan, target, request.steady_inputs, weight_cache)
 
-    return make_plan(job, sizes, target.vector_bytes, rewrite)
+    return make_plan(request, sizes, target.vector_bytes, rewrite)
 
 
-class _Specialized:
+class _AssembledPlan:
     def __init__(
-        self, job: Job, sizes: Bindings, toolchain: Toolchain, declared: frozenset[int], kept: Kept, backend: Backend
+        self,
+        request: Job,
+        sizes: Bindings,
+        toolchain: Toolchain,
+        declared: frozenset[int],
+        weight_cache: PackedWeightCache,
+        backend: Backend,
     ) -> None:
-        self._backend, target = backend, Target.of(toolchain)
-        self.plan = _plan(job, sizes, target, kept)
-        self._sizes, self._revision = sizes, job.revision if self.plan.preparation else None
+        self._backend, target = backend, CpuTarget.of(toolchain)
+        self.plan = _plan(request, sizes, target, weight_cache)
+        self._sizes, self._revision = sizes, request.revision if self.plan.preparation else None
         self._prepared_at: int | None = None
-        types = (output.type.substitute(sizes) for output in job.program.outputs[: job.result_count])
+        types = (output.type.substitute(sizes) for output in request.program.outputs[: request.result_count])
         self._results: list[Any] = [(shape, dtype) for dtype, shape in types]
         result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
         require_memory(self.plan.arena_bytes + result_bytes)  # already, since the code's tables grow with the sizes
-        feeds = len(job.program.inputs) - len(job.stored)
-        writer = assembler.Assembler(target, declared, dict(enumerate(job.stored, feeds)), feeds, job.result_count)
+        feeds = len(request.program.inputs) - len(request.stored)
+        writer = assembler.Assembler(
+            target, declared, dict(enumerate(request.stored, feeds)), feeds, request.result_count
+        )
         self._code = writer.assemble(self.plan, toolchain, may_be_resized=bool(sizes))
         self._start = _pointer(self._code.words.ctypes.data)
-        self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + job.result_count}q").pack_into
+        self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + request.result_count}q").pack_into
         self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT
-        private = (launch.private_bytes for launch in self.plan.launches if isinstance(launch, p.Strips))
+        private = (launch.private_bytes for launch in self.plan.launches if isinstance(launch, p.TileLoop))
         self._scratch_bytes = PACKING_BYTES + max(private, default=0)
         self.memory_bytes = self._slot_bytes + self._scratch_bytes + self.plan.arena_bytes + self._code.workspace_bytes
         require_memory(self.memory_bytes + result_bytes)
@@ -111,24 +119,24 @@ class _Specialized:
         kernels = ((at, launch) for at, launch in self._code.launches.items() if not launch.blocks)
         return [kernel_time(launch, float(spent[position])) for position, launch in kernels]
 
-    def _array(self, place: p.Strided, slots: Any) -> NDArray:
-        slot, offset = self._code.address(place)
-        first = (ctypes.c_char * place.dtype.itemsize).from_address(slots[slot] + offset)
-        raw = np.frombuffer(memoryview(first), f"u{place.dtype.itemsize}")
-        strides = [stride * place.dtype.itemsize for stride in place.strides]
-        return np.lib.stride_tricks.as_strided(raw, place.shape, strides).view(place.dtype)
+    def _array(self, view: p.StridedView, slots: Any) -> NDArray:
+        slot, offset = self._code.address(view)
+        first = (ctypes.c_char * view.dtype.itemsize).from_address(slots[slot] + offset)
+        raw = np.frombuffer(memoryview(first), f"u{view.dtype.itemsize}")
+        strides = [stride * view.dtype.itemsize for stride in view.strides]
+        return np.lib.stride_tricks.as_strided(raw, view.shape, strides).view(view.dtype)
 
     def _attend(self, launch: p.Launch, slots: Any) -> None:
         """A while loop stops here too, only so that Python can raise KeyboardInterrupt."""
         if isinstance(launch, p.Check):
-            least, greatest = (int(self._array(place, slots)) for place in launch.reads)
+            least, greatest = (int(self._array(view, slots)) for view in launch.reads)
             raise launch.error(least, greatest, self._sizes)
         if isinstance(launch, p.Interpret):
-            inputs = [np.array(self._array(place, slots)) for place in launch.reads]  # a kernel may keep its input
-            results = self._backend.interpreter(self._sizes).run_step(launch.step, inputs)
-            for place, result in zip(launch.writes, results, strict=True):
+            inputs = [np.array(self._array(view, slots)) for view in launch.reads]  # a kernel may keep its input
+            results = self._backend.interpreter(self._sizes).run_instruction(launch.instruction, inputs)
+            for view, result in zip(launch.writes, results, strict=True):
                 if result.size:
-                    self._array(place, slots)[...] = result.reshape(place.shape)
+                    self._array(view, slots)[...] = result.reshape(view.shape)
 
 
 class _Unbuilt:
@@ -136,8 +144,8 @@ class _Unbuilt:
 
     memory_bytes = 0
 
-    def __init__(self, job: Job, sizes: Bindings) -> None:
-        self._interpreted, self._sizes = Interpreted(job), sizes
+    def __init__(self, request: Job, sizes: Bindings) -> None:
+        self._interpreted, self._sizes = Interpreted(request), sizes
 
     def run(self, feeds: Sequence[NDArray], memory: _Memory) -> list[NDArray]:
         return self._interpreted.run(feeds, self._sizes)
@@ -148,45 +156,52 @@ class _Unbuilt:
 
 @functools.cache
 def warn_of_numpy(reason: str) -> None:
-    warn(f"running on NumPy, which is much slower: {reason}")
+    warn(f"cumulative on NumPy, which is much slower: {reason}")
 
 
 def _declared_sizes(program: Program) -> Iterator[int]:
-    for step in program.steps:
-        yield from (size for value in step.inputs + step.outputs for size in value.type.shape if isinstance(size, int))
-        for body in step.bodies:
+    for instruction in program.steps:
+        yield from (
+            size
+            for value in instruction.inputs + instruction.outputs
+            for size in value.type.shape
+            if isinstance(size, int)
+        )
+        for body in instruction.bodies:
             yield from _declared_sizes(body)
 
 
-class Compiled:
-    """A job none of whose shapes depend on data."""
+class NativeExecutable:
+    """A request none of whose shapes depend on data."""
 
-    def __init__(self, job: Job, backend: Backend) -> None:
-        self._job, self._backend, self._toolchain = job, backend, find_toolchain()
-        self._declared = frozenset(_declared_sizes(job.program))
-        self._plans: OrderedDict[Any, _Specialized | _Unbuilt] = OrderedDict()
-        self._latest: tuple[Bindings, _Specialized | _Unbuilt] | None = None
-        self._kept = Kept()
+    def __init__(self, request: Job, backend: Backend) -> None:
+        self._request, self._backend, self._toolchain = request, backend, find_toolchain()
+        self._declared = frozenset(_declared_sizes(request.program))
+        self._plans: OrderedDict[Any, _AssembledPlan | _Unbuilt] = OrderedDict()
+        self._latest: tuple[Bindings, _AssembledPlan | _Unbuilt] | None = None
+        self._weight_cache = PackedWeightCache()
         self._idle: list[_Memory] = []
         self._lock = fork_safe_lock(self, "_lock", Protects.BOOKKEEPING)
 
-    def _build(self, sizes: Bindings) -> _Specialized | _Unbuilt:
+    def _build(self, sizes: Bindings) -> _AssembledPlan | _Unbuilt:
         try:
             with collector_paused():
-                return _Specialized(self._job, sizes, self._toolchain, self._declared, self._kept, self._backend)
+                return _AssembledPlan(
+                    self._request, sizes, self._toolchain, self._declared, self._weight_cache, self._backend
+                )
         except BuildError as error:
             if not self._backend.may_interpret:
                 raise
             warn_of_numpy(str(error))
-            return _Unbuilt(self._job, sizes)
+            return _Unbuilt(self._request, sizes)
 
-    def _specialized(self, sizes: Bindings) -> _Specialized | _Unbuilt:
+    def _specialized(self, sizes: Bindings) -> _AssembledPlan | _Unbuilt:
         key = frozenset(sizes.items())
         with self._lock:
             found = self._plans.get(key)
             if found is None:
                 found = self._plans[key] = self._build(sizes)
-                if len(self._plans) > _MOST_PLANS:
+                if len(self._plans) > _MAX_PLANS:
                     self._plans.popitem(last=False)
             self._plans.move_to_end(key)
             self._latest = sizes, found
@@ -211,4 +226,4 @@ class Compiled:
         return list(self.run(feeds, sizes, profiling=True))
 
     def explain(self, sizes: Bindings) -> str:
-        return report(_plan(self._job, sizes, Target.of(self._toolchain), Kept()))
+        return report(_plan(self._request, sizes, CpuTarget.of(self._toolchain), PackedWeightCache()))

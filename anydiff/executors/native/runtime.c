@@ -1,13 +1,13 @@
-/* Runs a plan's instructions, sharing large kernels out to one pool of threads.
+/* Interprets a plan's bytecode, sharing large kernels out to one pool of threads.
 
-   Each thread begins with a share of a kernel's tasks, the same each time so that its data stay in its cache,
-   and then takes what is left of the others'. So a sleeping or slow worker costs parallelism, but holds the
-   plan up for one task at most. */
+   Each thread begins with a share of a kernel's tasks, the same each time so that its data stay in its cache, and
+   then steals what is left of the others'. So a sleeping or slow worker costs parallelism, but holds the plan up for
+   one task at most. */
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 
-/* The includer brings threads.h, and defines the opcodes, SCRATCH_SLOT, SCRATCH_BYTES, MOST_POINTERS and MOST_THREADS. */
+/* The includer brings threads.h, and defines the opcodes, SCRATCH_SLOT, SCRATCH_BYTES, MAX_POINTERS and MAX_THREADS. */
 
 typedef void (*Kernel)(char *const *, const int64_t *, int64_t, int64_t, char *);
 
@@ -26,10 +26,10 @@ typedef struct {
   atomic_llong next; /* task of its share */
   Work work;
   char *scratch;
-  ad_bed bed;
+  ad_condvar condvar;
 } Worker;
 
-static Worker workers[MOST_THREADS]; /* the first stands for the caller */
+static Worker workers[MAX_THREADS]; /* the first stands for the caller */
 static int started = 1;
 static atomic_int pool_in_use;
 
@@ -59,9 +59,9 @@ static void do_tasks(const Work *work, int64_t me, char *scratch) {
     return;
   }
   for (int64_t turn = 0; turn < threads; turn++) {
-    const int64_t share = (me + turn) % threads, end = ad_cut(tasks, share + 1, threads);
+    const int64_t share = (me + turn) % threads, end = ad_split(tasks, share + 1, threads);
     for (int64_t task; atomic_load(&workers[share].next) < end && (task = atomic_fetch_add(&workers[share].next, handful)) < end;)
-      work->kernel(work->pointers, work->sizes, task, ad_least(task + handful, end), scratch);
+      work->kernel(work->pointers, work->sizes, task, ad_min(task + handful, end), scratch);
   }
 }
 
@@ -75,11 +75,11 @@ static void *work(void *argument) {
       if (looks % 64) continue;
       if (idle_since == 0) idle_since = ad_seconds();
       if (ad_seconds() - idle_since < 1e-3) continue;
-      ad_lock(&worker->bed);
+      ad_lock(&worker->condvar);
       atomic_store(&worker->sleeping, 1);
-      if (atomic_load(&worker->state) != OFFERED) ad_sleep(&worker->bed);
+      if (atomic_load(&worker->state) != OFFERED) ad_sleep(&worker->condvar);
       atomic_store(&worker->sleeping, 0);
-      ad_unlock(&worker->bed);
+      ad_unlock(&worker->condvar);
       looks = 0, idle_since = 0;
     }
     do_tasks(&worker->work, worker - workers, scratch);
@@ -101,7 +101,7 @@ static void start_workers(int count) {
     Worker *worker = &workers[started];
     atomic_store(&worker->state, IDLE);
     atomic_store(&worker->sleeping, 0);
-    ad_make_bed(&worker->bed);
+    ad_init_condvar(&worker->condvar);
     if (!worker->scratch) worker->scratch = malloc(SCRATCH_BYTES + 63); /* Windows has no aligned_alloc */
     if (!worker->scratch || !ad_start_thread(work, worker)) break;
   }
@@ -114,17 +114,17 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
     return;
   }
   if (started < threads) start_workers((int)threads);
-  const Work work = {kernel, pointers, sizes, tasks, ad_least(threads, started)};
+  const Work work = {kernel, pointers, sizes, tasks, ad_min(threads, started)};
   Worker *const end = workers + work.threads;
   for (int64_t share = 0; share < work.threads && tasks > work.threads; share++)
-    atomic_store_explicit(&workers[share].next, ad_cut(tasks, share, work.threads), memory_order_relaxed);
+    atomic_store_explicit(&workers[share].next, ad_split(tasks, share, work.threads), memory_order_relaxed);
   for (Worker *worker = workers + 1; worker < end; worker++) {
     worker->work = work;
     atomic_store(&worker->state, OFFERED);
     if (atomic_load(&worker->sleeping)) {
-      ad_lock(&worker->bed);
-      ad_wake(&worker->bed);
-      ad_unlock(&worker->bed);
+      ad_lock(&worker->condvar);
+      ad_wake(&worker->condvar);
+      ad_unlock(&worker->condvar);
     }
   }
   do_tasks(&work, 0, scratch);
@@ -140,29 +140,28 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
 
 int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent);
 
-/* A kernel whose tasks are the strips of the STRIPS instruction at `instruction`. Its arguments are: where the next
-   instruction is, where the last strip's are, how many slots they use, the strips, the threads, the slot of the first
-   window, and for each window an address and a step. The other strips' instructions follow it. */
-static void run_strips(char *const *given, const int64_t *instruction, int64_t first, int64_t last, char *scratch) {
-  const int64_t *code = (int64_t *)given[0], *outer = (int64_t *)given[1], *arguments = instruction + 2;
-  const int64_t *end = instruction + instruction[1];
+/* A kernel whose tasks are the tiles of the TILES `command`. Its arguments are: where the next command is, where the
+   last tile's commands are, how many slots they use, the tiles, the threads, the slot of the first window, and for
+   each window an address and a stride. The other tiles' commands follow it. */
+static void run_tiles(char *const *given, const int64_t *command, int64_t first, int64_t last, char *scratch) {
+  const int64_t *code = (int64_t *)given[0], *outer = (int64_t *)given[1], *arguments = command + 2;
+  const int64_t *end = command + command[1];
   int64_t slots[arguments[2]];
   for (int64_t slot = 0; slot < arguments[5]; slot++) slots[slot] = outer[slot];
   slots[SCRATCH_SLOT] = (int64_t)(intptr_t)scratch;
-  for (int64_t strip = first; strip < last; strip++) {
+  for (int64_t tile = first; tile < last; tile++) {
     int64_t *slot = slots + arguments[5];
-    for (const int64_t *window = arguments + 6; window < end; window += 3) *slot++ = slots[window[0]] + window[1] + strip * window[2];
+    for (const int64_t *window = arguments + 6; window < end; window += 3) *slot++ = slots[window[0]] + window[1] + tile * window[2];
     double *spent = slots[SCRATCH_SLOT] == outer[SCRATCH_SLOT] ? (double *)given[2] : NULL; /* the caller's times stand for all */
-    AD_THIS_KERNEL(code, slots, strip + 1 < arguments[3] ? end - code : arguments[1], spent);
+    AD_THIS_KERNEL(code, slots, tile + 1 < arguments[3] ? end - code : arguments[1], spent);
   }
 }
 
-/* Runs from the instruction at `position`. Returns -1 at the end, or the position of an instruction that
-   needs Python: a HOST, a failed CHECK, or a WHILE that has run long enough to look for Ctrl-C.
-   Each instruction is its opcode, its length, and its arguments. Unless `spent` is null, each kernel's
-   time is added to it, at the instruction's position. */
+/* Runs from the command at `position`. Returns -1 at the end, or the position of a command that needs Python: a
+   HOST, a failed CHECK, or a WHILE that has run long enough to look for Ctrl-C. Each command is its opcode, its
+   length, and its arguments. Unless `spent` is null, each kernel's time is added to it, at the command's position. */
 int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent) {
-  char *pointers[MOST_POINTERS];
+  char *pointers[MAX_POINTERS];
   double began = 0;
   for (;;) {
     const int64_t *arguments = code + position + 2;
@@ -179,9 +178,9 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
         if (spent) spent[position] += ad_seconds();
         break;
       }
-      case STRIPS:
+      case TILES:
         pointers[0] = (char *)code, pointers[1] = (char *)slots, pointers[2] = (char *)spent;
-        share_out(run_strips, pointers, code + position, arguments[3], arguments[4], (char *)(intptr_t)slots[SCRATCH_SLOT]);
+        share_out(run_tiles, pointers, code + position, arguments[3], arguments[4], (char *)(intptr_t)slots[SCRATCH_SLOT]);
         next = arguments[0];
         break;
       case CHECK: { /* address of the least index, of the greatest, the lowest allowed, the limit */

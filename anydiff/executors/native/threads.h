@@ -1,4 +1,4 @@
-/* What the runtime needs of the system: a clock, threads, and a bed in which one sleeps until it is woken. */
+/* What the runtime needs of the system: a clock, threads, and a condition variable with its mutex. */
 
 typedef void *(*ad_thread_body)(void *);
 
@@ -13,13 +13,13 @@ int SleepConditionVariableSRW(void **, void **, unsigned long, unsigned long);
 
 typedef struct {
   void *mutex, *condition;
-} ad_bed;
+} ad_condvar;
 
-AD_INLINE void ad_make_bed(ad_bed *bed) { *bed = (ad_bed){0}; }
-AD_INLINE void ad_lock(ad_bed *bed) { AcquireSRWLockExclusive(&bed->mutex); }
-AD_INLINE void ad_unlock(ad_bed *bed) { ReleaseSRWLockExclusive(&bed->mutex); }
-AD_INLINE void ad_sleep(ad_bed *bed) { SleepConditionVariableSRW(&bed->condition, &bed->mutex, -1 /* no time limit */, 0); }
-AD_INLINE void ad_wake(ad_bed *bed) { WakeConditionVariable(&bed->condition); }
+AD_INLINE void ad_init_condvar(ad_condvar *condvar) { *condvar = (ad_condvar){0}; }
+AD_INLINE void ad_lock(ad_condvar *condvar) { AcquireSRWLockExclusive(&condvar->mutex); }
+AD_INLINE void ad_unlock(ad_condvar *condvar) { ReleaseSRWLockExclusive(&condvar->mutex); }
+AD_INLINE void ad_sleep(ad_condvar *condvar) { SleepConditionVariableSRW(&condvar->condition, &condvar->mutex, -1 /* no time limit */, 0); }
+AD_INLINE void ad_wake(ad_condvar *condvar) { WakeConditionVariable(&condvar->condition); }
 AD_INLINE void ad_yield(void) { SwitchToThread(); }
 AD_INLINE void ad_in_forked_child(void (*action)(void)) {}
 
@@ -45,13 +45,13 @@ AD_INLINE int ad_start_thread(ad_thread_body body, void *argument) {
 typedef struct {
   pthread_mutex_t mutex;
   pthread_cond_t condition;
-} ad_bed;
+} ad_condvar;
 
-AD_INLINE void ad_make_bed(ad_bed *bed) { pthread_mutex_init(&bed->mutex, NULL), pthread_cond_init(&bed->condition, NULL); }
-AD_INLINE void ad_lock(ad_bed *bed) { pthread_mutex_lock(&bed->mutex); }
-AD_INLINE void ad_unlock(ad_bed *bed) { pthread_mutex_unlock(&bed->mutex); }
-AD_INLINE void ad_sleep(ad_bed *bed) { pthread_cond_wait(&bed->condition, &bed->mutex); }
-AD_INLINE void ad_wake(ad_bed *bed) { pthread_cond_signal(&bed->condition); }
+AD_INLINE void ad_init_condvar(ad_condvar *condvar) { pthread_mutex_init(&condvar->mutex, NULL), pthread_cond_init(&condvar->condition, NULL); }
+AD_INLINE void ad_lock(ad_condvar *condvar) { pthread_mutex_lock(&condvar->mutex); }
+AD_INLINE void ad_unlock(ad_condvar *condvar) { pthread_mutex_unlock(&condvar->mutex); }
+AD_INLINE void ad_sleep(ad_condvar *condvar) { pthread_cond_wait(&condvar->condition, &condvar->mutex); }
+AD_INLINE void ad_wake(ad_condvar *condvar) { pthread_cond_signal(&condvar->condition); }
 AD_INLINE void ad_yield(void) { sched_yield(); }
 AD_INLINE void ad_in_forked_child(void (*action)(void)) { pthread_atfork(NULL, NULL, action); }
 

@@ -16,7 +16,7 @@ class Toolchain(NamedTuple):
     has_vector_functions: bool  # those of vector.h
 
 
-class Target(NamedTuple):
+class CpuTarget(NamedTuple):
     vector_bytes: int
     registers: int
     has_vector_functions: bool
@@ -28,5 +28,5 @@ class Target(NamedTuple):
         return self.vector_bytes // 4 * self.has_vector_functions
 
     @classmethod
-    def of(cls, toolchain: Toolchain) -> Target:
+    def of(cls, toolchain: Toolchain) -> CpuTarget:
         return cls(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())

@@ -86,7 +86,7 @@ class _Parser:
         if token.startswith("{"):
             return (_truth if self._truths[int(token[1:-1])] else _real)(token)
         if token in ("0", "1"):
-            return _Term(f"ad_all({token}.0f)", f"((ad_wholes){{{{0}}}} - {token})", True)
+            return _Term(f"ad_all({token}.0f)", f"((ad_ints){{{{0}}}} - {token})", True)
         if token == "AD_INFINITY":
             return _real("ad_all(AD_INFINITY)")
         raise _NoVectorForm

@@ -1,4 +1,4 @@
-"""Keeping a scan's costly values for a later scan that would compute them again, as its derivatives do."""
+"""Saved residuals: a scan stacks its costly values for a later scan that would recompute them, as derivatives do."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.tensors import Tensor, View
 
-_LEAST_COST = 12  # of an element, for it to be worth a place in memory
-_MOST_GROWTH = 2  # of what the later scan reads and stacks in each trip
-_COMPUTED = (t.Map, t.Lookup, t.Fold, t.Product, t.Reshaped, t.Running, t.Assembly)
+_MIN_COST = 12  # of computing an element, for saving it to be cheaper
+_MAX_GROWTH = 2  # of what the later scan reads and stacks in each trip
+_COMPUTED = (t.Map, t.Gather, t.Reduce, t.Contraction, t.Reshaped, t.Cumulative, t.Concat)
 
 
-class Replays:
+class SavedResiduals:
     """The scans of one scope. A value's *original* is the first tensor that is equal to it at every index."""
 
     def __init__(self, algebra: Algebra) -> None:
         self._algebra = algebra
         self._originals: dict[Tensor, Tensor] = {}
         self._by_recipe: dict[Hashable, Tensor] = {}
-        self._makers: dict[Tensor, tuple[t.Repeat, Tensor]] = {}  # these two by original
+        self._makers: dict[Tensor, tuple[t.ScanOrWhile, Tensor]] = {}  # these two by original
         self._stacks: dict[Tensor, View] = {}
 
     def reuse(self, results: Sequence[View], checks: Sequence[Tensor], items: dict[Tensor, View]) -> list[View]:
@@ -36,7 +36,7 @@ class Replays:
             return list(results)
         chosen = self._worth_keeping(tensors, results)
         added = sum(tensor.size for tensor in chosen if self._originals[tensor] not in self._stacks)
-        if added > _MOST_GROWTH * (sum(item.size for item in items) + sum(view.size for view in results)):
+        if added > _MAX_GROWTH * (sum(item.size for item in items) + sum(view.size for view in results)):
             return list(results)
         stand_ins = {tensor: self._algebra.input(tensor.shape, tensor.dtype) for tensor in chosen}
         for tensor, item in stand_ins.items():
@@ -50,7 +50,7 @@ class Replays:
             tensor.operands = tuple(map(replaced, tensor.operands))
         return list(map(replaced, results))
 
-    def record(self, loop: t.Repeat, stacks: Mapping[Tensor, View]) -> None:
+    def record(self, loop: t.ScanOrWhile, stacks: Mapping[Tensor, View]) -> None:
         """Offer a finished scan's values to later ones. It has `stacks` of some already."""
         for tensor in t.reachable(loop.body)[0]:
             if isinstance(tensor, _COMPUTED) and tensor in self._originals:
@@ -79,14 +79,14 @@ class Replays:
         return type(tensor), operands, *(getattr(tensor, name) for name in names)
 
     def _worth_keeping(self, tensors: Sequence[Tensor], results: Sequence[View]) -> list[Tensor]:
-        replayed = {x for x in tensors if isinstance(x, _COMPUTED) and self._originals[x] in self._makers}
-        needed = {view.base for x in tensors if x not in replayed for view in x.operands}
+        recomputed = {x for x in tensors if isinstance(x, _COMPUTED) and self._originals[x] in self._makers}
+        needed = {view.base for x in tensors if x not in recomputed for view in x.operands}
         needed.update(view.base for view in results)
         costs, chosen = dict[Tensor, float](), list[Tensor]()
-        for tensor in (x for x in tensors if x in replayed):
+        for tensor in (x for x in tensors if x in recomputed):
             cost = _cost(tensor) + sum(costs.get(base, 0) for base in {view.base for view in tensor.operands})
-            least = 1 if self._originals[tensor] in self._stacks else _LEAST_COST
-            if tensor in needed and cost > least * tensor.size:
+            min_cost = 1 if self._originals[tensor] in self._stacks else _MIN_COST
+            if tensor in needed and cost > min_cost * tensor.size:
                 chosen.append(tensor)
             else:
                 costs[tensor] = cost

@@ -1,10 +1,10 @@
-"""C for fused elementwise, reduction, gather and scatter kernels.
+"""C for fused loops: elementwise, reduction, gather and scatter kernels.
 
-A kernel goes through the rows that `sweep.h` gives it. Along a row it is a plain map, which any compiler can
+A kernel goes through the rows that `fused_loop.h` gives it. Along a row it is a plain map, which any compiler can
 vectorise. If the row is reduced, its values are then combined in a fixed order of lanes. If instead the rows are
-reduced with each other, there is an accumulator for each place along them.
+reduced with each other, there is an accumulator for each column.
 
-Float sums are blocked, and their blocks are added in float64. The code depends on an `Outline` alone, which leaves
+Float sums are blocked, and their blocks are added in float64. The code depends on a `LoopSignature` alone, which leaves
 out the outer dims, so a new batch size seldom needs new code.
 """
 
@@ -17,9 +17,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from anydiff.executors.compiler.algebra import COMBINE
-from anydiff.executors.compiler.expressions import register_type, render, stored_type, total_type, unit_literal
-from anydiff.executors.compiler.plan import Accumulation, Compute, Load, Offsets, Store
-from anydiff.executors.native.kernels import NAME, Call, Source, from_file
+from anydiff.executors.compiler.expressions import (
+    accumulator_type,
+    identity_literal,
+    register_type,
+    render,
+    stored_type,
+)
+from anydiff.executors.compiler.plan import Compute, CumulativeLaunch, Load, Offsets, Store
+from anydiff.executors.native.kernels import NAME, KernelCall, Source, from_file
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
@@ -33,11 +39,11 @@ class Access(NamedTuple):
     dtype: DType
     step: int | None  # along the innermost dim: 0, 1, or left open
     moves: bool  # from row to row
-    is_counter: bool
+    is_iota: bool
 
 
-class Outline(NamedTuple):
-    """A sweep without its sizes. In `offsets`, an open stride's number stands for each stride."""
+class LoopSignature(NamedTuple):
+    """A fused loop without its sizes. Its `offsets` hold the numbers of strides that are passed at run time."""
 
     values: tuple[Load | Compute, ...]
     stores: tuple[Store, ...]
@@ -48,7 +54,7 @@ class Outline(NamedTuple):
     open_strides: int
 
     @property
-    def folds(self) -> list[int]:
+    def reductions(self) -> list[int]:
         return [n for n, store in enumerate(self.stores) if store.combiner and not self.scatters]
 
     def written(self, store: int) -> int:
@@ -72,33 +78,37 @@ def combined(store: Store, left: str, right: str) -> str:
     return COMBINE[store.combiner].format(left, right)
 
 
-class SweepWriter:
+class CLoopWriter:
     """In the code, `a{n}` is the address of access n at the start of the row."""
 
-    def __init__(self, outline: Outline) -> None:
-        self._outline, self._folds, self._levels = outline, outline.folds, outline.levels()
+    def __init__(self, signature: LoopSignature) -> None:
+        self._signature, self._reductions, self._levels = signature, signature.reductions, signature.levels()
         self._lines: list[str] = []
-        self._open = [n for n, access in enumerate(outline.accesses) if access.step is None]
+        self._open = [n for n, access in enumerate(signature.accesses) if access.step is None]
 
     def source(self) -> Source:
-        outline, lines = self._outline, self._lines
+        signature, lines = self._signature, self._lines
         with self._block(f"void {NAME}(ad_pass *pass)"):
-            for fold, (n, _, dtype, _) in enumerate(self._each_fold()):
-                lines.append(f"{total_type(dtype)} *const total{n} = {self._shared(n, 'begin')}(pass, {fold});")
-            lines += [f"intptr_t a{n} = pass->at[{n}];" for n in range(len(outline.accesses))]
-            lines += [f"const int64_t stride{n} = pass->open[{n}];" for n in range(outline.open_strides)]
-            lines.append("const int64_t *const table = pass->table, rows = pass->rows, total_step = pass->total_step;")
+            for reduction, (n, _, dtype, _) in enumerate(self._each_reduction()):
+                lines.append(
+                    f"{accumulator_type(dtype)} *const acc{n} = {self._shared(n, 'begin')}(pass, {reduction});"
+                )
+            lines += [f"intptr_t a{n} = pass->at[{n}];" for n in range(len(signature.accesses))]
+            lines += [f"const int64_t stride{n} = pass->open[{n}];" for n in range(signature.open_strides)]
+            lines.append("const int64_t *const table = pass->table, rows = pass->rows, acc_step = pass->acc_step;")
             lines.append("const int64_t usual_length = pass->length, last_length = pass->last_length;")
             lines.append("int64_t left = table[0] - pass->indices[0];")
             self._values(SCALAR)
-            if self._folds and not outline.along:
+            if self._reductions and not signature.along:
                 self._reduce_across()
             else:
                 with self._each_row("0", "rows"):
-                    lines.append(f"const int64_t length = {outline.extent or 'left > 1 ? usual_length : last_length'};")
-                    (self._reduce_row if self._folds else self._row)()
-            lines += [f"{self._shared(n, 'end')}(pass, total{n}, {outline.written(n)});" for n in self._folds]
-        needs = {_totals(store.combiner or "add", dtype) for _, store, dtype, _ in self._each_fold()}
+                    lines.append(
+                        f"const int64_t length = {signature.extent or 'left > 1 ? usual_length : last_length'};"
+                    )
+                    (self._reduce_row if self._reductions else self._row)()
+            lines += [f"{self._shared(n, 'end')}(pass, acc{n}, {signature.written(n)});" for n in self._reductions]
+        needs = {_reduction_functions(store.combiner or "add", dtype) for _, store, dtype, _ in self._each_reduction()}
         return Source("\n".join([*lines, ""]), needs=tuple(sorted(needs)))
 
     @contextmanager
@@ -109,22 +119,24 @@ class SweepWriter:
 
     @contextmanager
     def _each_row(self, first: str, end: str) -> Iterator[None]:
-        accesses, totals = self._outline.accesses, list(map(self._outline.written, self._folds))
+        accesses, accumulators = self._signature.accesses, list(map(self._signature.written, self._reductions))
         with self._block(f"for (int64_t row = {first}; row < {end}; row++)"):
             yield
             self._lines.append(f"const int64_t *const moves = ad_next_row(pass, table, {len(accesses)}, &left);")
-            self._lines += [f"a{n} += moves[{n}];" for n, each in enumerate(accesses) if each.moves and n not in totals]
+            self._lines += [
+                f"a{n} += moves[{n}];" for n, each in enumerate(accesses) if each.moves and n not in accumulators
+            ]
 
     def _element(self, number: int, offsets: Offsets = ()) -> str:
-        access = self._outline.accesses[number]
+        access = self._signature.accesses[number]
         terms = [f"j * stride{self._open.index(number)}" if access.step is None else "j" if access.step else "0"]
         terms += [f"v{value} * stride{stride}" for value, stride in offsets]
-        if access.is_counter:  # it begins at address 0
+        if access.is_iota:  # it begins at address 0
             return " + ".join([f"((int64_t)a{number} >> 3)", *terms])
         return f"(({stored_type(access.dtype)} *)a{number})[{' + '.join(terms)}]"
 
     def _values(self, level: int) -> None:
-        values = self._outline.values
+        values = self._signature.values
         for number, value in enumerate(values):
             if self._levels[number] != level:
                 continue
@@ -144,49 +156,51 @@ class SweepWriter:
         self._along_row()
 
     def _along_row(self) -> None:
-        outline = self._outline
+        signature = self._signature
         # Scattered elements may collide, unless the loop runs along a row.
-        simd = not outline.scatters or outline.accesses[-1].step != 0
+        simd = not signature.scatters or signature.accesses[-1].step != 0
         with self._inner_loop(simd):
             self._values(INNER)
-            for n, store in enumerate(outline.stores):
+            for n, store in enumerate(signature.stores):
                 value = f"v{store.value}"
-                if n in self._folds:
+                if n in self._reductions:
                     self._lines.append(
-                        f"some{n}[j] = {value if outline.along else combined(store, f'some{n}[j]', value)};"
+                        f"partial{n}[j] = {value if signature.along else combined(store, f'partial{n}[j]', value)};"
                     )
                 else:
-                    target = self._element(outline.written(n), store.offsets)
+                    target = self._element(signature.written(n), store.offsets)
                     self._lines.append(f"{target} = {combined(store, target, value) if store.combiner else value};")
 
-    def _each_fold(self) -> Iterator[tuple[int, Store, DType, str]]:
-        for n in self._folds:
-            store, dtype = self._outline.stores[n], self._outline.accesses[self._outline.written(n)].dtype
+    def _each_reduction(self) -> Iterator[tuple[int, Store, DType, str]]:
+        for n in self._reductions:
+            store, dtype = self._signature.stores[n], self._signature.accesses[self._signature.written(n)].dtype
             assert store.combiner is not None
-            yield n, store, dtype, unit_literal(store.combiner, dtype)
+            yield n, store, dtype, identity_literal(store.combiner, dtype)
 
     def _capacity(self) -> int:
-        return -(-self._outline.extent // _LANES) * _LANES or BLOCK
+        return -(-self._signature.extent // _LANES) * _LANES or BLOCK
 
     def _shared(self, n: int, function: str) -> str:
-        outline = self._outline
-        return f"ad_{outline.stores[n].combiner}_{outline.accesses[outline.written(n)].dtype.name}_{function}"
+        signature = self._signature
+        return f"ad_{signature.stores[n].combiner}_{signature.accesses[signature.written(n)].dtype.name}_{function}"
 
     def _reduce_row(self) -> None:
         self._declare_sums()
         self._row()
-        for n, _, dtype, _ in self._each_fold():
-            self._lines.append(f"const {register_type(dtype)} row{n} = {self._shared(n, 'reduce')}(some{n}, length);")
-            self._add_to_total(n, f"row{n}")
+        for n, _, dtype, _ in self._each_reduction():
+            self._lines.append(
+                f"const {register_type(dtype)} row{n} = {self._shared(n, 'reduce')}(partial{n}, length);"
+            )
+            self._accumulate(n, f"row{n}")
 
-    def _add_to_total(self, n: int, value: str) -> None:
-        total = f"total{n}[row * total_step]"
-        self._lines.append(f"{total} = {combined(self._outline.stores[n], total, value)};")
+    def _accumulate(self, n: int, value: str) -> None:
+        acc = f"acc{n}[row * acc_step]"
+        self._lines.append(f"{acc} = {combined(self._signature.stores[n], acc, value)};")
 
     def _reduce_across(self) -> None:
-        self._lines.append(f"const int64_t length = {self._outline.extent or 'usual_length'};")
+        self._lines.append(f"const int64_t length = {self._signature.extent or 'usual_length'};")
         with self._block(f"for (int64_t first = 0; first < rows; first += {_ROWS_IN_A_BLOCK})"):
-            self._lines.append(f"const int64_t end = ad_least(first + {_ROWS_IN_A_BLOCK}, rows);")
+            self._lines.append(f"const int64_t end = ad_min(first + {_ROWS_IN_A_BLOCK}, rows);")
             self._declare_sums()
             self._clear_sums()
             with self._each_row("first", "end"):
@@ -194,39 +208,39 @@ class SweepWriter:
             self._flush_sums()
 
     def _declare_sums(self) -> None:
-        for n, _, dtype, _ in self._each_fold():
-            self._lines.append(f"_Alignas(64) {register_type(dtype)} some{n}[{self._capacity()}];")
+        for n, _, dtype, _ in self._each_reduction():
+            self._lines.append(f"_Alignas(64) {register_type(dtype)} partial{n}[{self._capacity()}];")
 
     def _clear_sums(self) -> None:
         with self._inner_loop():
-            self._lines += [f"some{n}[j] = {unit};" for n, _, _, unit in self._each_fold()]
+            self._lines += [f"partial{n}[j] = {identity};" for n, _, _, identity in self._each_reduction()]
 
     def _flush_sums(self) -> None:
-        self._lines += [f"{self._shared(n, 'flush')}(total{n}, some{n}, length);" for n in self._folds]
+        self._lines += [f"{self._shared(n, 'flush')}(acc{n}, partial{n}, length);" for n in self._reductions]
 
 
 @functools.cache
-def _totals(combiner: Combiner, dtype: DType) -> str:
-    macros = {"NAME(x)": f"ad_{combiner}_{dtype.name}_##x", "UNIT": unit_literal(combiner, dtype)}
-    macros |= {"STORED": stored_type(dtype), "SOME": register_type(dtype), "TOTAL": total_type(dtype)}
-    return from_file("totals.h", macros | {"COMBINED(a, b)": f"({COMBINE[combiner].format('a', 'b')})"}).text
+def _reduction_functions(combiner: Combiner, dtype: DType) -> str:
+    macros = {"NAME(x)": f"ad_{combiner}_{dtype.name}_##x", "IDENTITY": identity_literal(combiner, dtype)}
+    macros |= {"STORED": stored_type(dtype), "PARTIAL": register_type(dtype), "ACCUMULATOR": accumulator_type(dtype)}
+    return from_file("reduction.h", macros | {"COMBINED(a, b)": f"({COMBINE[combiner].format('a', 'b')})"}).text
 
 
-def accumulation_call(launch: Accumulation) -> Call:
+def cumulative_call(launch: CumulativeLaunch) -> KernelCall:
     source, target = launch.reads[0], launch.writes[0]
-    type_, total = stored_type(source.dtype), total_type(source.dtype)
+    type_, acc = stored_type(source.dtype), accumulator_type(source.dtype)
     text = f"""AD_KERNEL({NAME}) {{
   for (int64_t i = first; i < last; i++)
     for (int64_t k = 0; k < n[1]; k++) {{
       const {type_} *x = ({type_} *)p[0] + i * n[2] + k * n[4];
       {type_} *y = ({type_} *)p[1] + i * n[0] * n[1] + k;
-      {total} total = {unit_literal(launch.combiner, source.dtype)};
+      {acc} acc = {identity_literal(launch.combiner, source.dtype)};
       for (int64_t j = 0; j < n[0]; j++)
-        y[j * n[1]] = total = {COMBINE[launch.combiner].format("total", "x[j * n[3]]")};
+        y[j * n[1]] = acc = {COMBINE[launch.combiner].format("acc", "x[j * n[3]]")};
     }}
 }}
 """
     pointers: list[Any] = [source, target]
-    return Call(
+    return KernelCall(
         Source(text), pointers, [*source.shape[1:], *source.strides], source.shape[0], 4 * math.prod(source.shape)
     )

@@ -1,4 +1,4 @@
-"""Putting tasks that do not depend on each other into one kernel. Most take less time than a launch does."""
+"""Horizontal fusion: independent subkernels share one combo kernel, since most take less time than a launch does."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from dataclasses import dataclass
 
 from anydiff.executors.compiler.plan import Buffer, Launch, Loop, all_launches
 from anydiff.executors.cupy.dependences import dependences
-from anydiff.executors.cupy.tasks import Target, Task
+from anydiff.executors.cupy.subkernels import GpuTarget, Subkernel
 
 _MAX_WORDS = 500  # a kernel's arguments may have 4,096 bytes
-_MAX_TASKS = 32
-_MAX_TAIL = 6
-_MAX_SIDE_BY_SIDE_IN_TAIL = 2  # more are quicker in a kernel of their own
-_MAX_BYTES_AHEAD = 2**26  # that are filled sooner than in the planner's order, which keeps memory low
+_MAX_SUBKERNELS = 32
+_MAX_EPILOGUE = 6
+_MAX_INDEPENDENT_IN_EPILOGUE = 2  # more are quicker in a kernel of their own
+_MAX_BYTES_AHEAD = 2**26  # that are filled sooner than in the compiler's order, which keeps memory low
 _SMALL_BYTES = 2**16
-_LEAD = 2  # how many waves before its results are needed a task may run, if it fills more than that
+_LEAD = 2  # how many launches early a subkernel may run, if it fills more than that
 
 
 @dataclass(eq=False)
-class Wave(Launch):
-    """One kernel. Each of `tasks` has its own blocks, and the last block to finish then does the `tail` in order."""
+class ComboKernel(Launch):
+    """One kernel. Each of `subkernels` has its own blocks. The last block to finish runs the `epilogue` in order."""
 
-    tasks: list[Task]
-    tail: list[Task]
+    subkernels: list[Subkernel]
+    epilogue: list[Subkernel]
 
 
 def is_device_only(launch: Launch) -> bool:
@@ -35,14 +35,14 @@ def is_device_only(launch: Launch) -> bool:
     return not launch.blocks and not launch.can_fail
 
 
-def in_waves(launches: Sequence[Launch], target: Target) -> list[Launch]:
-    return _Scheduler(launches, target).schedule()
+def fuse_horizontally(launches: Sequence[Launch], target: GpuTarget) -> list[Launch]:
+    return _ComboScheduler(launches, target).schedule()
 
 
-class _Scheduler:
+class _ComboScheduler:
     """List scheduling, by `heights`: the most launches that must follow each, one after another."""
 
-    def __init__(self, launches: Sequence[Launch], target: Target) -> None:
+    def __init__(self, launches: Sequence[Launch], target: GpuTarget) -> None:
         self._launches, self._target, needs = launches, target, dependences(launches)
         self._waiting, self._users = list(map(len, needs)), [list[int]() for _ in launches]
         self._heights = [0] * len(launches)
@@ -91,14 +91,14 @@ class _Scheduler:
         while self._ready:
             ready = self._by_urgency()
             fitting = list(filter(self._fits, ready))
-            tasks = [number for number in fitting if isinstance(self._launches[number], Task)]
-            lone = [n for n in fitting if not isinstance(self._launches[n], Task) and not self._is_scan(n)]
-            if tasks and not lone:
-                result.append(self._wave(tasks[0], ready))
+            subkernels = [number for number in fitting if isinstance(self._launches[number], Subkernel)]
+            lone = [n for n in fitting if not isinstance(self._launches[n], Subkernel) and not self._is_scan(n)]
+            if subkernels and not lone:
+                result.append(self._combo(subkernels[0], ready))
                 continue
             launch = self._alone(lone[0]) if lone else self._merged_scans(fitting)
             for block in launch.blocks:
-                block[:] = in_waves(block, self._target)
+                block[:] = fuse_horizontally(block, self._target)
             result.append(launch)
         return result
 
@@ -119,61 +119,67 @@ class _Scheduler:
         self._finish(taken)
         return merged
 
-    def _is_large(self, task: Task) -> bool:
-        return not task.is_product and task.grid > 8 * self._target.processors
+    def _is_large(self, subkernel: Subkernel) -> bool:
+        return not subkernel.is_contraction and subkernel.grid > 8 * self._target.processors
 
-    def _wave(self, leader: int, ready: Sequence[int]) -> Wave:
-        chosen: dict[int, Task] = {}
+    def _combo(self, leader: int, ready: Sequence[int]) -> ComboKernel:
+        chosen: dict[int, Subkernel] = {}
         for number in dict.fromkeys([leader, *ready]):
-            task = self._launches[number]
-            if len(chosen) == _MAX_TASKS:
+            subkernel = self._launches[number]
+            if len(chosen) == _MAX_SUBKERNELS:
                 break
-            if not isinstance(task, Task) or not self._fits(number):
+            if not isinstance(subkernel, Subkernel) or not self._fits(number):
                 continue
             is_due = number <= leader or self._heights[number] >= self._heights[leader] - _LEAD
-            together = [task, *chosen.values()]
-            # A product's registers would leave a large task too few threads to keep memory busy.
-            clashes = any(other.is_product for other in together) and any(map(self._is_large, together))
+            together = [subkernel, *chosen.values()]
+            # A contraction's registers would leave a large subkernel too few threads to keep memory busy.
+            clashes = any(other.is_contraction for other in together) and any(map(self._is_large, together))
             has_room = not chosen or _words(together) <= _MAX_WORDS
             if has_room and not clashes and (is_due or self._new_bytes(number) <= _SMALL_BYTES):
                 self._take(number)
-                chosen[number] = task
+                chosen[number] = subkernel
         self._finish(chosen)
-        tasks = sorted(chosen.values(), key=lambda task: (not task.is_product, task.source))  # the slow ones first
-        tail = self._tail(tasks) if sum(task.grid for task in tasks) <= 8 * self._target.processors else []
-        return _wave_of(tasks, tail)
+        subkernels = sorted(
+            chosen.values(), key=lambda subkernel: (not subkernel.is_contraction, subkernel.source)
+        )  # the slow ones first
+        epilogue = (
+            self._epilogue(subkernels)
+            if sum(subkernel.grid for subkernel in subkernels) <= 8 * self._target.processors
+            else []
+        )
+        return _combo_of(subkernels, epilogue)
 
-    def _tail(self, tasks: Sequence[Task]) -> list[Task]:
-        """Tasks of one block, for as long as they are all that the longest chains wait for."""
-        tail: list[Task] = []
+    def _epilogue(self, subkernels: Sequence[Subkernel]) -> list[Subkernel]:
+        """Subkernels of one block, for as long as nothing else is on the critical path."""
+        epilogue: list[Subkernel] = []
         while self._ready:
             top = max(self._heights[number] for number in self._ready)
             urgent = sorted(number for number in self._ready if self._heights[number] == top)
             launches = (self._launches[number] for number in urgent if self._fits(number))
-            tiny = [x for x in launches if isinstance(x, Task) and x.grid == 1 and not x.is_product]
-            room = min(_MAX_SIDE_BY_SIDE_IN_TAIL, _MAX_TAIL - len(tail))
-            if not len(urgent) == len(tiny) <= room or _words([*tasks, *tail, *tiny]) > _MAX_WORDS:
+            tiny = [x for x in launches if isinstance(x, Subkernel) and x.grid == 1 and not x.is_contraction]
+            room = min(_MAX_INDEPENDENT_IN_EPILOGUE, _MAX_EPILOGUE - len(epilogue))
+            if not len(urgent) == len(tiny) <= room or _words([*subkernels, *epilogue, *tiny]) > _MAX_WORDS:
                 break
             for number in urgent:
                 self._take(number)
             self._finish(urgent)
-            tail += tiny
-        return tail
+            epilogue += tiny
+        return epilogue
 
 
-def _words(tasks: Sequence[Task]) -> int:
-    return sum(len(task.words) + 1 for task in tasks)
+def _words(subkernels: Sequence[Subkernel]) -> int:
+    return sum(len(subkernel.words) + 1 for subkernel in subkernels)
 
 
-def _wave_of(tasks: list[Task], tail: list[Task]) -> Wave:
-    every = tasks + tail
+def _combo_of(subkernels: list[Subkernel], epilogue: list[Subkernel]) -> ComboKernel:
+    every = subkernels + epilogue
     origins, reads, writes = (
         list(dict.fromkeys(itertools.chain(*lists)))
         for lists in zip(*((t.origins, t.reads, t.writes) for t in every), strict=True)
     )
-    labels = [task.label for task in every if task.label]
+    labels = [subkernel.label for subkernel in every if subkernel.label]
     kinds = Counter(kind.partition(" of ")[0] for kind, _ in labels)
     kind = ", ".join(f"{kind} x {count}" if count > 1 else kind for kind, count in kinds.items())
-    largest = max(tasks, key=lambda task: (task.is_product, task.grid)).label
+    largest = max(subkernels, key=lambda subkernel: (subkernel.is_contraction, subkernel.grid)).label
     assert largest is not None
-    return Wave(origins, reads, writes, tasks, tail, label=(kind, largest[1]) if every[1:] else largest)
+    return ComboKernel(origins, reads, writes, subkernels, epilogue, label=(kind, largest[1]) if every[1:] else largest)

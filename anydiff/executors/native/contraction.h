@@ -1,11 +1,12 @@
-/* C = A B over tables of offsets: element (m, k) of A is at a_rows[m] + a_inner[k], and so on. A matrix
-   product, a convolution and its adjoints differ only in their tables.
+/* C = A B over tables of offsets: element (m, k) of A is at a_rows[m] + a_inner[k], and so on. A matrix product, a
+   convolution and its adjoints differ only in their tables.
 
-   B is read in panels of a few vectors, which tile.h multiplies. Unless B can be read where it lies, a block of it
-   at a time is packed. With no rows, that is all that is done, into the array that takes the place of C.
-   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MOST_VECTORS, MOST_ERRANDS, and EVEN_ZIP and ODD_ZIP, the lanes
-   that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH deep, and has
-   the tables PACKED_ROWS and PACKED_STEPS. */
+   B is read in panels of a few vectors, which microkernel.h multiplies. Unless B can be read where it lies, a block
+   of it at a time is packed. With no rows, that is all that is done, into the array that is given as C.
+
+   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MAX_VECTORS, MAX_PREFETCHES, and EVEN_ZIP and ODD_ZIP,
+   the lanes that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH
+   deep, and has the tables PACKED_ROWS and PACKED_STEPS. */
 
 #define V NAME(vector)
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
@@ -29,7 +30,7 @@ static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vect
   }
   for (int64_t k = 0; k < depth; k += LANES) {
     if (depth >= LANES && across[k / LANES]) {
-      k = ad_least(k, depth - LANES); /* the last square overlaps the one before */
+      k = ad_min(k, depth - LANES); /* the last square overlaps the one before */
       V rows[LANES], zipped[LANES];
       _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = NAME(load)(b + columns[j < count ? j : 0] + inner[k], LANES);
       _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) { /* log2(LANES) zips transpose */
@@ -41,7 +42,7 @@ static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vect
       }
       _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) panel[(k + j) * vectors] = rows[j];
     } else {
-      const int64_t end = ad_least(k + LANES, depth);
+      const int64_t end = ad_min(k + LANES, depth);
       for (int64_t i = k; i < end && count < LANES; i++) NAME(store)((T *)(panel + i * vectors) + count, (V){0}, LANES - count);
       for (int64_t j = 0; j < count; j++) {
         const T *column = b + columns[j];
@@ -65,24 +66,24 @@ static __attribute__((noinline)) void NAME(pack_block)(T *panels, int64_t gap, i
       for (int64_t v = 0; v < vectors; v++) row[v] = NAME(load)(b + inner[k] + columns[(i * vectors + v) * LANES], LANES);
     }
   for (int64_t v = whole * vectors; v * LANES < width; v++)
-    NAME(pack)((V *)(panels + v / vectors * gap) + v % vectors, vectors, b, columns + v * LANES, ad_least(width - v * LANES, LANES),
+    NAME(pack)((V *)(panels + v / vectors * gap) + v % vectors, vectors, b, columns + v * LANES, ad_min(width - v * LANES, LANES),
                along[v], inner, across, depth);
 }
 
 /* For a panel whose columns do not lie side by side in C. Where its rows do, the results are transposed in squares. */
-static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel *), const ad_panel *panel, int64_t width) {
-  enum { WIDTH = MOST_VECTORS * LANES };
+static __attribute__((noinline)) void NAME(scatter)(void (*microkernel)(const ad_panel *), const ad_panel *panel, int64_t width) {
+  enum { WIDTH = MAX_VECTORS * LANES };
   _Alignas(64) T block[BLOCK_ROWS * WIDTH];
   int64_t block_rows[BLOCK_ROWS], block_columns[WIDTH];
-  uint8_t across[MOST_VECTORS];
+  uint8_t across[MAX_VECTORS];
   for (int i = 0; i < BLOCK_ROWS; i++) block_rows[i] = i * WIDTH;
   for (int j = 0; j < WIDTH; j++) block_columns[j] = j, across[j / LANES] = 1;
   ad_panel some = *panel;
   some.c = block, some.c_rows = block_rows, some.c_columns = block_columns, some.adds = 0, some.last_lanes = LANES;
   for (int64_t m = 0; m < panel->height; m += LANES) {
-    if (m % BLOCK_ROWS == 0) some.a_rows = panel->a_rows + m, some.height = ad_least(panel->height - m, BLOCK_ROWS), tiles(&some);
+    if (m % BLOCK_ROWS == 0) some.a_rows = panel->a_rows + m, some.height = ad_min(panel->height - m, BLOCK_ROWS), microkernel(&some);
     const T *results = block + m % BLOCK_ROWS * WIDTH;
-    const int64_t *rows = panel->c_rows + m, count = ad_least(panel->height - m, LANES);
+    const int64_t *rows = panel->c_rows + m, count = ad_min(panel->height - m, LANES);
     int along = count > 2;
     for (int64_t i = 1; i < count; i++) along &= rows[i] == rows[0] + i;
     V columns[WIDTH];
@@ -99,7 +100,7 @@ static __attribute__((noinline)) void NAME(scatter)(void (*tiles)(const ad_panel
 static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const T *a, const int64_t *inner) {
   static const int64_t rows[] = {PACKED_ROWS}, steps[] = {PACKED_STEPS};
   for (int64_t i = 0, depth = panel->depth; i < panel->height; i += LANES) {
-    const int64_t count = ad_least(panel->height - i, LANES);
+    const int64_t count = ad_min(panel->height - i, LANES);
     for (int64_t k = 0; k < depth; k++) /* innermost, so that the CPU sees one stride and fetches ahead */
       NAME(store)(copy + k * BLOCK_ROWS + i, NAME(load)(a + inner[k] + i, count), LANES);
   }
@@ -107,7 +108,7 @@ static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restri
 }
 
 AD_KERNEL(KERNEL) {
-  const int64_t *tile_kernels = n; /* for a whole panel, and for the last */
+  const int64_t *microkernels = n; /* for a whole panel, and for the last */
   n += 2;
   const int64_t batches = n[0], M = n[1], N = n[2], K = n[3], row_parts = n[4], column_parts = n[5], inner_parts = n[6];
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
@@ -123,12 +124,12 @@ AD_KERNEL(KERNEL) {
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
   _Alignas(64) T packed_a[BLOCK_ROWS * PACKED_DEPTH];
-  /* The last pointers are the errands', and the last sizes their lengths and what a tile fetches of them. */
-  const int64_t errand_count = n[18];
-  ad_errand errands[MOST_ERRANDS];
-  for (int64_t i = 0; i < errand_count; i++) {
+  /* The last pointers are the ranges to prefetch, and the last sizes their lengths and each microtile's share. */
+  const int64_t prefetch_count = n[18];
+  ad_prefetch prefetches[MAX_PREFETCHES];
+  for (int64_t i = 0; i < prefetch_count; i++) {
     const intptr_t start = (intptr_t)p[n[19] + i];
-    errands[i] = (ad_errand){start, start + n[20 + 2 * i], n[21 + 2 * i]};
+    prefetches[i] = (ad_prefetch){start, start + n[20 + 2 * i], n[21 + 2 * i]};
   }
   const int64_t part_size = batches * M * panels * width;
 
@@ -136,27 +137,27 @@ AD_KERNEL(KERNEL) {
     T *c = (T *)p[2] + c_batch[row / M] + c_rows[row % M];
     for (int64_t j = 0; j < N; j += LANES) {
       const T *partial = (T *)p[3] + row * panels * width + j;
-      const int64_t count = ad_least(N - j, LANES);
-      V total = NAME(load)(partial, count);
-      for (int64_t part = 1; part < inner_parts; part++) total += NAME(load)(partial + part * part_size, count);
-      if (c_along[j / LANES]) NAME(store)(c + c_columns[j], adds ? NAME(load)(c + c_columns[j], count) + total : total, count);
-      else for (int64_t l = 0; l < count; l++) c[c_columns[j + l]] = adds ? c[c_columns[j + l]] + total[l] : total[l];
+      const int64_t count = ad_min(N - j, LANES);
+      V sum = NAME(load)(partial, count);
+      for (int64_t part = 1; part < inner_parts; part++) sum += NAME(load)(partial + part * part_size, count);
+      if (c_along[j / LANES]) NAME(store)(c + c_columns[j], adds ? NAME(load)(c + c_columns[j], count) + sum : sum, count);
+      else for (int64_t l = 0; l < count; l++) c[c_columns[j + l]] = adds ? c[c_columns[j + l]] + sum[l] : sum[l];
     }
   }
   for (int64_t task = first; first >= 0 && task < last; task++) {
     const int64_t column_part = task % column_parts, row_part = task / column_parts % row_parts;
     const int64_t batch = task / (column_parts * row_parts) % batches, part = task / (column_parts * row_parts * batches);
-    const int64_t tiles = (M + rows - 1) / rows, steps = (K + LANES - 1) / LANES;
-    const int64_t m0 = ad_cut(tiles, row_part, row_parts) * rows, m1 = ad_least(ad_cut(tiles, row_part + 1, row_parts) * rows, M);
-    const int64_t n0 = ad_cut(panels, column_part, column_parts) * width, n1 = ad_least(ad_cut(panels, column_part + 1, column_parts) * width, N);
-    const int64_t k0 = ad_cut(steps, part, inner_parts) * LANES, k1 = ad_least(ad_cut(steps, part + 1, inner_parts) * LANES, K);
+    const int64_t microtiles = (M + rows - 1) / rows, steps = (K + LANES - 1) / LANES;
+    const int64_t m0 = ad_split(microtiles, row_part, row_parts) * rows, m1 = ad_min(ad_split(microtiles, row_part + 1, row_parts) * rows, M);
+    const int64_t n0 = ad_split(panels, column_part, column_parts) * width, n1 = ad_min(ad_split(panels, column_part + 1, column_parts) * width, N);
+    const int64_t k0 = ad_split(steps, part, inner_parts) * LANES, k1 = ad_min(ad_split(steps, part + 1, inner_parts) * LANES, K);
     const T *b = (T *)p[1] + b_batch[batch];
     ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
-    panel.b_step = b_gap ? b_step : width, panel.errands = errands, panel.errands_end = errands + errand_count;
+    panel.b_step = b_gap ? b_step : width, panel.prefetches = prefetches, panel.prefetches_end = prefetches + prefetch_count;
     for (int64_t left = n0; left < n1; left += block_width) {
-      const int64_t right = ad_least(left + block_width, n1);
+      const int64_t right = ad_min(left + block_width, n1);
       for (int64_t k = k0; k < k1; k += block_depth) {
-        panel.depth = ad_least(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.b_inner = b_inner + k;
+        panel.depth = ad_min(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.b_inner = b_inner + k;
         panel.adds = k > k0 || (adds && inner_parts == 1);
         const int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
         T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
@@ -164,11 +165,11 @@ AD_KERNEL(KERNEL) {
           NAME(pack_block)(block, gap, vectors, b, b_columns + left, b_along + left / LANES, right - left, b_inner + k, b_across + k / LANES, panel.depth);
         panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
         for (int64_t m = m0; m < m1; m += block_height) {
-          panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_least(block_height, m1 - m), panel.b = block;
+          panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_min(block_height, m1 - m), panel.b = block;
           if (packs_a) NAME(pack_rows)(&panel, packed_a, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
-            const int64_t columns = ad_least(right - j, width);
-            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)tile_kernels[j + width >= N];
+            const int64_t columns = ad_min(right - j, width);
+            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[j + width >= N];
             if (b_by_table) panel.b = b + b_columns[j];
             int along = 1;
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];

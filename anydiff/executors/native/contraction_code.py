@@ -11,47 +11,47 @@ from typing import Any
 import numpy as np
 
 from anydiff.executors.compiler.expressions import stored_type
-from anydiff.executors.compiler.plan import Buffer, Contraction, Launch, Strided, dense
+from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
-    DEEPEST_ACROSS,
-    MOST_VECTORS,
-    Tile,
+    MAX_DEPTH_ACROSS,
+    MAX_VECTORS,
+    Microtile,
     blocks_of,
     inner_parts_of,
+    microtile_rows,
+    microtile_widths,
     panel_width,
     shares_of,
     step_in_place,
-    tile_rows,
-    tile_widths,
     width_by_table,
 )
-from anydiff.executors.native.errands import MOST_ERRANDS, Errand
 from anydiff.executors.native.kernels import (
     NAME,
     PACKING_BYTES,
-    Call,
+    KernelCall,
     Source,
     Workspace,
     from_file,
 )
-from anydiff.executors.native.toolchain import Target
+from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
+from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.ir.dtypes import DType
 
 _Table = np.ndarray[Any, Any]
 _LINE_BYTES = 64
-FEW_ROWS = 128  # up to here, fetching B from memory takes much of a product's time
+FEW_ROWS = 128  # up to here, fetching B from memory takes much of a contraction's time
 
 
 @dataclass(eq=False)
 class Packing(Launch):
-    """Writes the second operand of `product` as panels."""
+    """Writes the second operand of `contraction` as panels."""
 
-    product: Contraction
+    contraction: ContractionLaunch
 
 
 @dataclass(eq=False)
-class PackedProduct(Contraction):
+class PackedContraction(ContractionLaunch):
     """Its second read is the result of a `Packing`, and has strides along the batch alone."""
 
 
@@ -63,41 +63,49 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    size = BLOCK_ROWS * DEEPEST_ACROSS
+    size = BLOCK_ROWS * MAX_DEPTH_ACROSS
     rows, steps = (", ".join(map(str, table)) for table in (range(BLOCK_ROWS), range(0, size, BLOCK_ROWS)))
     macros = {
         "EVEN_ZIP": even,
         "ODD_ZIP": odd,
         "BLOCK_ROWS": BLOCK_ROWS,
-        "MOST_VECTORS": MOST_VECTORS,
-        "MOST_ERRANDS": MOST_ERRANDS,
+        "MAX_VECTORS": MAX_VECTORS,
+        "MAX_PREFETCHES": MAX_PREFETCHES,
     }
     return _source(
-        "product.h", type_, lanes, **macros, PACKED_DEPTH=DEEPEST_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
+        "contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
     )
 
 
 @functools.cache
-def _tiles(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
+def _microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
     return _source(
-        "tile.h", type_, lanes, ROWS=tile_rows(vectors, registers), VECTORS=vectors, B_BY_TABLE=int(by_table)
+        "microkernel.h",
+        type_,
+        lanes,
+        ROWS=microtile_rows(vectors, registers),
+        VECTORS=vectors,
+        B_BY_TABLE=int(by_table),
     )
 
 
-def spare_tiles(dtype: DType, target: Target) -> list[Source]:
+def spare_microkernels(dtype: DType, target: CpuTarget) -> list[Source]:
     """Those of every width, which any other size may need."""
     lanes = target.vector_bytes // dtype.itemsize
-    return [_tiles(stored_type(dtype), lanes, target.registers, vectors) for vectors in tile_widths(target.registers)]
+    return [
+        _microkernel(stored_type(dtype), lanes, target.registers, vectors)
+        for vectors in microtile_widths(target.registers)
+    ]
 
 
 class Tables:
-    """Tables of offsets, shared between the products of a plan."""
+    """Tables of offsets, shared between the contractions of a plan."""
 
     def __init__(self) -> None:
         self._made: dict[Any, _Table] = {}
 
-    def offsets(self, place: Strided, dims: range) -> _Table:
-        key = place.select(dims)[2:]
+    def offsets(self, view: StridedView, dims: range) -> _Table:
+        key = view.select(dims)[2:]
         if key not in self._made:
             table = np.zeros(1, np.int64)
             for size, stride in zip(*key, strict=True):
@@ -105,39 +113,41 @@ class Tables:
             self._made[key] = table
         return self._made[key]
 
-    def side_by_side(self, place: Strided, dims: range, lanes: int) -> _Table:
+    def side_by_side(self, view: StridedView, dims: range, lanes: int) -> _Table:
         """For each vector's worth of offsets, whether they are consecutive. A short last one counts back."""
-        key = place.select(dims)[2:], lanes
+        key = view.select(dims)[2:], lanes
         if key not in self._made:
-            offsets = self.offsets(place, dims)
+            offsets = self.offsets(view, dims)
             breaks = np.append(0, np.cumsum(np.diff(offsets) != 1))
             ends = np.minimum(np.arange(lanes, len(offsets) + lanes, lanes), len(offsets))
             self._made[key] = (breaks[ends - 1] == breaks[np.maximum(ends - lanes, 0)]).astype(np.uint8)
         return self._made[key]
 
 
-def product_call(given: Contraction | Packing, target: Target, tables: Tables, errands: Sequence[Errand]) -> Call:
-    launch = given.product if isinstance(given, Packing) else given
+def contraction_call(
+    given: ContractionLaunch | Packing, target: CpuTarget, tables: Tables, prefetches: Sequence[Prefetch]
+) -> KernelCall:
+    launch = given.contraction if isinstance(given, Packing) else given
     (a, b), (c,) = launch.reads, given.writes
     batch, rows, columns, inner = launch.batch, launch.rows, launch.columns, launch.inner
     batches, m, n, k = map(launch.extent, (batch, rows, columns, inner))
     type_, itemsize, width = stored_type(a.dtype), a.dtype.itemsize, panel_width(launch, target)
     lanes = target.vector_bytes // itemsize
     vectors, panels = width // lanes, -(-n // width)
-    height, is_packed = tile_rows(vectors, target.registers), isinstance(launch, PackedProduct)
+    height, is_packed = microtile_rows(vectors, target.registers), isinstance(launch, PackedContraction)
     step = width if is_packed else step_in_place(launch, target)
     by_table = bool(width_by_table(launch, target))
     if isinstance(given, Packing):
         a, rows, m, step = b, range(0), 0, 0
     work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
     inner_parts = inner_parts_of(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
-    tile, needs_no_packing = Tile(height, vectors, lanes), bool(step) or by_table
-    shares = shares_of(batches * inner_parts, m, n, k, tile, needs_no_packing, work, target.threads)
+    microtile, needs_no_packing = Microtile(height, vectors, lanes), bool(step) or by_table
+    shares = shares_of(batches * inner_parts, m, n, k, microtile, needs_no_packing, work, target.threads)
     looks_ahead = is_packed and m <= FEW_ROWS and batches * n * k * itemsize > PACKING_BYTES
     blocks = blocks_of(launch, target, -(-k // inner_parts), looks_ahead)
 
-    def where(place: Strided, *groups: range) -> list[_Table]:
-        return [tables.offsets(place, group) for group in groups]
+    def where(view: StridedView, *groups: range) -> list[_Table]:
+        return [tables.offsets(view, group) for group in groups]
 
     pointers: list[Any] = [a, b, c, c, *where(a, batch, rows, inner), *where(b, batch, inner, columns)]
     pointers += [tables.side_by_side(b, inner, lanes), tables.side_by_side(b, columns, lanes)]
@@ -150,11 +160,13 @@ def product_call(given: Contraction | Packing, target: Target, tables: Tables, e
     pointers += [*where(c, batch, rows, columns), tables.side_by_side(c, columns, lanes)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
     sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
-    sizes += [len(errands), len(pointers)]
-    tile_count = batches * -(-m // height) * panels * -(-k // blocks.depth)
-    for start, nbytes in errands:  # in all, a line for each k at most
+    sizes += [len(prefetches), len(pointers)]
+    microtile_count = batches * -(-m // height) * panels * -(-k // blocks.depth)
+    for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)
-        sizes += [nbytes, min(-(-nbytes // tile_count), blocks.depth * _LINE_BYTES // len(errands))]
-    tiles = [_tiles(type_, lanes, target.registers, v, by_table) for v in (vectors, (n - 1) % width // lanes + 1)]
+        sizes += [nbytes, min(-(-nbytes // microtile_count), blocks.depth * _LINE_BYTES // len(prefetches))]
+    microkernels = [
+        _microkernel(type_, lanes, target.registers, v, by_table) for v in (vectors, (n - 1) % width // lanes + 1)
+    ]
     tasks = batches * inner_parts * math.prod(shares)
-    return Call(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, tiles)
+    return KernelCall(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, microkernels)

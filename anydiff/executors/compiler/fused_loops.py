@@ -1,37 +1,37 @@
-"""Describing one fused kernel."""
+"""Building a `FusedLoop` from tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.plan import Compute, Load, Offsets, Store, Strided, Sweep
+from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Offsets, Store, StridedView
 from anydiff.executors.compiler.strides import coalesce, with_long_inner_dim
 from anydiff.executors.compiler.tensors import Tensor, View
 from anydiff.executors.program import Step
 
 
-class SweepBuilder:
+class FusedLoopBuilder:
     """Collects a kernel's values. A tensor that is `in_memory` is loaded, and any other is computed."""
 
-    def __init__(self, locate: Callable[[View], Strided], in_memory: Container[Tensor]) -> None:
+    def __init__(self, locate: Callable[[View], StridedView], in_memory: Container[Tensor]) -> None:
         self._locate, self._in_memory = locate, in_memory
         self._numbers: dict[object, int] = {}
         self._values: list[Load | Compute] = []
         self._origins: dict[Step, None] = {}
         self._stores: list[Store] = []
-        self._writes: list[Strided] = []
-        self.reads: list[Strided] = []
+        self._writes: list[StridedView] = []
+        self.reads: list[StridedView] = []
 
     def _number(self, value: Load | Compute) -> int:
         self._values.append(value)
         return len(self._values) - 1
 
-    def load(self, place: Strided, offsets: Offsets = ()) -> int:
-        if (place, offsets) not in self._numbers:
-            self.reads.append(place)
-            self._numbers[place, offsets] = self._number(Load(len(self.reads) - 1, offsets, place.dtype))
-        return self._numbers[place, offsets]
+    def load(self, strided: StridedView, offsets: Offsets = ()) -> int:
+        if (strided, offsets) not in self._numbers:
+            self.reads.append(strided)
+            self._numbers[strided, offsets] = self._number(Load(len(self.reads) - 1, offsets, strided.dtype))
+        return self._numbers[strided, offsets]
 
     def value(self, view: View) -> int:
         tensor = view.base
@@ -39,9 +39,11 @@ class SweepBuilder:
             return self.load(self._locate(view))
         if tensor not in self._numbers:
             self.note(tensor)
-            if isinstance(tensor, t.Lookup):
+            if isinstance(tensor, t.Gather):
                 table, *indices = tensor.operands
-                strides = self._locate(table._replace(shape=(2,) * len(indices), walks=tensor.walks)).strides
+                strides = self._locate(
+                    table._replace(shape=(2,) * len(indices), axis_strides=tensor.axis_strides)
+                ).strides
                 offsets = tuple(zip(map(self.value, indices), strides, strict=True))
                 self._numbers[tensor] = self.load(self._locate(table), offsets)
             else:
@@ -54,20 +56,20 @@ class SweepBuilder:
         if tensor.origin is not None:
             self._origins[tensor.origin] = None
 
-    def store(self, place: Strided, store: Store) -> None:
-        self._writes.append(place)
+    def store(self, strided: StridedView, store: Store) -> None:
+        self._writes.append(strided)
         self._stores.append(store)
 
-    def finish(self, order: Sequence[int], reduced: Container[int] = (), *, scatters: bool = False) -> Sweep:
+    def finish(self, order: Sequence[int], reduced: Container[int] = (), *, scatters: bool = False) -> FusedLoop:
         flags = [dim in reduced for dim in order]
-        places, kept = coalesce(_in_order(self.reads + self._writes, order), flags)
-        order = range(len(kept)) if scatters else with_long_inner_dim(places)
-        places, count = _in_order(places, order), len(self.reads)
-        return Sweep(
+        strided_views, kept = coalesce(_in_order(self.reads + self._writes, order), flags)
+        order = range(len(kept)) if scatters else with_long_inner_dim(strided_views)
+        strided_views, count = _in_order(strided_views, order), len(self.reads)
+        return FusedLoop(
             list(self._origins),
-            places[:count],
-            places[count:],
-            places[0].shape,
+            strided_views[:count],
+            strided_views[count:],
+            strided_views[0].shape,
             tuple(flags[kept[dim]] for dim in order),
             self._values,
             self._stores,
@@ -75,12 +77,12 @@ class SweepBuilder:
         )
 
 
-def _in_order(places: list[Strided], order: Sequence[int]) -> list[Strided]:
-    return places if list(order) == sorted(order) else [place.select(order) for place in places]
+def _in_order(strided_views: list[StridedView], order: Sequence[int]) -> list[StridedView]:
+    return strided_views if list(order) == sorted(order) else [strided.select(order) for strided in strided_views]
 
 
-def copy(source: Strided, target: Strided, order: Sequence[int], owner: Tensor) -> Sweep:
-    builder = SweepBuilder(lambda view: source, ())
+def copy(source: StridedView, target: StridedView, order: Sequence[int], owner: Tensor) -> FusedLoop:
+    builder = FusedLoopBuilder(lambda view: source, ())
     builder.note(owner)
     builder.store(target, Store(builder.load(source)))
     return builder.finish(order)

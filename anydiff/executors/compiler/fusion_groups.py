@@ -1,0 +1,266 @@
+"""Finding fusion groups: launches that are worth running together, one tile of rows at a time.
+
+A group starts from a scan whose rows are independent, and grows both ways. Or it starts from a launch over large
+arrays, and grows forwards. Launches that cannot join are moved out of its way if their dependences allow it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.plan import Buffer, Launch
+from anydiff.executors.compiler.strides import footprint
+from anydiff.executors.compiler.tiled_axes import (
+    FusionGroup,
+    GroupMember,
+    TiledAxis,
+    tiled_axes_following,
+    tiled_axes_of,
+)
+from anydiff.ir import dtypes
+
+LaunchOrGroup: TypeAlias = Launch | FusionGroup
+_Test: TypeAlias = Callable[[TiledAxis], bool]
+
+CACHED_BYTES = 1 << 18  # the most that one launch should touch in a tile
+MIN_TILES = 8
+_MIN_BYTES = 1 << 22  # of one launch, or of a long group: less stays in the caches without tiling
+_MIN_MEMBER_BYTES, _MIN_MEMBERS = 1 << 17, 16  # a long group's first launch, and its length
+_MIN_LOOP_BYTES = 1 << 17  # over all of its trips
+_MIN_ROWS = 48  # of a contraction in a tile, since each tile reads all of the other operand
+_MIN_LOOP_ROWS = 12  # the same in a loop, if that operand stays in the first cache
+_FIRST_CACHE_BYTES = 1 << 15
+_MIN_RUN = 1024  # elements in a large array's inner dim, or tiling that dim leaves fragments
+_TYPICAL_TILES = 32
+_PARTIAL_OVERHEAD = 3  # how often a partial reduction passes through the cache
+_MAX_PASSED_OVER = 100
+_ORDER = Buffer("constant", dtypes.bool_, 0)  # stands for the order of failures and of updates
+
+
+class _Effects:
+    def __init__(self, *launches: Launch) -> None:
+        inner = list(p.all_launches(launches))
+        self.reads = {view.buffer.storage for launch in inner for view in launch.reads}
+        self.writes = {view.buffer.storage for launch in inner for view in launch.writes}
+        self.updates = any(buffer.kind == "input" for buffer in self.writes)
+        self.writes |= {_ORDER} if self.updates or any(launch.can_fail for launch in launches) else set()
+
+    def add(self, other: _Effects) -> None:
+        self.reads |= other.reads
+        self.writes |= other.writes
+
+    def commutes_with(self, other: _Effects) -> bool:
+        return (
+            self.writes.isdisjoint(other.reads)
+            and self.writes.isdisjoint(other.writes)
+            and self.reads.isdisjoint(other.writes)
+        )
+
+
+def max_tiles(axis: TiledAxis) -> float:
+    """The most tiles that leave a contraction enough rows in each to pay for reading its other operand."""
+    launch = axis.launch
+    if not isinstance(launch, p.ContractionLaunch):
+        return math.inf
+    role = next(dims for dims in (launch.batch, launch.rows, launch.columns, launch.inner) if axis.dim in dims)
+    if role is launch.batch:
+        return launch.extent(role)
+    if axis.loop is None or axis.invariant_bytes > 2 * CACHED_BYTES:
+        return launch.extent(role) // _MIN_ROWS
+    return launch.extent(role) // (_MIN_LOOP_ROWS * (1 if axis.invariant_bytes <= _FIRST_CACHE_BYTES else 2))
+
+
+def _pays(axis: TiledAxis, tiles: int) -> bool:
+    """Whether tiling saves more traffic than its partial reductions add, given about this many `tiles`."""
+    launch = axis.launch
+    if _PARTIAL_OVERHEAD * tiles * sum(footprint(x) * x.dtype.itemsize for x in axis.reductions) > axis.tiled_bytes:
+        return False
+    if not isinstance(launch, p.ContractionLaunch):
+        return True
+    # Weights that are split between tiles could not stay packed.
+    splits_weights = axis.dim in launch.columns and launch.reads[1].buffer.kind == "input"
+    return not splits_weights and max_tiles(axis) >= MIN_TILES
+
+
+def _pays_beside_a_loop(axis: TiledAxis) -> bool:
+    """Fragmented access is accepted here: in a [trips, rows, ...] array, a tile of rows is never contiguous."""
+    return _pays(axis, MIN_TILES)
+
+
+def _pays_with_no_loop(axis: TiledAxis, tiles: int) -> bool:
+    def is_fragmented(view: p.StridedView) -> bool:
+        advance, is_large = axis.advance(view), footprint(view) * view.dtype.itemsize > _MIN_MEMBER_BYTES
+        return is_large and 0 < advance < _MIN_RUN and any(step and not step % advance for step in view.strides)
+
+    return _pays(axis, tiles) and not any(map(is_fragmented, axis.reads + axis.writes))
+
+
+class GroupFinder:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._uses = p.count_uses(launches)
+        self._effects: dict[Launch, _Effects] = {}
+        self._tried: set[Launch] = set()
+        self.items = self._from_large_launches(self._from_loops(launches))
+
+    def only_inside(self, launches: Sequence[Launch]) -> set[Buffer]:
+        """The temporary buffers that no other launch uses."""
+        return {b for b, count in p.count_uses(launches).items() if b.kind == "arena" and count == self._uses[b]}
+
+    def _effects_of(self, item: LaunchOrGroup) -> _Effects:
+        if isinstance(item, FusionGroup):
+            return _Effects(*(member.launch for member in item.members))
+        if item not in self._effects:
+            self._effects[item] = _Effects(item)
+        return self._effects[item]
+
+    def _from_loops(self, launches: Sequence[Launch]) -> list[LaunchOrGroup]:
+        pending, done = list[LaunchOrGroup](reversed(launches)), list[LaunchOrGroup]()
+        while pending:
+            item = pending.pop()
+            group = self._with_loop(FusionGroup(), item) if isinstance(item, p.Loop) else None
+            if group is None or not _loop_pays(group):
+                done.append(item)
+                continue
+            if _can_share_a_group(group.members[0]):
+                pending += self._grow(group, done, _pays_beside_a_loop, backwards=True)
+                before = self._grow(group, pending, _pays_beside_a_loop)
+                pending += [*self._grow(group, before, _pays_beside_a_loop, backwards=True), group, *reversed(before)]
+            else:
+                done.append(group)
+        return done
+
+    def _from_large_launches(self, items: Sequence[LaunchOrGroup]) -> list[LaunchOrGroup]:
+        pending, done = list(reversed(items)), list[LaunchOrGroup]()
+        while pending:
+            item = pending.pop()
+            found = None if isinstance(item, FusionGroup) else self._group_from(item, pending)
+            if found is None:
+                done.append(item)
+            else:
+                pending += [found[1], *reversed(found[0])]
+        return done
+
+    def _group_from(
+        self, first: Launch, pending: list[LaunchOrGroup]
+    ) -> tuple[list[LaunchOrGroup], FusionGroup] | None:
+        if sum(view.buffer.nbytes for view in first.reads + first.writes) < _MIN_MEMBER_BYTES:
+            return None
+        for axis in () if self._effects_of(first).updates else tiled_axes_of(first):
+            is_large = axis.tiled_bytes >= _MIN_BYTES
+            pays = functools.partial(_pays_with_no_loop, tiles=_TYPICAL_TILES if is_large else MIN_TILES)
+            if not (is_large or (axis.tiled_bytes >= _MIN_MEMBER_BYTES and first not in self._tried)):
+                continue
+            group = FusionGroup([GroupMember(first, [axis])])
+            # The others follow its choice of dim, so that had better be the outermost.
+            if (axis.dim and isinstance(first, p.FusedLoop)) or not pays(axis) or not group.admit(axis):
+                continue
+            rest = list(pending)
+            before = self._grow(group, rest, pays)
+            self._tried.update(member.launch for member in group.members)
+            if not (len(group.members) > 1 if is_large else _is_long(group)):
+                return None
+            pending[:] = rest
+            return before, group
+        return None
+
+    def _grow(
+        self, group: FusionGroup, pending: list[LaunchOrGroup], pays: _Test, *, backwards: bool = False
+    ) -> list[LaunchOrGroup]:
+        """Moves into the group the items of `pending` that can join it. The last of `pending` is the nearest.
+
+        Items that lie in between, and are independent of the group, must cross to its other side. They are removed too,
+        and returned with the nearest first.
+        """
+        inside, waiting = self._effects_of(group), _Effects()
+        crossing, staying, looked, settled = list[LaunchOrGroup](), list[LaunchOrGroup](), 0, (0, 0, 0)
+        while looked < len(pending) and looked - settled[0] < _MAX_PASSED_OVER:
+            looked += 1
+            item = pending[-looked]
+            effects = self._effects_of(item)
+            is_free, is_apart = effects.commutes_with(waiting), effects.commutes_with(inside)
+            if is_free and not effects.updates and self._join(group, item, pays, backwards):
+                inside.add(effects)
+                settled = looked, len(crossing), len(staying)
+            elif is_free and is_apart:
+                crossing.append(item)
+            else:
+                staying.append(item)
+                waiting.add(effects)
+        pending[len(pending) - settled[0] :] = reversed(staying[: settled[2]])
+        return crossing[: settled[1]]
+
+    def _join(self, group: FusionGroup, item: LaunchOrGroup, pays: _Test, backwards: bool) -> bool:
+        if isinstance(item, FusionGroup):
+            return False
+        views = item.writes if backwards else item.reads
+        if isinstance(item, p.Loop):
+            shares_data = any(group.periods.get(view.buffer.storage) for view in views)
+            longer = self._with_loop(group, item) if shares_data else None
+            if longer is None or not _can_share_a_group(longer.members[-1]):
+                return False
+            member = longer.members[-1]
+            group.units, group.periods, group.written = longer.units, longer.periods, longer.written
+        else:
+            axes = tiled_axes_following(item, views, group.periods)
+            axis = next((axis for axis in axes if pays(axis) and group.admit(axis)), None)
+            if axis is None:
+                return False
+            member = GroupMember(item, [axis])
+        position, effects = len(group.members), self._effects_of(item)
+        if backwards:  # as late as it can be, so that what it writes is soon used
+            needing = (n for n, x in enumerate(group.members) if not effects.commutes_with(self._effects_of(x.launch)))
+            position = next(needing, position)
+        group.members.insert(position, member)
+        return True
+
+    def _with_loop(self, group: FusionGroup, loop: p.Loop) -> FusionGroup | None:
+        """The group with `loop` added, so that each tile makes all of the trips. None if rows depend on each other."""
+        if loop.flag is not None:
+            return None
+        group, axes, inside = group.copy(), list[TiledAxis](), self.only_inside(loop.body)
+        for launch in loop.body:
+            written = {view.buffer.storage for view in launch.writes}
+            if isinstance(launch, p.FusedLoop) and not launch.shape and written <= inside:
+                choices: Iterable[TiledAxis] = (
+                    [TiledAxis(launch, None, loop)] if all(b.size == 1 for b in written) else ()
+                )
+            else:
+                following = tiled_axes_following(launch, launch.reads, group.periods, loop)
+                choices = itertools.chain(following, tiled_axes_of(launch, loop))
+            axis = next((axis for axis in choices if not axis.reductions and group.admit(axis)), None)
+            if axis is None:
+                return None
+            axes.append(axis)
+        group.members.append(GroupMember(loop, axes))
+        return group if any(axis.length for axis in axes) else None
+
+
+def _loop_pays(group: FusionGroup) -> bool:
+    """With large weights and few rows, it is better that each thread keeps a part of the weights in its cache."""
+    axes = group.axes
+    if any(axis.invariant_bytes > 2 * CACHED_BYTES and max_tiles(axis) < 2 for axis in axes):
+        return False
+    loop = group.members[0].launch
+    assert isinstance(loop, p.Loop)
+    each_trip = (x for axis in axes for x in axis.launch.reads + axis.launch.writes if axis.advance(x))
+    return loop.trips * sum(footprint(x) * x.dtype.itemsize for x in each_trip) >= _MIN_LOOP_BYTES
+
+
+def _can_share_a_group(loop: GroupMember) -> bool:
+    """Whether the loop allows enough tiles to be grouped with other launches.
+
+    A group's partial reductions fix its number of tiles, however many threads there are. So few tiles are acceptable
+    only if the work is light.
+    """
+    weight_bytes = max(axis.invariant_bytes for axis in loop.axes)
+    min_tiles = MIN_TILES // 2 if weight_bytes <= _FIRST_CACHE_BYTES else MIN_TILES
+    return weight_bytes <= 2 * CACHED_BYTES and min(map(max_tiles, loop.axes)) >= min_tiles
+
+
+def _is_long(group: FusionGroup) -> bool:
+    return len(group.members) >= _MIN_MEMBERS and sum(axis.tiled_bytes for axis in group.axes) >= _MIN_BYTES

@@ -1,0 +1,176 @@
+"""Reassociating contractions whose results are only added together, as the parts of a weight's gradient are."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.algebra import COMBINE
+from anydiff.executors.compiler.plan import (
+    Buffer,
+    Compute,
+    ContractionLaunch,
+    FusedLoop,
+    Launch,
+    Load,
+    StridedView,
+    dense,
+)
+from anydiff.executors.compiler.strides import footprint
+from anydiff.ir import dtypes
+
+_MIN_REUSE = 8  # how often a contraction must use each element of an operand, for adding first to be cheaper
+
+
+def factored(launches: Sequence[Launch]) -> list[Launch]:
+    """With `a @ b + a @ c` as `a @ (b + c)`."""
+    return _factored(_factored(launches, 1), 0)
+
+
+def _factored(launches: Sequence[Launch], side: int) -> list[Launch]:
+    makers = {x.writes[0].buffer: x for x in launches if isinstance(x, ContractionLaunch)}
+    order, dropped = {launch: n for n, launch in enumerate(launches)}, set[Launch]()
+    before: dict[Launch, list[Launch]] = {}
+    for fused, results in _alike_terms(launches, makers, functools.partial(_common_factor, makers, side)):
+        *others, last = contractions = sorted((makers[result] for result in results), key=order.__getitem__)
+        adding = _adding([contraction.reads[side].buffer for contraction in contractions], last)
+        before[last] = [adding]
+        last.reads[side] = last.reads[side]._replace(buffer=adding.writes[0].buffer)
+        dropped.update(others)
+        _drop_terms(fused, {contraction.writes[0].buffer for contraction in others})
+    return [x for launch in launches for x in (*before.get(launch, ()), launch) if x not in dropped]
+
+
+def _common_factor(makers: dict[Buffer, ContractionLaunch], side: int, result: Buffer) -> Hashable:
+    """Equal for contractions that differ only in the array on that side. None if that is not worth adding up."""
+    contraction = makers[result]
+    own, shared = contraction.reads[side], contraction.reads[1 - side]
+    is_whole = own.buffer.kind == "arena" and own.buffer.parent is None and footprint(own) >= own.buffer.size
+    if (
+        not is_whole
+        or dtypes.is_narrow(own.dtype)
+        or contraction.extent((contraction.columns, contraction.rows)[side]) < _MIN_REUSE
+    ):
+        return None
+    return shared, own[1:], own.buffer.size, contraction.writes[0][1:]
+
+
+def _adding(addends: Sequence[Buffer], owner: Launch) -> FusedLoop:
+    dtype, shape = addends[0].dtype, (addends[0].size,)
+    values: list[Load | Compute] = [Load(n, (), dtype) for n in range(len(addends))]
+    for n in range(1, len(addends)):
+        values.append(Compute(COMBINE["add"], (len(values) - 1 if n > 1 else 0, n), dtype))
+    reads, writes = [dense(addend, shape) for addend in addends], [dense(Buffer("arena", dtype, *shape), shape)]
+    return FusedLoop(owner.origins, reads, writes, shape, (False,), values, [p.Store(len(values) - 1)])
+
+
+def accumulated(launches: Sequence[Launch]) -> list[Launch]:
+    """Has contractions whose results are only added together accumulate into one buffer, as GEMM does with beta = 1."""
+    # Whether a launch with `is_in_one_part` is tiled depends on the threads, and the rounding must not.
+    makers = {x.writes[0].buffer: x for x in launches if isinstance(x, ContractionLaunch) and not x.is_in_one_part}
+    order = {buffer: n for n, buffer in enumerate(makers)}
+    for fused, results in _alike_terms(launches, makers, lambda result: result.size):
+        first, *others = sorted(results, key=order.__getitem__)
+        for result in others:
+            _add_onto(makers[result], first)
+        _drop_terms(fused, others)
+    return _sharing_partials(launches)
+
+
+def _add_onto(contraction: Launch, buffer: Buffer) -> None:
+    assert isinstance(contraction, ContractionLaunch)
+    contraction.writes, contraction.adds = [contraction.writes[0]._replace(buffer=buffer)], True
+
+
+def _sharing_partials(launches: Sequence[Launch]) -> list[Launch]:
+    """The same inside a tile loop, where the contractions then share one partial reduction."""
+    partials = {
+        inner.writes[0].buffer.storage: (tile_loop, n, inner)
+        for tile_loop in launches
+        if isinstance(tile_loop, p.TileLoop)
+        for n, inner in enumerate(tile_loop.body)
+        if isinstance(inner, ContractionLaunch)
+    }
+    combiners = (launch for launch in launches if isinstance(launch, FusedLoop) and launch.combines_tiles)
+    combining = {fused.writes[0].buffer: fused for fused in combiners if fused.reads[0].buffer in partials}
+
+    def layout(result: Buffer) -> Hashable:
+        (parts,), (target,) = combining[result].reads, combining[result].writes
+        return partials[parts.buffer][0], parts[1:], target[1:]
+
+    dropped = set[Launch]()
+    for fused, results in _alike_terms(launches, combining, layout):
+        kept, *others = sorted(results, key=lambda result: partials[combining[result].reads[0].buffer][1])
+        window = partials[combining[kept].reads[0].buffer][2].writes[0].buffer
+        for result in others:
+            tile_loop, position, contraction = partials[combining[result].reads[0].buffer]
+            unused = contraction.writes[0].buffer
+            for body in filter(None, tile_loop.blocks):
+                _add_onto(body[position], window)
+            tile_loop.windows = [each for each in tile_loop.windows if each.buffer is not unused]
+            tile_loop.writes = [each for each in tile_loop.writes if each.buffer is not unused]
+            dropped.add(combining[result])
+        _drop_terms(fused, others)
+    return [launch for launch in launches if launch not in dropped]
+
+
+def _alike_terms(
+    launches: Sequence[Launch], candidates: Container[Buffer], kind_of: Callable[[Buffer], Hashable]
+) -> Iterator[tuple[FusedLoop, list[Buffer]]]:
+    """Candidates of one kind that a fused loop adds together, element by element, and that nothing else uses."""
+    uses: Counter[Buffer] | None = None
+    for fused in (x for x in launches if isinstance(x, FusedLoop) and not x.is_in_one_part):  # see `accumulated`
+        if sum(view.buffer in candidates for view in fused.reads) < 2:
+            continue
+        uses = uses or p.count_uses(launches)
+        groups: dict[Hashable, list[Buffer]] = defaultdict(list)
+        for sum_number, view in _terms(fused):
+            buffer = view.buffer
+            is_own = buffer in candidates and buffer.kind == "arena" and buffer.parent is None and uses[buffer] == 2
+            if is_own and (kind := kind_of(buffer)) is not None:
+                groups[sum_number, view[1:], kind].append(buffer)
+        yield from ((fused, group) for group in groups.values() if len(group) > 1)
+
+
+def _terms(fused: FusedLoop) -> Iterator[tuple[int, StridedView]]:
+    """The reads that are only terms of a sum, each with that sum's number."""
+    users: dict[int, list[int]] = defaultdict(list)
+    for number, value in enumerate(fused.values):
+        for operand in value.operands if isinstance(value, Compute) else [index for index, _ in value.offsets]:
+            users[operand].append(number)
+    for store in fused.stores:
+        users[store.value].append(-1)
+    sums: dict[int, int] = {}
+    for number, value in reversed(list(enumerate(fused.values))):
+        outer = sums.get(users[number][0]) if len(users[number]) == 1 else None
+        if isinstance(value, Compute) and value.expression == COMBINE["add"]:
+            sums[number] = number if outer is None else outer
+        elif isinstance(value, Load) and outer is not None and not value.offsets:
+            yield outer, fused.reads[value.read]
+
+
+def _drop_terms(fused: FusedLoop, dropped: Container[Buffer]) -> None:
+    reads, values, numbers = list[StridedView](), list[Load | Compute](), dict[int, int]()
+
+    def renumbered(offsets: p.Offsets) -> p.Offsets:
+        return tuple((numbers[index], stride) for index, stride in offsets)
+
+    for number, value in enumerate(fused.values):
+        if isinstance(value, Load):
+            if fused.reads[value.read].buffer in dropped:
+                continue
+            reads.append(fused.reads[value.read])
+            values.append(Load(len(reads) - 1, renumbered(value.offsets), value.dtype))
+        else:
+            operands = tuple(numbers[operand] for operand in value.operands if operand in numbers)
+            if len(operands) < len(value.operands):  # a sum of one term, or of none
+                numbers.update((number, operand) for operand in operands)
+                continue
+            values.append(value._replace(operands=operands))
+        numbers[number] = len(values) - 1
+    fused.reads, fused.values = reads, values
+    fused.stores = [
+        store._replace(value=numbers[store.value], offsets=renumbered(store.offsets)) for store in fused.stores
+    ]

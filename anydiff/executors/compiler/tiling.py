@@ -1,0 +1,169 @@
+"""Running a fusion group, loops included, one tile of rows at a time.
+
+What one launch writes is then still in the cache when the next reads it, and threads need no barrier in between and
+never fetch each other's rows. This fuses a contraction with the work before and after it, the passes of a softmax or a
+layer norm with each other, and a recurrent layer with its derivatives.
+
+How a reduction is split between tiles depends on the shapes alone, so results do not depend on the threads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Container, Sequence
+
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.fused_loops import FusedLoopBuilder
+from anydiff.executors.compiler.fusion_groups import CACHED_BYTES, MIN_TILES, GroupFinder, max_tiles
+from anydiff.executors.compiler.memory import allocate
+from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
+from anydiff.executors.compiler.strides import footprint, memory_order
+from anydiff.executors.compiler.tiled_axes import FusionGroup, GroupMember, TiledAxis
+
+PRIVATE_BYTES = 1 << 22  # for each thread
+_MIN_LOOP_UNITS = 8
+_MICROTILE_ROWS = 6  # a contraction in a loop has so few rows that a partly filled microtile wastes much
+
+
+def tile_launches(launches: Sequence[Launch], threads: int) -> list[Launch]:
+    finder = GroupFinder(launches)
+    items = (_tile_group(x, finder, threads) if isinstance(x, FusionGroup) else [x] for x in finder.items)
+    return [launch for item in items for launch in item]
+
+
+class _Tiler:
+    """Redirects a group's views to one tile: a window of a shared buffer, a private buffer or a partial reduction."""
+
+    def __init__(self, group: FusionGroup, height: int, private: Container[Buffer]) -> None:
+        self._group, self._height, self._private = group, height, private
+        self._shared: dict[object, Buffer] = {}
+        self.count = -(-group.units // height)
+        self.windows: list[p.Window] = []
+        self.combining: list[p.FusedLoop] = []
+
+    def body(self, units: int) -> list[Launch]:
+        """The launches for a tile of this height."""
+        self._units, self._own = units, dict[Buffer, Buffer]()
+        return [self._member(member) for member in self._group.members] if units else []
+
+    def _member(self, member: GroupMember) -> Launch:
+        self._trip_windows: dict[tuple[Buffer, int], p.Window] = {}
+        self._rebased: dict[Buffer, StridedView] = {}  # by the storage that it stands for
+        body = [axis.tile(self._units, self._group.units, self._moved) for axis in member.axes]
+        loop = member.launch
+        if not isinstance(loop, p.Loop):
+            return body[0]
+        reads, writes = (
+            [self._rebased[view.buffer.storage] for view in views if view.buffer.storage in self._rebased]
+            for views in (loop.reads, loop.writes)
+        )
+        return dataclasses.replace(loop, reads=reads, writes=writes, windows=[*self._trip_windows.values()], body=body)
+
+    def _moved(self, axis: TiledAxis, view: StridedView) -> StridedView:
+        new = self._rebased[view.buffer] = self._in_tile(axis, view)
+        if len(view.shape) == len(axis.launch.writes[0].shape):
+            return new
+        *strides, step = new.strides
+        if (new.buffer, step) not in self._trip_windows:
+            window = Buffer("window", new.dtype, 0, parent=new.buffer)
+            self._trip_windows[new.buffer, step] = p.Window(window, 0, step)
+        return StridedView(self._trip_windows[new.buffer, step].buffer, new.offset, new.shape[:-1], tuple(strides))
+
+    def _in_tile(self, axis: TiledAxis, view: StridedView) -> StridedView:
+        buffer, each = view.buffer, axis.advance(view) // self._group.units
+        if view in axis.reductions:
+            return self._partial(axis.launch, view)
+        if buffer not in self._private:
+            return view._replace(buffer=self._window(buffer, each * self._height))
+        # A stride must not shrink to 1: that could choose a kernel which rounds differently.
+        period, share = self._group.periods[buffer], max(each * self._units, 2)
+        if buffer not in self._own:
+            size = buffer.size if period is None else -(-buffer.size // period) * share
+            self._own[buffer] = Buffer("private", buffer.dtype, size)
+        if period is None:
+            return view._replace(buffer=self._own[buffer])
+        strides = tuple(stride if stride % period else stride // period * share for stride in view.strides)
+        return StridedView(self._own[buffer], view.offset // period * share + view.offset % period, view.shape, strides)
+
+    def _window(self, buffer: Buffer, step: int) -> Buffer:
+        if step and (buffer, step) not in self._shared:
+            self._shared[buffer, step] = Buffer("window", buffer.dtype, 0, parent=buffer)
+            self.windows.append(p.Window(self._shared[buffer, step], 0, step))
+        return self._shared[buffer, step] if step else buffer
+
+    def _partial(self, launch: Launch, result: StridedView) -> StridedView:
+        dims = [dim for dim in memory_order(result) if result.strides[dim]]
+        size, target = footprint(result), result.select(dims)
+        is_new = result not in self._shared
+        buffer = self._shared.setdefault(result, Buffer("arena", result.dtype, self.count * size))
+        parts = dense(buffer, (self.count, *target.shape))
+        if is_new:
+            written = [view.buffer.storage for view in launch.writes]
+            combiner = (
+                launch.stores[written.index(result.buffer)].combiner if isinstance(launch, p.FusedLoop) else "add"
+            )
+            builder = FusedLoopBuilder(lambda view: parts, ())
+            builder.store(
+                target._replace(shape=parts.shape, strides=(0, *target.strides)), p.Store(builder.load(parts), combiner)
+            )
+            self.combining.append(builder.finish(range(len(parts.shape)), [0]))
+            self.combining[-1].origins, self.combining[-1].combines_tiles = launch.origins, True
+        strides = dict(zip(dims, parts.strides[1:], strict=True))
+        return StridedView(
+            self._window(buffer, size), 0, result.shape, tuple(strides.get(d, 0) for d in range(len(result.shape)))
+        )
+
+
+def _tiled(group: FusionGroup, height: int, private: Container[Buffer]) -> list[Launch] | None:
+    """The tile loop, and the launches that combine its partial reductions. None if the private buffers do not fit."""
+    tiler = _Tiler(group, height, private)
+    body, last = tiler.body(height), tiler.body(group.units % height)
+    private_bytes = max(allocate(launches, "private")[1] for launches in (body, last))
+    if private_bytes > PRIVATE_BYTES:
+        return None
+    # Tiles run in parallel, so every shared buffer is live throughout.
+    inner = list(p.all_launches(body))
+    reads, writes = (
+        [view for launch in inner for view in getattr(launch, side) if view.buffer.storage.kind != "private"]
+        for side in ("reads", "writes")
+    )
+    origins = group.members[0].launch.origins
+    tiles = p.TileLoop(origins, reads, writes, tiler.windows, body, last, tiler.count, private_bytes)
+    return [tiles, *tiler.combining]
+
+
+def _height(group: FusionGroup) -> int:
+    """The height of a tile, in the group's units."""
+    axes = group.axes
+    count = max(-(-max(axis.tiled_bytes for axis in axes) // CACHED_BYTES), MIN_TILES)
+    count = int(min([count, *map(max_tiles, axes)]))
+    height = -(-group.units // (count + -count % 4))
+    if height > _MICROTILE_ROWS and any(axis.loop and isinstance(axis.launch, p.ContractionLaunch) for axis in axes):
+        return round(height / _MICROTILE_ROWS) * _MICROTILE_ROWS
+    return height + -height % 16 * (height > 32)  # whole vectors, and whole lines of the cache
+
+
+def _tile_group(group: FusionGroup, finder: GroupFinder, threads: int) -> list[Launch]:
+    launches = [member.launch for member in group.members]
+    if len(launches) == 1:
+        return _tile_loop(group, finder, threads) if isinstance(launches[0], p.Loop) else launches
+    found = _tiled(group, _height(group), finder.only_inside(launches))
+    if found is None:
+        middle = len(launches) // 2
+        halves = FusionGroup.of(group.members[:middle]), FusionGroup.of(group.members[middle:])
+        return [launch for half in halves for launch in _tile_group(half, finder, threads)]
+    tiles, *combining = found
+    assert isinstance(tiles, p.TileLoop)
+    if tiles.count < threads and not combining and not any(launch.blocks for launch in launches):
+        # The launches themselves can keep more threads busy.
+        return [dataclasses.replace(launch, is_in_one_part=True) for launch in launches]
+    return found
+
+
+def _tile_loop(group: FusionGroup, finder: GroupFinder, threads: int) -> list[Launch]:
+    """A loop alone has no partial reductions, so its tiles may follow the threads: one for each."""
+    loop = group.members[0].launch
+    height = math.ceil(group.units / max(min(threads, group.units // _MIN_LOOP_UNITS), 1))
+    scalars = {view.buffer for axis in group.axes if axis.dim is None for view in axis.writes}
+    return _tiled(group, height, finder.only_inside(loop.blocks[1])) or _tiled(group, height, scalars) or [loop]

@@ -1,0 +1,124 @@
+"""Calling a fused loop's kernel: how its work is shared out, and the numbers that its code leaves open."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Container, Sequence
+from typing import Any
+
+from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
+from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature
+from anydiff.executors.native.kernels import (
+    MAX_POINTERS,
+    MIN_SHARE,
+    NAME,
+    KernelCall,
+    Source,
+    Workspace,
+    from_file,
+    task_count,
+)
+from anydiff.executors.native.toolchain import CpuTarget
+from anydiff.executors.native.vector_code import VectorLoopWriter, suits_vectors
+from anydiff.ir.dtypes import DType
+
+_MAX_PARTS = 16
+_MAX_DIMS = 72  # no array has more than 63 that are longer than 1
+
+
+def _access(view: StridedView, is_one_block: bool) -> Access:
+    *outer, step = view.strides or (0,)
+    moves = any(outer) or (bool(step) and not is_one_block)
+    return Access(view.dtype, step if step in (0, 1) else None, moves, view.buffer.storage.kind == "iota")
+
+
+def _signature(fused: FusedLoop, declared: Container[int]) -> tuple[LoopSignature, list[int]]:
+    """Also the strides that it leaves open."""
+    *outer, extent = fused.shape or (1,)
+    is_declared = bool(outer) and 1 < extent <= BLOCK and extent in declared and not fused.combines_tiles
+    views = fused.reads + fused.writes
+    accesses = tuple([_access(view, is_declared) for view in views])
+    strides = [view.strides[-1] for view, access in zip(views, accesses, strict=True) if access.step is None]
+
+    def opened(item: Any) -> Any:
+        if isinstance(item, Compute) or not item.offsets:
+            return item
+        offsets = tuple((value, number) for number, (value, _) in enumerate(item.offsets, len(strides)))
+        strides.extend(stride for _, stride in item.offsets)
+        return item._replace(offsets=offsets)
+
+    values: tuple[Load | Compute, ...] = tuple(map(opened, fused.values))
+    stores: tuple[Store, ...] = tuple(map(opened, fused.stores))
+    along = bool(fused.shape) and fused.reduced[-1]
+    return LoopSignature(
+        values, stores, accesses, extent * (is_declared or not fused.shape), along, fused.scatters, len(strides)
+    ), strides
+
+
+@functools.lru_cache(4096)
+def _kernel(signature: LoopSignature, lanes: int) -> tuple[Source, float]:
+    """Its source, and roughly its cycles for one element."""
+    writer = VectorLoopWriter(signature, lanes) if lanes and suits_vectors(signature) else CLoopWriter(signature)
+    expressions = (value.expression for value in signature.values if isinstance(value, Compute))
+    cost = sum(1 + len(expression) // 16 + 12 * ("{f}(" in expression) for expression in expressions)
+    return writer.source(), 0 if signature.scatters else (cost + 3 * len(signature.accesses)) / 24
+
+
+@functools.cache
+def _driver() -> Source:
+    return from_file(
+        "fused_loop.h", {"KERNEL": NAME, "BLOCK": BLOCK, "MAX_DIMS": _MAX_DIMS, "MAX_POINTERS": MAX_POINTERS}
+    )
+
+
+def _table(fused: FusedLoop, dims: Sequence[int], blocks: int) -> list[int]:
+    """For `fused_loop.h`. If there are several `blocks` of the innermost dim, they are its first dim."""
+    views = fused.reads + fused.writes
+    steps = [(blocks, -1, BLOCK)] * (blocks > 1) + [(fused.shape[dim], dim, 1) for dim in reversed(dims)]
+    reach = nothing = [0] * len(views)
+    table = [] if steps else [1, *nothing, *nothing]
+    for count, dim, length in steps:
+        strides = [view.strides[dim] * length * view.buffer.dtype.itemsize for view in views]
+        table += [count, *strides, *map(operator.sub, strides, reach)]
+        reach = [far + (count - 1) * stride for far, stride in zip(reach, strides, strict=True)]
+    return [*table, 0, *nothing, *nothing]
+
+
+def fused_loop_call(fused: FusedLoop, declared: Container[int], target: CpuTarget) -> KernelCall:
+    """The outer dims that are not reduced count the *groups*, each with its accumulators. The rest count its *runs*."""
+    signature, open_strides = _signature(fused, declared)
+    kernel, cycles = _kernel(signature, target.vector_lanes)
+    *outer, extent = fused.shape or (1,)
+    blocks, work = -(-extent // BLOCK), math.prod(fused.shape) * cycles
+    counts, tables = [], []
+    for is_reduced in (False, True):
+        dims = [dim for dim in range(len(outer)) if fused.reduced[dim] == is_reduced]
+        own_blocks = blocks if signature.along == is_reduced else 1
+        counts.append(math.prod(outer[dim] for dim in dims) * own_blocks)
+        tables.append(_table(fused, dims, own_blocks))
+    groups, runs = counts
+    # How the runs are split changes the rounding, so it depends on the shapes alone and not on the threads.
+    is_split = groups < _MAX_PARTS and not fused.is_in_one_part
+    parts = 1 << min(max(int(work // MIN_SHARE), 1), runs, _MAX_PARTS).bit_length() - 1 if is_split else 1
+    shares = 1 if parts > 1 else min(task_count(work, target.threads), groups)
+    views, reductions, length = fused.reads + fused.writes, len(signature.reductions), min(extent, BLOCK)
+    inner_strides = [view.strides[-1] * view.buffer.dtype.itemsize if fused.shape else 0 for view in views]
+    sizes = [len(views), reductions, signature.along, parts, shares, groups, runs, length, (extent - 1) % BLOCK + 1]
+    starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)
+    sizes += [*list(starts)[1:], *inner_strides, *tables[0], *tables[1], *open_strides]
+    workspace = 8 * reductions * parts * groups * (1 if signature.along else length) * (parts > 1)
+    return KernelCall(_driver(), [*views, Workspace(0)], sizes, parts * shares, work, workspace, [kernel])
+
+
+def spare_fused_loops(dtype: DType, target: CpuTarget) -> list[Source]:
+    """The kernels that combine tiles' partial reductions, which only some sizes need."""
+    outlines = (
+        LoopSignature(
+            (Load(0, (), dtype),), (Store(0, "add"),), (Access(dtype, 1, True, False), result), 0, along, False, 0
+        )
+        for along, result in ((False, Access(dtype, 1, True, False)), (True, Access(dtype, 0, False, False)))
+    )
+    return [_kernel(signature, target.vector_lanes)[0] for signature in outlines]
