@@ -94,7 +94,7 @@ class Interpreter:
         except Error as error:
             raise instruction.blame(error, self.sizes) from None
         except Exception as error:
-            error.add_note(str(instruction.blame(Error("it failed while cumulative"), self.sizes)))
+            error.add_note(str(instruction.blame(Error("it failed while running"), self.sizes)))
             raise
 
     def _dtype(self, dtype: DType) -> DType:

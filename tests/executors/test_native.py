@@ -8,12 +8,14 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
+from anydiff.executors.compiler.plan_cache import MAX_PLANS, PlanCache
 from anydiff.executors.native import library, toolchain
 from anydiff.support import machine
 
@@ -74,6 +76,24 @@ def test_a_new_batch_size_needs_no_new_kernel(monkeypatch):
     step({x: np.ones((200, 48))})
     monkeypatch.setattr(library, "_compile", None)
     assert step({x: np.ones((331, 48))}).loss == 0
+
+
+def test_the_plan_used_least_recently_is_dropped():
+    built = []
+    plans = PlanCache(lambda sizes: built.append(sizes["n"]) or sizes["n"])
+    asked = [*range(MAX_PLANS), 0, MAX_PLANS, 0, 2, 1]
+    assert [plans.get({"n": n}) for n in asked] == asked and built == [*range(MAX_PLANS + 1), 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("size", [0, 5])
+def test_the_runtime_finds_any_arrays_data_and_keeps_no_reference(dtype, size):
+    sd = ad.Graph(executor="native")
+    x, array = sd.placeholder("x", (None,), dtype), np.arange(size).astype(dtype)
+    f, references = sd.compile(y := x[::-1]), sys.getrefcount(array)
+    for array.flags.writeable in (True, False):
+        np.testing.assert_array_equal(f({x: array})[y], array[::-1], strict=True)
+    assert sys.getrefcount(array) == references
 
 
 def test_names_never_reach_generated_code(monkeypatch):
@@ -157,6 +177,28 @@ def test_it_survives_fork_and_sleeps_when_idle():
     finish(start(program, OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1"))
 
 
+def test_a_fork_waits_for_a_plan_without_holding_up_its_kernels():
+    """If it took the locks in another order than the planning thread does, it would time out and fork too early."""
+    program = """
+    import os, threading, time
+    from anydiff.executors.native import library
+    planning, compiled, find = threading.Event(), threading.Event(), library.addresses
+    def slowly(*arguments):
+        planning.set(), time.sleep(0.3)
+        found = find(*arguments)
+        compiled.set()
+        return found
+    library.addresses = slowly
+    threading.Thread(target=f, args=[{x: data[1:]}]).start()
+    planning.wait()
+    child = os.fork()
+    if not child:
+        os._exit(not compiled.is_set() or f({x: data[2:]})[y].shape != result.shape)
+    assert os.waitpid(child, 0)[1] == 0
+    """
+    finish(start(program))
+
+
 def test_an_endless_loop_can_be_interrupted():
     program = """
     import signal
@@ -176,9 +218,9 @@ def test_racing_on_a_cache_and_then_damaging_it(tmp_path):
     for process in [start("", ANYDIFF_CACHE_DIR=str(tmp_path)) for _ in range(2)]:
         finish(process)
     libraries = sorted(tmp_path.glob("*/*.so"))
-    stamps = [path.stat().st_mtime_ns for path in libraries]
+    inodes = [path.stat().st_ino for path in libraries]  # a rebuilt file gets a new one; mere use changes its time
     finish(start("", ANYDIFF_CACHE_DIR=str(tmp_path)))
-    assert libraries and [path.stat().st_mtime_ns for path in sorted(tmp_path.glob("*/*.so"))] == stamps
+    assert libraries and [path.stat().st_ino for path in sorted(tmp_path.glob("*/*.so"))] == inodes
     for path in libraries:
         path.write_bytes(path.read_bytes()[:2000])
     finish(start("", ANYDIFF_CACHE_DIR=str(tmp_path)))

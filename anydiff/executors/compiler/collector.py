@@ -21,7 +21,8 @@ def _resume() -> None:
         gc.enable()
 
 
-in_forked_child(_resume)  # it has no thread that would end the pause
+# A fork waits only so long for a plan to be finished, and the child has no thread that would end the pause.
+in_forked_child(_resume)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,8 +18,13 @@ from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings
 from anydiff.support.errors import DeviceError
+from anydiff.support.forking import Protects, fork_safe_lock
 
 Result = TypeVar("Result")
+
+# Runs take turns: each request has one arena, each device one workspace for cuBLAS, and CuPy one setting for TF32.
+# `PlanCache` says why the lock's name matters.
+_device_lock = fork_safe_lock(sys.modules[__name__], "_device_lock", Protects.BOOKKEEPING)
 
 
 class Gpu:
@@ -66,7 +72,7 @@ class OnDevice:
         return self._built[1]
 
     def _on_device(self, action: Callable[..., Result], *arguments: Any) -> Result:
-        with device.lock:
+        with _device_lock:
             try:
                 inner = self._inner()
                 self._mirror.hand_over(self._stored, self._updated)
@@ -100,5 +106,5 @@ class OnDevice:
         return self._on_device(profile)
 
     def explain(self, sizes: Bindings) -> str:
-        with device.lock:
+        with _device_lock:
             return self._inner().explain(sizes)

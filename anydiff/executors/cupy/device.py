@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,22 +10,10 @@ from typing import Any
 import numpy as np
 
 from anydiff.support.errors import DeviceError
-from anydiff.support.forking import in_forked_child
 
 _NO_DRIVER = (34, 35)  # cudaErrorStubLibrary and cudaErrorInsufficientDriver
 _NO_DEVICE = 100
 _EXTRAS = "install anydiff with the extra `cuda12` or `cuda13`, whichever version of CUDA `nvidia-smi` shows"
-
-# Runs take turns: each request has one arena, each device one workspace for cuBLAS, and CuPy one setting for TF32.
-lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global lock
-    lock = threading.RLock()
-
-
-in_forked_child(_renew_lock)
 
 
 def cupy() -> Any:

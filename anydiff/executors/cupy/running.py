@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.memory import ALIGNMENT
+from anydiff.executors.compiler.plan_cache import PlanCache
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.cupy.launching import Launcher
@@ -22,7 +23,6 @@ from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings
 from anydiff.support import interrupts
 
-_MAX_PLANS = 32
 _VECTOR_BYTES = 16
 
 
@@ -88,37 +88,32 @@ class _LoadedPlan:
 
 
 class CudaExecutable:
-    """A request none of whose shapes depend on data, and whose stored arrays are on the device."""
+    """A request with no graph break, whose stored arrays are on the device."""
 
     def __init__(self, request: Job, backend: Backend, target: GpuTarget) -> None:
         self._request, self._backend, self._target = request, backend, target
-        self._plans: OrderedDict[Any, _LoadedPlan] = OrderedDict()
+        self._plans = PlanCache(lambda sizes: _LoadedPlan(request, sizes, backend, target))
         self._memory: Any = None
 
-    def _specialized(self, sizes: Bindings) -> _LoadedPlan:
-        key = frozenset(sizes.items())
-        if key not in self._plans:
-            self._plans[key] = _LoadedPlan(self._request, sizes, self._backend, self._target)
-            if len(self._plans) > _MAX_PLANS:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        specialized = self._plans[key]
-        if self._memory is None or self._memory.size < specialized.memory_bytes:
+    def _prepared(self, sizes: Bindings) -> _LoadedPlan:
+        """The plan for these sizes, with an arena that is large enough for it."""
+        plan = self._plans.get(sizes)
+        if self._memory is None or self._memory.size < plan.memory_bytes:
             self._memory = None  # so that the old arena and the new are not both held
-            self._memory = self._backend.xp.empty((specialized.memory_bytes,), np.uint8)
-        return specialized
+            self._memory = self._backend.xp.empty((plan.memory_bytes,), np.uint8)
+        return plan
 
     def run(self, feeds: Sequence[Any], sizes: Bindings) -> list[Any]:
-        return self._specialized(sizes).run(feeds, self._memory, False, None)
+        return self._prepared(sizes).run(feeds, self._memory, False, None)
 
     def run_to_host(self, feeds: Sequence[Any], sizes: Bindings) -> tuple[list[NDArray], list[NDArray]]:
         """The results, and the new values of the request's counters."""
-        specialized = self._specialized(sizes)
-        return specialized.run(feeds, self._memory, True, None), specialized.counters
+        plan = self._prepared(sizes)
+        return plan.run(feeds, self._memory, True, None), plan.counters
 
     def profile(self, feeds: Sequence[Any], sizes: Bindings) -> list[KernelTime]:
         spent: dict[p.Launch, float] = defaultdict(float)
-        self._specialized(sizes).run(feeds, self._memory, False, spent)
+        self._prepared(sizes).run(feeds, self._memory, False, spent)
         return [kernel_time(launch, seconds) for launch, seconds in spent.items()]
 
     def explain(self, sizes: Bindings) -> str:

@@ -1,4 +1,4 @@
-"""A plan as bytecode for `runtime.c`: a list of commands, each an opcode, a length and arguments."""
+"""A plan as bytecode for `runtime.c`: a header, and then commands, each an opcode, a length and arguments."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ from anydiff.support.machine import MAX_THREADS
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
 ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIRST_FREE_SLOT = range(5)
+# For the `Header` of runtime.c. They are passed by address, so building it needs no Python headers or library.
+_PYTHON_FUNCTIONS = ("PyObject_GetBuffer", "PyBuffer_Release", "PyEval_SaveThread", "PyEval_RestoreThread")
 
 
 class Opcode(enum.IntEnum):
@@ -45,7 +47,6 @@ class Opcode(enum.IntEnum):
     WHILE = 6
     HOST = 7
     TILES = 8
-    FIND_DATA = 9
 
 
 @functools.cache
@@ -84,8 +85,8 @@ class Assembler:
         self._workspace_bytes = 0
 
     def assemble(self, plan: p.Plan, toolchain: Toolchain, may_be_resized: bool) -> Bytecode:
-        # The slots of feeds and results first hold the NumPy arrays themselves: Python is slow to give their addresses.
-        self._command(Opcode.FIND_DATA, FIRST_FREE_SLOT, self._slot_count, object.__basicsize__)
+        functions = (ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON_FUNCTIONS)
+        self._words += [FIRST_FREE_SLOT, self._slot_count, *functions]
         self._block(plan.launches)
         preparation = self._command(Opcode.END)
         launches = dict(self._launches)
@@ -95,7 +96,7 @@ class Assembler:
         found = library.addresses(toolchain, [_runtime(), *self._kernels.values(), *spares])
         for position, source in self._kernels.items():
             self._words[position] = found[source]
-        run: Any = ctypes.CFUNCTYPE(ctypes.c_int64)(found[_runtime()])
+        run: Any = ctypes.PYFUNCTYPE(ctypes.c_int64)(found[_runtime()])  # it releases the GIL itself
         run.argtypes = None
         words = np.array(self._words, np.int64)
         return Bytecode(

@@ -13,7 +13,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,28 +22,21 @@ from anydiff.executors.compiler.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
 from anydiff.executors.native.toolchain import Toolchain
 from anydiff.support.errors import DeviceError
-from anydiff.support.forking import in_forked_child
+from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.machine import thread_count
 
 _MIN_TEXT_IN_A_UNIT = 6000
 # Python does not look along PATH for the DLLs that a library needs, so MinGW's own are linked in.
 _LINKING = ("-static-libgcc",) if sys.platform == "win32" else ("-lm", "-pthread")
 
-_lock = threading.Lock()
+# `PlanCache` says why the lock's name matters.
+_toolchain_lock = fork_safe_lock(sys.modules[__name__], "_toolchain_lock", Protects.BOOKKEEPING)
 _libraries: dict[Path, ctypes.CDLL] = {}
 _addresses: dict[tuple[str, Source], int] = {}
 
 
 class BuildError(DeviceError):
     """Kernels could not be compiled or loaded."""
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-in_forked_child(_renew_lock)
 
 
 @functools.cache
@@ -68,7 +60,7 @@ def _symbol(source: Source) -> str:
 def addresses(toolchain: Toolchain, sources: Iterable[Source]) -> dict[Source, int]:
     """Where each kernel is in memory."""
     wanted = list(dict.fromkeys(sources))
-    with _lock:
+    with _toolchain_lock:
         folder = cache.cache_folder(toolchain.identity)
         missing = [s for s in wanted if (toolchain.identity, s) not in _addresses and not _recall(toolchain, folder, s)]
         if missing:
@@ -127,7 +119,7 @@ def _compile(toolchain: Toolchain, folder: Path, sources: Sequence[Source]) -> d
         complaints = [process.communicate()[0] for process in processes]
         for number, (unit, process) in enumerate(zip(units, processes, strict=True)):
             if process.returncode:
-                raise BuildError(f"the C compiler failed on generated code:\n{complaints[number][:3000].tile()}")
+                raise BuildError(f"the C compiler failed on generated code:\n{complaints[number][:3000].strip()}")
             library = (work / f"{number}.so").read_bytes()
             cache.note_added(folder, len(library), 1 + len(unit))
             digest = _digest(library)

@@ -96,7 +96,7 @@ def _described(compiler: _Compiler, flags: tuple[str, ...]) -> Toolchain:
     )
     macros = probe.stdout
     if probe.returncode or "__GNUC__" not in macros:
-        raise DeviceError(probe.stderr.tile()[-300:] or "it is not like gcc or clang")
+        raise DeviceError(probe.stderr.strip()[-300:] or "it is not like gcc or clang")
     if "__MINGW64__" in macros and "__AVX__" in macros and "__clang__" not in macros:
         flags += ("-Wa,-muse-unaligned-vector-move",)  # this gcc spills wide vectors to a stack that it cannot align
     identity = hashlib.sha256(repr((compiler.name, flags, sorted(macros.splitlines()))).encode()).hexdigest()[:24]

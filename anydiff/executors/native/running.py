@@ -7,7 +7,6 @@ import functools
 import math
 import struct
 import time
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any
@@ -17,6 +16,7 @@ import numpy as np
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.collector import collector_paused
 from anydiff.executors.compiler.memory import ALIGNMENT
+from anydiff.executors.compiler.plan_cache import PlanCache
 from anydiff.executors.compiler.planning import make_plan
 from anydiff.executors.compiler.reassociation import accumulated
 from anydiff.executors.compiler.report import kernel_time, report
@@ -33,11 +33,9 @@ from anydiff.executors.native.toolchain import CpuTarget, Toolchain
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
 from anydiff.runtime.storage import aligned_empty
-from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.machine import require_memory
 from anydiff.support.source import warn
 
-_MAX_PLANS = 32
 _pointer, _position = ctypes.c_void_p.from_param, ctypes.c_int64.from_param
 _BEGINNING = _position(0)
 
@@ -97,6 +95,7 @@ class _AssembledPlan:
         results = [*starmap(np.empty, self._results)]
         scratch = memory.address + self._slot_bytes
         arena = scratch + self._scratch_bytes
+        # The runtime replaces each array object's address with that of its data.
         self._fill_slots(
             memory.view, 0, 0, scratch, arena, arena + self.plan.arena_bytes, *map(id, feeds), *map(id, results)
         )
@@ -156,7 +155,7 @@ class _Unbuilt:
 
 @functools.cache
 def warn_of_numpy(reason: str) -> None:
-    warn(f"cumulative on NumPy, which is much slower: {reason}")
+    warn(f"running on NumPy, which is much slower: {reason}")
 
 
 def _declared_sizes(program: Program) -> Iterator[int]:
@@ -171,54 +170,46 @@ def _declared_sizes(program: Program) -> Iterator[int]:
             yield from _declared_sizes(body)
 
 
+def _build(
+    request: Job,
+    toolchain: Toolchain,
+    declared: frozenset[int],
+    weight_cache: PackedWeightCache,
+    backend: Backend,
+    sizes: Bindings,
+) -> _AssembledPlan | _Unbuilt:
+    try:
+        with collector_paused():
+            return _AssembledPlan(request, sizes, toolchain, declared, weight_cache, backend)
+    except BuildError as error:
+        if not backend.may_interpret:
+            raise
+        warn_of_numpy(str(error))
+        return _Unbuilt(request, sizes)
+
+
 class NativeExecutable:
-    """A request none of whose shapes depend on data."""
+    """A request with no graph break."""
 
     def __init__(self, request: Job, backend: Backend) -> None:
-        self._request, self._backend, self._toolchain = request, backend, find_toolchain()
-        self._declared = frozenset(_declared_sizes(request.program))
-        self._plans: OrderedDict[Any, _AssembledPlan | _Unbuilt] = OrderedDict()
-        self._latest: tuple[Bindings, _AssembledPlan | _Unbuilt] | None = None
-        self._weight_cache = PackedWeightCache()
+        self._request, self._toolchain = request, find_toolchain()
+        declared = frozenset(_declared_sizes(request.program))
+        self._plans = PlanCache(
+            functools.partial(_build, request, self._toolchain, declared, PackedWeightCache(), backend)
+        )
         self._idle: list[_Memory] = []
-        self._lock = fork_safe_lock(self, "_lock", Protects.BOOKKEEPING)
-
-    def _build(self, sizes: Bindings) -> _AssembledPlan | _Unbuilt:
-        try:
-            with collector_paused():
-                return _AssembledPlan(
-                    self._request, sizes, self._toolchain, self._declared, self._weight_cache, self._backend
-                )
-        except BuildError as error:
-            if not self._backend.may_interpret:
-                raise
-            warn_of_numpy(str(error))
-            return _Unbuilt(self._request, sizes)
-
-    def _specialized(self, sizes: Bindings) -> _AssembledPlan | _Unbuilt:
-        key = frozenset(sizes.items())
-        with self._lock:
-            found = self._plans.get(key)
-            if found is None:
-                found = self._plans[key] = self._build(sizes)
-                if len(self._plans) > _MAX_PLANS:
-                    self._plans.popitem(last=False)
-            self._plans.move_to_end(key)
-            self._latest = sizes, found
-            return found
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings, profiling: bool = False) -> Any:
-        latest = self._latest
-        specialized = latest[1] if latest is not None and latest[0] is sizes else self._specialized(sizes)
+        plan = self._plans.get(sizes)
         try:
             memory = self._idle.pop()
         except IndexError:
             memory = _Memory(0)
-        if memory.size < specialized.memory_bytes:
+        if memory.size < plan.memory_bytes:
             del memory  # so that the old and the new are not both held
-            memory = _Memory(specialized.memory_bytes)
+            memory = _Memory(plan.memory_bytes)
         try:
-            return specialized.profile(feeds, memory) if profiling else specialized.run(feeds, memory)
+            return plan.profile(feeds, memory) if profiling else plan.run(feeds, memory)
         finally:
             self._idle.append(memory)
 

@@ -138,7 +138,7 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
 /* An address is a slot's value plus an offset. */
 #define ADDRESS(words) ((char *)(intptr_t)(slots[(words)[0]] + (words)[1]))
 
-int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent);
+static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, double *spent);
 
 /* A kernel whose tasks are the tiles of the TILES `command`. Its arguments are: where the next command is, where the
    last tile's commands are, how many slots they use, the tiles, the threads, the slot of the first window, and for
@@ -153,14 +153,14 @@ static void run_tiles(char *const *given, const int64_t *command, int64_t first,
     int64_t *slot = slots + arguments[5];
     for (const int64_t *window = arguments + 6; window < end; window += 3) *slot++ = slots[window[0]] + window[1] + tile * window[2];
     double *spent = slots[SCRATCH_SLOT] == outer[SCRATCH_SLOT] ? (double *)given[2] : NULL; /* the caller's times stand for all */
-    AD_THIS_KERNEL(code, slots, tile + 1 < arguments[3] ? end - code : arguments[1], spent);
+    interpret(code, slots, tile + 1 < arguments[3] ? end - code : arguments[1], spent);
   }
 }
 
 /* Runs from the command at `position`. Returns -1 at the end, or the position of a command that needs Python: a
    HOST, a failed CHECK, or a WHILE that has run long enough to look for Ctrl-C. Each command is its opcode, its
    length, and its arguments. Unless `spent` is null, each kernel's time is added to it, at the command's position. */
-int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent) {
+static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, double *spent) {
   char *pointers[MAX_POINTERS];
   double began = 0;
   for (;;) {
@@ -188,9 +188,6 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
         if (least < arguments[4] || greatest < arguments[4] || greatest >= arguments[5]) return position;
         break;
       }
-      case FIND_DATA: /* first slot, end, the offset of the pointer in an array, which NumPy's ABI fixes */
-        for (int64_t slot = arguments[0]; slot < arguments[1]; slot++) slots[slot] = *(intptr_t *)(intptr_t)(slots[slot] + arguments[2]);
-        break;
       case SET: /* slot, address */
         slots[arguments[0]] = (int64_t)(intptr_t)ADDRESS(arguments + 1);
         break;
@@ -211,4 +208,44 @@ int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, do
     }
     position = next;
   }
+}
+
+/* Py_buffer, which is part of Python's stable ABI from 3.11. */
+typedef struct {
+  void *buf, *obj;
+  intptr_t len, itemsize;
+  int readonly, ndim;
+  char *format;
+  intptr_t *shape, *strides, *suboffsets;
+  void *internal;
+} PythonBuffer;
+
+/* The first words of the bytecode: the slots of the feeds and results, and the addresses of Python's functions. */
+typedef struct {
+  int64_t first_slot, end_slot, get_buffer, release_buffer, save_thread, restore_thread;
+} Header;
+
+/* `interpret`, for a caller that holds the GIL. Position 0 begins a run. The slots of the feeds and results then hold
+   NumPy arrays, whose data are found here by the buffer protocol: `array.ctypes.data` would add a third to a
+   small call. The caller keeps the arrays alive, so their data stay where they are. If one is not contiguous, this
+   returns -1 with Python's exception set. */
+int64_t AD_THIS_KERNEL(const int64_t *code, int64_t *slots, int64_t position, double *spent) {
+  const Header *header = (const Header *)code;
+  int (*const get_buffer)(void *, PythonBuffer *, int) = (void *)(intptr_t)header->get_buffer;
+  void (*const release_buffer)(PythonBuffer *) = (void *)(intptr_t)header->release_buffer;
+  void *(*const save_thread)(void) = (void *)(intptr_t)header->save_thread;
+  void (*const restore_thread)(void *) = (void *)(intptr_t)header->restore_thread;
+  if (position == 0) {
+    for (int64_t slot = header->first_slot; slot < header->end_slot; slot++) {
+      PythonBuffer buffer;
+      if (get_buffer((void *)(intptr_t)slots[slot], &buffer, 0 /* PyBUF_SIMPLE */)) return -1;
+      slots[slot] = (int64_t)(intptr_t)buffer.buf;
+      release_buffer(&buffer);
+    }
+    position = sizeof(Header) / sizeof *code;
+  }
+  void *const thread = save_thread();
+  position = interpret(code, slots, position, spent);
+  restore_thread(thread);
+  return position;
 }
