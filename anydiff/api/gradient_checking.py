@@ -9,7 +9,7 @@ import numpy as np
 
 from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.program import Program, Step
+from anydiff.executors.program import Instruction, Program
 from anydiff.executors.pruning import split_at_input
 from anydiff.ir import ArgumentError, Variable, core, dtypes, forms, shapes
 from anydiff.ir.cloning import expand
@@ -126,8 +126,8 @@ class _Checker:
         def run(value: NDArray) -> list[NDArray]:
             earlier = iter(list(held))
 
-            def hold(step: Step, results: list[NDArray]) -> list[NDArray]:
-                if not _is_held(step):
+            def hold(instruction: Instruction, results: list[NDArray]) -> list[NDArray]:
+                if not _is_held(instruction):
                     return results
                 kept = next(earlier, None)
                 if kept is None:
@@ -231,11 +231,11 @@ class _Checker:
         return error
 
 
-def _is_held(step: Step) -> bool:
+def _is_held(instruction: Instruction) -> bool:
     """Whether it is a `stop_gradient` of the forward pass. One in a derivative rule makes higher orders wrong."""
-    if not isinstance(step.form, forms.Reshape) or not step.form.blocks_gradient:
+    if not isinstance(instruction.form, forms.Reshape) or not instruction.form.blocks_gradient:
         return False
-    op = step.origin.op
+    op = instruction.origin.op
     while (forward := spec(op).forward) is not None and (
         spec(op).derived or isinstance(spec(forward).traits.form, forms.Control)
     ):

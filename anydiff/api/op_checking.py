@@ -11,7 +11,7 @@ import numpy as np
 from anydiff.api.gradient_checking import check_gradients
 from anydiff.api.graph import Graph
 from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.program import Step
+from anydiff.executors.program import Instruction
 from anydiff.ir import ArgumentError, Op, Variable, core, dtypes, forms, shapes, trees
 from anydiff.ir.node import free_variables, positions, upstream
 from anydiff.ir.operands import exact_cast, host_array, is_python_data
@@ -122,9 +122,9 @@ def _rounding_noise(sd: Graph, results: Sequence[Variable], feeds: Any, training
     fed[core(sd).run_key] = np.array(core(sd).next_key() % 2**64, np.uint64)
     inputs, generator = [leaf.value if has_value(leaf) else fed[leaf] for leaf in leaves], np.random.default_rng(0)
 
-    def disturbed(step: Step, arrays: list[NDArray]) -> list[NDArray]:
-        picks = isinstance(step.form, forms.Reduce) and step.form.combiner in ("max", "min")
-        if picks or isinstance(step.form, forms.View | forms.Reshape | forms.Place | forms.Gather):
+    def disturbed(instruction: Instruction, arrays: list[NDArray]) -> list[NDArray]:
+        picks = isinstance(instruction.form, forms.Reduce) and instruction.form.combiner in ("max", "min")
+        if picks or isinstance(instruction.form, forms.View | forms.Reshape | forms.Place | forms.Gather):
             return arrays
         return [
             np.asarray(x * (1 + _AGREEMENT[x.dtype] * generator.uniform(-1, 1, x.shape))).astype(x.dtype)

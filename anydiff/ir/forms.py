@@ -46,7 +46,7 @@ class Reshape(Form):
 class IndexMap(NamedTuple):
     """Element `i` of a view is the base's element at `starts`, plus `i[d] * step` along `axis` for each d."""
 
-    walks: tuple[tuple[int, int] | None, ...]  # (axis, step) for each dim of the view; None broadcasts
+    axis_strides: tuple[tuple[int, int] | None, ...]  # (axis, step) for each dim of the view; None broadcasts
     starts: tuple[int, ...]
 
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from anydiff.executors.program import Program, Step, Value, flatten
+from anydiff.executors.program import Instruction, Program, Value, flatten
 from anydiff.ir import Variable, forms
 from anydiff.ir.node import Function, Node
 from anydiff.ir.variable import has_value, is_literal
@@ -58,37 +58,41 @@ def _checksum(weight: Variable) -> int:
 def _uses(
     program: Program, weights: dict[Value, Variable], stored: set[Value]
 ) -> Iterator[tuple[Variable, Fans | None]]:
-    for step in program.steps:
-        for body in step.bodies:
-            weights.update((inner, weights[outer]) for outer, inner in step.passed_to(body) if outer in weights)
+    for instruction in program.instructions:
+        for body in instruction.bodies:
+            weights.update((inner, weights[outer]) for outer, inner in instruction.passed_to(body) if outer in weights)
             yield from _uses(body, weights, stored)
-        for place, value in enumerate(step.inputs):
-            if value in weights and isinstance(step.form, forms.MatMul | forms.Convolution):
-                yield weights[value], _fans_in(step, place)
-            elif value in weights and _is_still_a_weight(step, value, stored):
-                weights[step.outputs[0]] = weights[value]
+        for place, value in enumerate(instruction.inputs):
+            if value in weights and isinstance(instruction.form, forms.MatMul | forms.Convolution):
+                yield weights[value], _fans_in(instruction, place)
+            elif value in weights and _is_still_a_weight(instruction, value, stored):
+                weights[instruction.outputs[0]] = weights[value]
 
 
-def _is_still_a_weight(step: Step, value: Value, stored: set[Value]) -> bool:
-    others, shape = [other for other in step.inputs if other is not value], value.type.shape
-    if isinstance(step.form, forms.Pointwise):
+def _is_still_a_weight(instruction: Instruction, value: Value, stored: set[Value]) -> bool:
+    others, shape = [other for other in instruction.inputs if other is not value], value.type.shape
+    if isinstance(instruction.form, forms.Pointwise):
         are_settings = all(v.constant is not None or v in stored or v.type.shape != shape for v in others)
-        return are_settings and step.outputs[0].type.shape == shape
-    if isinstance(step.form, forms.Gather):  # one of a stack, and not an embedding's rows
+        return are_settings and instruction.outputs[0].type.shape == shape
+    if isinstance(instruction.form, forms.Gather):  # one of a stack, and not an embedding's rows
         return not any(index.type.shape for index in others)
-    is_broadcast = step.node.op.name == "broadcast_to" and step.outputs[0].type.shape[-2:] != shape[-2:]
-    return isinstance(step.form, forms.View | forms.Reshape | forms.Convert) and not is_broadcast
+    is_broadcast = instruction.node.op.name == "broadcast_to" and instruction.outputs[0].type.shape[-2:] != shape[-2:]
+    return isinstance(instruction.form, forms.View | forms.Reshape | forms.Convert) and not is_broadcast
 
 
-def _fans_in(step: Step, place: int) -> Fans | None:
-    shape: Any = step.inputs[place].type.shape
+def _fans_in(instruction: Instruction, place: int) -> Fans | None:
+    shape: Any = instruction.inputs[place].type.shape
     if len(shape) < 2 or not all(isinstance(size, int) for size in shape[-2:]):
         return None
-    if isinstance(step.form, forms.MatMul):
-        is_inner_last = step.node.attributes[("trans_a", "trans_b")[place]] == bool(place)
+    if isinstance(instruction.form, forms.MatMul):
+        is_inner_last = instruction.node.attributes[("trans_a", "trans_b")[place]] == bool(place)
         return (shape[-1], shape[-2]) if is_inner_last else (shape[-2], shape[-1])
-    assert isinstance(step.form, forms.Convolution)
-    if place != 1 or step.form.result == "weight":
+    assert isinstance(instruction.form, forms.Convolution)
+    if place != 1 or instruction.form.result == "weight":
         return None
     first, second = (size * math.prod(shape[2:]) for size in shape[:2])
-    return (second, first) if step.form.result == "output" else (first // step.node.attributes["groups"], second)
+    return (
+        (second, first)
+        if instruction.form.result == "output"
+        else (first // instruction.node.attributes["groups"], second)
+    )

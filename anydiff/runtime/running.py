@@ -11,10 +11,10 @@ import numpy as np
 
 from anydiff.executors.choice import is_worth_compiling, make_executable
 from anydiff.executors.interpreter import NDArray
-from anydiff.executors.jobs import Executable, Job
 from anydiff.executors.profiling import KernelTime, Profile
 from anydiff.executors.program import Bindings, Program, flatten
 from anydiff.executors.pruning import prune
+from anydiff.executors.requests import CompileRequest, Executable
 from anydiff.ir import Variable, core, shapes
 from anydiff.ir.node import Function, free_variables, upstream
 from anydiff.ir.printer import printable
@@ -55,7 +55,7 @@ def program_for(
 
 
 def sizes_needed(program: Program) -> list[Any]:
-    symbols = frozenset().union(*(step.symbols for step in program.steps))
+    symbols = frozenset().union(*(instruction.symbols for instruction in program.instructions))
     return sorted((symbol for symbol in symbols if not symbol.from_data), key=lambda symbol: symbol.key)
 
 
@@ -80,13 +80,13 @@ class Runner:
         places = {variable: place for place, variable in enumerate(stored)}
         self._core = graph
         self._eager = eager
-        self._job = Job(
+        self._request = CompileRequest(
             program, list(stored.values()), [places[variable] for variable in updates], graph.values.lock.revision
         )
         self._placeholders = [v for v in inputs if not has_value(v) and v is not graph.run_key]
         self._takes_key = len(self._placeholders) + len(stored) < len(inputs)
         key = program.inputs[len(self._placeholders)] if self._takes_key else None
-        self._draws = any(key in step.inputs for step in program.steps)
+        self._draws = any(key in instruction.inputs for instruction in program.instructions)
         self.next_key = next_key or graph.next_key
         self._needed_sizes = sizes_needed(program)
         self._lock = graph.values.lock.writing if updates else graph.values.lock.reading
@@ -112,8 +112,8 @@ class Runner:
 
     def _take_over_from_gpu(self) -> None:
         if self._core.values.gpu is not None:
-            self._core.values.gpu.mirror.update_host(self._job.stored)
-            self._core.values.gpu.mirror.changed_on_host(self._job.stored[place] for place in self._job.updated)
+            self._core.values.gpu.mirror.update_host(self._request.stored)
+            self._core.values.gpu.mirror.changed_on_host(self._request.stored[place] for place in self._request.updated)
 
     def _prepared(self, arrays: Mapping[Variable, NDArray]) -> tuple[Executable, Bindings]:
         key = self._core.executor, self._core.tf32, *map(serial_of, arrays), *map(_SHAPE, arrays.values())
@@ -128,13 +128,15 @@ class Runner:
 
     def _executable(self, sizes: Bindings) -> Executable:
         executor = self._core.executor
-        if executor == "auto" and not self._eager and not is_worth_compiling(self._job.program, sizes):
+        if executor == "auto" and not self._eager and not is_worth_compiling(self._request.program, sizes):
             executor = "numpy"
         key, gpu = (executor, executor == "cupy" and bool(self._core.tf32)), self._core.values.gpu
         if key not in self._executables:
             is_on_gpu = executor == "cupy" and gpu is not None
             self._executables[key] = (
-                gpu.compile_job(self._job, key[1]) if gpu and is_on_gpu else make_executable(executor, self._job)
+                gpu.compile_request(self._request, key[1])
+                if gpu and is_on_gpu
+                else make_executable(executor, self._request)
             )
         return self._executables[key]
 
@@ -146,16 +148,16 @@ class Runner:
 
         def timed_runs() -> list[list[KernelTime]]:
             self._take_over_from_gpu()
-            before = {place: np.array(self._job.stored[place]) for place in self._job.updated}
+            before = {place: np.array(self._request.stored[place]) for place in self._request.updated}
             runs = []
             for _ in range(repeats + 1):
                 try:
                     runs.append(executable.profile(fed, sizes))
                 finally:
                     for place, array in before.items():
-                        self._job.stored[place][...] = array
+                        self._request.stored[place][...] = array
                     if self._core.values.gpu is not None:
-                        self._core.values.gpu.mirror.changed_on_host(self._job.stored[place] for place in before)
+                        self._core.values.gpu.mirror.changed_on_host(self._request.stored[place] for place in before)
             return runs[1:]  # the first warms the caches
 
         alike = zip(*self._lock(timed_runs), strict=False)

@@ -25,7 +25,10 @@ class Protects(enum.IntEnum):
 
     STRUCTURE = enum.auto()
     VALUES = enum.auto()
-    BOOKKEEPING = enum.auto()  # which is of use even if the work on it was cut short
+    # What the rest protect is of use even if the work on it was cut short.
+    DEVICE = enum.auto()
+    PLANS = enum.auto()
+    BOOKKEEPING = enum.auto()
 
 
 class _Place(NamedTuple):
@@ -99,7 +102,7 @@ def _mend_in_child() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            is_harmless = place.protects is Protects.BOOKKEEPING
+            is_harmless = place.protects > Protects.VALUES
             setattr(place.owner, place.attribute, threading.RLock() if is_harmless else _Abandoned())
 
 

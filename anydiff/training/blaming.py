@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.program import Bindings, Program, Step, Value, flatten
+from anydiff.executors.program import Bindings, Instruction, Program, Value, flatten
 from anydiff.executors.pruning import prune
 from anydiff.ir import Variable, core, dtypes, forms
 from anydiff.ir.node import Function, Node, upstream
@@ -36,7 +36,7 @@ def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
 
 
 def _body_to_inline(node: Node) -> Function | None:
-    """The derivative of a loop or branch stays a step. Inlined, it would take the blame for every op inside."""
+    """The derivative of a loop or branch stays whole. Inlined, it would take the blame for every op inside."""
     op = undifferentiated(node.op)
     return None if isinstance(spec(op).traits.form, forms.Control) else node.body
 
@@ -65,31 +65,35 @@ class _Tracer(Interpreter):
         else:
             self.causes[value] = cause._replace(is_nan=bool(masks[0].any()))
 
-    def _run_step(self, step: Step, inputs: list[NDArray]) -> list[NDArray]:
+    def _run_instruction(self, instruction: Instruction, inputs: list[NDArray]) -> list[NDArray]:
         self._from_bodies.append([])
-        body = step.node.body
+        body = instruction.node.body
         if body is not None and body not in self._programs:
             self._programs[body] = prune(flatten(body, True, body_of=_body_to_inline))
-        results = super()._run_step(step, inputs) if body is None else self._run(self._programs[body], inputs)
+        results = (
+            super()._run_instruction(instruction, inputs) if body is None else self._run(self._programs[body], inputs)
+        )
         # An op with no line of the user's is the loop's own, such as the sum of the trips' gradients.
         inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and _source(cause.maker)]
-        for value, array in zip(step.outputs, results, strict=True):
+        for value, array in zip(instruction.outputs, results, strict=True):
             self.causes.pop(value, None)
             if (masks := _masks(array)) is not None:
-                self.causes[value] = self._cause(step, inputs, masks, inner)
+                self.causes[value] = self._cause(instruction, inputs, masks, inner)
         return results
 
-    def _cause(self, step: Step, inputs: list[NDArray], masks: tuple[NDArray, NDArray], inner: list[_Cause]) -> _Cause:
+    def _cause(
+        self, instruction: Instruction, inputs: list[NDArray], masks: tuple[NDArray, NDArray], inner: list[_Cause]
+    ) -> _Cause:
         is_nan = bool(masks[0].any())
         bad = masks[0] if is_nan else masks[1]
 
         def reaches(array: NDArray) -> bool:
-            return not step.node.elementwise or bool((bad & ~np.isfinite(array)).any())
+            return not instruction.node.elementwise or bool((bad & ~np.isfinite(array)).any())
 
-        pairs = zip(step.inputs, inputs, strict=True)
+        pairs = zip(instruction.inputs, inputs, strict=True)
         given = [self.causes[value] for value, array in pairs if value in self.causes and reaches(array)] + inner
         alike = next((cause for cause in given if cause.is_nan == is_nan), None)
-        return alike or _Cause(step.origin, is_nan, next(iter(given), None) if is_nan else None)
+        return alike or _Cause(instruction.origin, is_nan, next(iter(given), None) if is_nan else None)
 
 
 def diagnose(sd: BaseGraph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:

@@ -6,24 +6,24 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anydiff.executors.program import Program, Step
+from anydiff.executors.program import Instruction, Program
 from anydiff.ir import dtypes
 from anydiff.ir.node import Node, present, refill, symbols_in
 from anydiff.ir.record import variant, with_lists
 from anydiff.training.batch_dims import BatchDims
 
 
-def is_users_kernel(step: Step) -> bool:
-    return step.form is None and not step.node.spec.builtin
+def is_users_kernel(instruction: Instruction) -> bool:
+    return instruction.form is None and not instruction.node.spec.builtin
 
 
 def kernels_keep_examples(batch: BatchDims, program: Program) -> bool:
     """Whether no user's kernel combines the examples into something without the batch's dim."""
     return all(
-        all(batch.are_in(value.type.shape) for value in step.outputs)
-        if is_users_kernel(step) and any(batch.are_in(value.type.shape) for value in step.inputs)
-        else all(kernels_keep_examples(batch, body) for body in step.bodies)
-        for step in program.steps
+        all(batch.are_in(value.type.shape) for value in instruction.outputs)
+        if is_users_kernel(instruction) and any(batch.are_in(value.type.shape) for value in instruction.inputs)
+        else all(kernels_keep_examples(batch, body) for body in instruction.bodies)
+        for instruction in program.instructions
     )
 
 

@@ -37,40 +37,42 @@ def _stacked(
     program: Program, matrices: dict[Value, Variable], behind: dict[Value, Behind]
 ) -> Iterator[tuple[Variable, Variable]]:
     """Adds the views of `matrices` to them, and each value's to `behind`."""
-    for step in program.steps:
-        read = [matrices[value] for value in step.inputs if value in matrices]
-        if read and isinstance(step.form, _MOVES):
-            matrices[step.outputs[0]] = read[0]
+    for instruction in program.instructions:
+        read = [matrices[value] for value in instruction.inputs if value in matrices]
+        if read and isinstance(instruction.form, _MOVES):
+            matrices[instruction.outputs[0]] = read[0]
             continue
-        for body in step.bodies:
-            matrices.update((inner, matrices[outer]) for outer, inner in step.passed_to(body) if outer in matrices)
-            behind.update((inner, behind.get(outer)) for outer, inner in step.passed_to(body))
+        for body in instruction.bodies:
+            matrices.update(
+                (inner, matrices[outer]) for outer, inner in instruction.passed_to(body) if outer in matrices
+            )
+            behind.update((inner, behind.get(outer)) for outer, inner in instruction.passed_to(body))
             yield from _stacked(body, matrices, behind)
-        sources = [value for body in step.bodies for value in body.outputs] or step.inputs
+        sources = [value for body in instruction.bodies for value in body.outputs] or instruction.inputs
         paths = [found for value in sources if (found := behind.get(value)) is not None]
         shared = frozenset.intersection(*paths) if paths else None
-        if len(read) > (shared is None) and isinstance(step.form, _PRODUCTS):
+        if len(read) > (shared is None) and isinstance(instruction.form, _PRODUCTS):
             shared = (shared or frozenset()).union(read)
             yield from (
                 (first, read[-1]) for first in sorted(shared - {read[-1]}, key=lambda weight: serial_of(weight))
             )
-        behind.update(dict.fromkeys(step.outputs, shared))
+        behind.update(dict.fromkeys(instruction.outputs, shared))
 
 
 def _learning(program: Program, matrices: dict[Value, Variable], reached: set[Value]) -> set[Variable]:
     """The matrices that a gradient comes to, by a product, without passing another product with zeros."""
     learning = set()
-    for step in reversed(program.steps):
-        read = {matrices[value] for value in step.inputs if value in matrices}
-        if reached.isdisjoint(step.outputs):
+    for instruction in reversed(program.instructions):
+        read = {matrices[value] for value in instruction.inputs if value in matrices}
+        if reached.isdisjoint(instruction.outputs):
             continue
-        if read and isinstance(step.form, _PRODUCTS):
+        if read and isinstance(instruction.form, _PRODUCTS):
             learning |= read if len(read) == 1 else set()
-        elif step.bodies:
-            for body in step.bodies:
+        elif instruction.bodies:
+            for body in instruction.bodies:
                 reached.update(body.outputs)
                 learning |= _learning(body, matrices, reached)
-                reached.update(outer for outer, inner in step.passed_to(body) if inner in reached)
+                reached.update(outer for outer, inner in instruction.passed_to(body) if inner in reached)
         else:
-            reached.update(step.inputs)
+            reached.update(instruction.inputs)
     return learning

@@ -1,4 +1,4 @@
-"""Gradients, Jacobians and their products, as variables. All of them come from the one reverse sweep."""
+"""Gradients, Jacobians and their products, as variables. All of them come from the one backward pass."""
 
 from __future__ import annotations
 

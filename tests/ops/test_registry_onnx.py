@@ -94,7 +94,7 @@ class Batch:
         """Drop the outputs that need a primitive that ONNX cannot express, once export has named each of those."""
         programs = {label: program_for([output.variable], False)[0] for label, output in self.outputs.items()}
         needs = {
-            label: {step.node.op.name for step in program.steps}.intersection(INEXPRESSIBLE.split())
+            label: {each.node.op.name for each in program.instructions}.intersection(INEXPRESSIBLE.split())
             for label, program in programs.items()
         }
         with pytest.raises(ad.UnsupportedOpError) as caught:

@@ -13,7 +13,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,28 +22,21 @@ from anydiff.executors.compiler.expressions import functions
 from anydiff.executors.native.kernels import NAME, Source
 from anydiff.executors.native.toolchain import Toolchain
 from anydiff.support.errors import DeviceError
-from anydiff.support.forking import in_forked_child
+from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.machine import thread_count
 
-_LEAST_TEXT_IN_A_UNIT = 6000
+_MIN_TEXT_IN_A_UNIT = 6000
 # Python does not look along PATH for the DLLs that a library needs, so MinGW's own are linked in.
 _LINKING = ("-static-libgcc",) if sys.platform == "win32" else ("-lm", "-pthread")
 
-_lock = threading.Lock()
+# `PlanCache` says why the lock's name matters.
+_toolchain_lock = fork_safe_lock(sys.modules[__name__], "_toolchain_lock", Protects.BOOKKEEPING)
 _libraries: dict[Path, ctypes.CDLL] = {}
 _addresses: dict[tuple[str, Source], int] = {}
 
 
 class BuildError(DeviceError):
     """Kernels could not be compiled or loaded."""
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-in_forked_child(_renew_lock)
 
 
 @functools.cache
@@ -68,7 +60,7 @@ def _symbol(source: Source) -> str:
 def addresses(toolchain: Toolchain, sources: Iterable[Source]) -> dict[Source, int]:
     """Where each kernel is in memory."""
     wanted = list(dict.fromkeys(sources))
-    with _lock:
+    with _toolchain_lock:
         folder = cache.cache_folder(toolchain.identity)
         missing = [s for s in wanted if (toolchain.identity, s) not in _addresses and not _recall(toolchain, folder, s)]
         if missing:
@@ -112,7 +104,7 @@ def _units(sources: Sequence[Source], count: int) -> list[list[Source]]:
     units = []
     for contracts in (False, True):
         alike = sorted((s for s in sources if s.contracts == contracts), key=lambda source: len(source.text))
-        parts = min(count, len(alike), 1 + sum(len(source.text) for source in alike) // _LEAST_TEXT_IN_A_UNIT)
+        parts = min(count, len(alike), 1 + sum(len(source.text) for source in alike) // _MIN_TEXT_IN_A_UNIT)
         units += [alike[part::parts] for part in range(parts)]
     return units
 
@@ -148,7 +140,7 @@ def _publish(file: Path, target: Path) -> None:
 def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subprocess.Popen[str]:
     shared = dict.fromkeys(text for source in unit for text in source.needs)
     stem.with_suffix(".c").write_text("".join([_prelude(), *shared, *(s.text.replace(NAME, _symbol(s)) for s in unit)]))
-    # Sweeps run as fast at -O1, and compile in two thirds of the time.
+    # Fused loops run as fast at -O1, and compile in two thirds of the time.
     flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off"]
     files = [str(stem.with_suffix(".c")), "-o", str(stem.with_suffix(".so"))]
     return subprocess.Popen(

@@ -21,7 +21,7 @@ from anydiff.serialization import embedding
 from anydiff.serialization.onnx_common import NEWEST_OPSET, UPGRADE_ADVICE
 from anydiff.serialization.onnx_export import runtimes, sizes
 from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, text, walk
-from anydiff.serialization.onnx_export.steps import write_program
+from anydiff.serialization.onnx_export.instructions import write_program
 from anydiff.serialization.onnx_export.table import body_to_write
 from anydiff.serialization.onnx_export.wires import Draft, Subgraph, Wire, Written, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
@@ -114,7 +114,7 @@ class Export:
             body_of=functools.partial(body_to_write, onnx),
         )
         wires: dict[Value, Wire] = {}
-        program = prune(Program(whole.inputs, whole.steps, whole.outputs[: len(ends)]))
+        program = prune(Program(whole.inputs, whole.instructions, whole.outputs[: len(ends)]))
         inputs = [self._leaves[leaf] for leaf in leaves]
         if fed_back:  # runtimes do not compare two inputs' sizes, and a step would train on a broadcast of them
             inputs = [sizes.ensured(onnx, wire, wire.shape, sizes.not_supplied_by(onnx, wire)) for wire in inputs]

@@ -116,7 +116,7 @@ def _build(data: bytes, requests: Any, training: bool, key: NDArray, operands: S
 
     def evaluate(variable: Variable) -> NDArray:
         program, leaves = program_for([variable], training)
-        read = {value for step in program.steps for value in step.inputs} | set(program.outputs)
+        read = {value for instruction in program.instructions for value in instruction.inputs} | set(program.outputs)
         decisive.update(places[leaf] for leaf, value in zip(leaves, program.inputs, strict=True) if value in read)
         arrays = [key if (at := places[leaf]) is None else operands[at] for leaf in leaves]
         return np.array(Interpreter({}).run(program, arrays)[0])

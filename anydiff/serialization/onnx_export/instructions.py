@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.executors.interpreter import split_loop_inputs
-from anydiff.executors.program import Program, Step, Value
+from anydiff.executors.program import Instruction, Program, Value
 from anydiff.ir import Dim, dtypes, forms, trees
 from anydiff.ir.node import refill
 from anydiff.ir.record import with_lists
@@ -37,10 +37,10 @@ def write_program(
         return found[value] if value.constant is None else onnx.constant(value.constant)
 
     keep(program.inputs, inputs)
-    for step in program.steps:
-        keep(step.outputs, _write_step(onnx, step, list(map(wire_of, step.inputs))))
-        for value in step.outputs if step.finds_sizes and not step.bodies else ():
-            sizes.offer(onnx, found[value], step.node.new_symbols)
+    for instruction in program.instructions:
+        keep(instruction.outputs, _write_instruction(onnx, instruction, list(map(wire_of, instruction.inputs))))
+        for value in instruction.outputs if instruction.finds_sizes and not instruction.bodies else ():
+            sizes.offer(onnx, found[value], instruction.node.new_symbols)
     return list(map(wire_of, program.outputs))
 
 
@@ -48,74 +48,74 @@ def _types(values: Sequence[Value]) -> list[TensorType]:
     return [value.type for value in values]
 
 
-def _write_step(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
-    node = step.node
-    if isinstance(step.form, forms.Control):
-        return {"scan": _scan, "branch": _branch, "while": _while}[step.form.kind](onnx, step, inputs)
+def _write_instruction(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
+    node = instruction.node
+    if isinstance(instruction.form, forms.Control):
+        return {"scan": _scan, "branch": _branch, "while": _while}[instruction.form.kind](onnx, instruction, inputs)
     rule = rule_for(onnx, node)
     try:
         if rule is None or rule.write is None:
-            raise UnsupportedOpError(_why_no_rule(step))
+            raise UnsupportedOpError(_why_no_rule(instruction))
         returned = rule.write(onnx, *with_lists(refill(node.arguments, inputs)).values(), **node.attributes)
     except UnsupportedOpError as error:
-        outer = _KNOWN_AS.get(step.origin.op.name, step.origin.op.name)
+        outer = _KNOWN_AS.get(instruction.origin.op.name, instruction.origin.op.name)
         name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
-        where = f", built at {step.origin.source}" if step.origin.source else ""
+        where = f", built at {instruction.origin.source}" if step.origin.source else ""
         fault = Written("", inputs, (), {}, fault=f"{name} ({error}){where}")
-        return draft_of(onnx).add_typed(fault, _types(step.outputs))
+        return draft_of(onnx).add_typed(fault, _types(instruction.outputs))
     results = trees.leaves(returned)
-    if [getattr(wire, "dtype", None) for wire in results] != [value.type.dtype for value in step.outputs]:
+    if [getattr(wire, "dtype", None) for wire in results] != [value.type.dtype for value in instruction.outputs]:
         expected, got = (", ".join(str(getattr(x, "dtype", x)) for x in xs) for xs in (node.outputs, results))
         raise node.blame(SignatureError(f"its ONNX rule must return wires of ({expected}), but returned ({got})"))
     return results
 
 
-def _why_no_rule(step: Step) -> str:
-    if step.node.spec.traits.runs_programs:
+def _why_no_rule(instruction: Instruction) -> str:
+    if instruction.node.spec.traits.runs_programs:
         return "it was imported with a fed operand that decides what is built"
-    return "ONNX has no such op" if step.node.spec.builtin else "give it a rule with ad.onnx_rule"
+    return "ONNX has no such op" if instruction.node.spec.builtin else "give it a rule with ad.onnx_rule"
 
 
-def _branch(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
+def _branch(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
     known = onnx.value_of(inputs[0])
     if known is not None:
-        return write_program(onnx, step.bodies[0 if known else 1], inputs[1:])
+        return write_program(onnx, instruction.bodies[0 if known else 1], inputs[1:])
     graphs = {}
-    for name, body in zip(("then_branch", "else_branch"), step.bodies, strict=True):
+    for name, body in zip(("then_branch", "else_branch"), instruction.bodies, strict=True):
         inner = inner_writer(onnx)
         graphs[name] = draft_of(inner).close((), write_program(inner, body, inputs[1:]))
-    return draft_of(onnx).add_typed(Written("If", inputs[:1], (), graphs), _types(step.outputs))
+    return draft_of(onnx).add_typed(Written("If", inputs[:1], (), graphs), _types(instruction.outputs))
 
 
-def _parameters(inner: Writer, step: Step, body: Program) -> tuple[list[Wire], list[Wire]]:
+def _parameters(inner: Writer, instruction: Instruction, body: Program) -> tuple[list[Wire], list[Wire]]:
     """New inputs for a body's carries and items."""
-    _, carries, items = split_loop_inputs(step, _types(body.inputs))
+    _, carries, items = split_loop_inputs(instruction, _types(body.inputs))
     return list(map(draft_of(inner).wire, carries)), list(map(draft_of(inner).wire, items))
 
 
-def _scan(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, sequences), (body,) = split_loop_inputs(step, inputs), step.bodies
-    length, reverse = step.node.attributes["length"], step.node.attributes["reverse"]
+def _scan(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
+    (constants, start, sequences), (body,) = split_loop_inputs(instruction, inputs), instruction.bodies
+    length, reverse = instruction.node.attributes["length"], instruction.node.attributes["reverse"]
     # `Scan` needs a sequence, and runtimes refuse an empty one, which a dim may turn out to give.
     if not sequences or isinstance(length, Dim) or length == 0:
-        return _counted_loop(onnx, step, inputs)
+        return _counted_loop(onnx, instruction, inputs)
     inner = inner_writer(onnx)
-    carries, items = _parameters(inner, step, body)
+    carries, items = _parameters(inner, instruction, body)
     graph = draft_of(inner).close(carries + items, write_program(inner, body, constants + carries + items))
     attributes: dict[str, Any] = {"body": graph, "num_scan_inputs": len(sequences)}
-    for name, count in (("input", len(sequences)), ("output", len(step.outputs) - step.carries)):
+    for name, count in (("input", len(sequences)), ("output", len(instruction.outputs) - instruction.carries)):
         attributes |= {f"scan_{name}_directions": [1] * count} if reverse and count else {}
-    return draft_of(onnx).add_typed(Written("Scan", start + sequences, (), attributes), _types(step.outputs))
+    return draft_of(onnx).add_typed(Written("Scan", start + sequences, (), attributes), _types(instruction.outputs))
 
 
-def _counted_loop(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, sequences), (body,) = split_loop_inputs(step, inputs), step.bodies
-    length, reverse = step.node.attributes["length"], step.node.attributes["reverse"]
+def _counted_loop(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
+    (constants, start, sequences), (body,) = split_loop_inputs(instruction, inputs), instruction.bodies
+    length, reverse = instruction.node.attributes["length"], instruction.node.attributes["reverse"]
     inner = inner_writer(onnx)
     trip, going, carries = (
         draft_of(inner).wire(_COUNTER),
         draft_of(inner).wire(_FLAG),
-        _parameters(inner, step, body)[0],
+        _parameters(inner, instruction, body)[0],
     )
     place = inner.op("Sub", length - 1, trip) if reverse else trip
     items = [inner.op("Gather", sequence, place) for sequence in sequences]
@@ -123,23 +123,23 @@ def _counted_loop(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
         [trip, going, *carries], [going, *write_program(inner, body, constants + carries + items)]
     )
     loop = Written("Loop", [onnx.constant(length, "int64"), onnx.constant(True), *start], (), {"body": graph})
-    results = draft_of(onnx).add_typed(loop, _types(step.outputs))
+    results = draft_of(onnx).add_typed(loop, _types(instruction.outputs))
 
     def in_place(stack: Wire) -> Wire:
         ordered = onnx.op("Slice", stack, [-1], [_BEFORE_THE_FIRST], [0], [-1]) if reverse else stack
         return onnx.reshape(Wire(ordered.number, ordered.dtype), stack.shape)  # with no trips, runtimes lose the sizes
 
-    return results[: step.carries] + list(map(in_place, results[step.carries :]))
+    return results[: instruction.carries] + list(map(in_place, results[instruction.carries :]))
 
 
-def _while(onnx: Writer, step: Step, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, _), (condition, body) = split_loop_inputs(step, inputs), step.bodies
+def _while(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
+    (constants, start, _), (condition, body) = split_loop_inputs(instruction, inputs), instruction.bodies
     first, inner = write_program(onnx, condition, constants + start)[0], inner_writer(onnx)
     trip, going, count = draft_of(inner).wire(_COUNTER), draft_of(inner).wire(_FLAG), draft_of(inner).wire(_COUNTER)
-    carries = _parameters(inner, step, body)[0]
+    carries = _parameters(inner, instruction, body)[0]
     moved = write_program(inner, body, constants + carries)
     counted = Wire(inner.op("Add", count, 1).number, *_COUNTER)
     outputs = [*write_program(inner, condition, constants + moved), *moved, counted]
     graph = draft_of(inner).close([trip, going, *carries, count], outputs)
     loop = Written("Loop", [None, first, *start, onnx.constant(0, "int64")], (), {"body": graph})
-    return draft_of(onnx).add_typed(loop, _types(step.outputs))
+    return draft_of(onnx).add_typed(loop, _types(instruction.outputs))
