@@ -24,8 +24,6 @@ class PlanCache(Generic[Built]):
         self._build = build
         self._plans: OrderedDict[Hashable, Built] = OrderedDict()
         self._latest: tuple[Bindings, Built] | None = None
-        # A fork takes bookkeeping locks in the order of their names, so those must sort as the locks nest:
-        # `_device_lock` in cupy/, then this one, then `_toolchain_lock` in native/.
         self._plan_lock = fork_safe_lock(self, "_plan_lock", Protects.PLANS)
 
     def get(self, sizes: Bindings) -> Built:

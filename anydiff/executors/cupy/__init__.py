@@ -23,7 +23,6 @@ from anydiff.support.forking import Protects, fork_safe_lock
 Result = TypeVar("Result")
 
 # Runs take turns: each request has one arena, each device one workspace for cuBLAS, and CuPy one setting for TF32.
-# `PlanCache` says why the lock's name matters.
 _device_lock = fork_safe_lock(sys.modules[__name__], "_device_lock", Protects.DEVICE)
 
 

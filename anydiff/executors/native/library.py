@@ -29,7 +29,6 @@ _MIN_TEXT_IN_A_UNIT = 6000
 # Python does not look along PATH for the DLLs that a library needs, so MinGW's own are linked in.
 _LINKING = ("-static-libgcc",) if sys.platform == "win32" else ("-lm", "-pthread")
 
-# `PlanCache` says why the lock's name matters.
 _toolchain_lock = fork_safe_lock(sys.modules[__name__], "_toolchain_lock", Protects.BOOKKEEPING)
 _libraries: dict[Path, ctypes.CDLL] = {}
 _addresses: dict[tuple[str, Source], int] = {}

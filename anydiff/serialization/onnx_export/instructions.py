@@ -60,7 +60,7 @@ def _write_instruction(onnx: Writer, instruction: Instruction, inputs: list[Wire
     except UnsupportedOpError as error:
         outer = _KNOWN_AS.get(instruction.origin.op.name, instruction.origin.op.name)
         name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
-        where = f", built at {instruction.origin.source}" if step.origin.source else ""
+        where = f", built at {instruction.origin.source}" if instruction.origin.source else ""
         fault = Written("", inputs, (), {}, fault=f"{name} ({error}){where}")
         return draft_of(onnx).add_typed(fault, _types(instruction.outputs))
     results = trees.leaves(returned)
