@@ -21,6 +21,21 @@ def test_a_graph_and_what_belongs_to_it_can_be_pickled(sd):
     np.testing.assert_array_equal(function(DATA)["logits"], sd.compile("logits")(DATA)["logits"])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
+def test_forked_workers_steps_draw_their_own_numbers_and_pickling_does_not_hang_them():
+    program = """
+import multiprocessing, anydiff as ad
+sd = ad.Graph(0, "numpy")
+step = sd.train_step(sd.var("w", 1) * sd.random.normal(()), ad.Sgd(0))
+def draw(_):
+    return step().loss
+with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+    pool.map(abs, range(3), 1)
+    print(len(set(pool.map_async(draw, [sd] * 4, 1).get(60))))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "4"
+
+
 def test_a_graph_goes_to_a_spawned_worker():
     w = ad.Graph(0).var("w", [1.0, 2.0])
     with multiprocessing.get_context("spawn").Pool(1) as pool:

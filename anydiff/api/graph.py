@@ -14,6 +14,7 @@ from anydiff.runtime import storage
 from anydiff.runtime.graph import BaseGraph, VariableOrName
 from anydiff.runtime.graph_core import StepExport
 from anydiff.support.files import PathLike
+from anydiff.support.forking import importing
 from anydiff.training import evaluating, fitting
 from anydiff.training.history import History
 from anydiff.training.listeners import is_best_figure
@@ -63,7 +64,8 @@ class Graph(BaseGraph):
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from anydiff.serialization import saving
+        with importing():
+            from anydiff.serialization import saving
 
         file = io.BytesIO()
         with self._core.build_lock:
@@ -116,7 +118,8 @@ class Graph(BaseGraph):
         """
         team = fitting.Team()
         if distributed is not False and distributed is not None:
-            from anydiff.training.distributed import Ranks
+            with importing():
+                from anydiff.training.distributed import Ranks
 
             team = Ranks(distributed, reduction)
         return fitting.fit(
@@ -167,7 +170,8 @@ class Graph(BaseGraph):
         If that fails, a file that was at `path` is left as it was.
         """
         with self._core.build_lock:
-            from anydiff.serialization import saving
+            with importing():
+                from anydiff.serialization import saving
 
             self._core.values.on_host(saving.save, self, path)
 
@@ -184,7 +188,8 @@ class Graph(BaseGraph):
 
         `opset` is 18 by default. Weights go to `<path>.data` if `external_data`, and always beyond 2 GB.
         """
-        from anydiff.serialization.onnx_export import export_graph
+        with importing():
+            from anydiff.serialization.onnx_export import export_graph
 
         if outputs is None and not self._core.outputs:
             raise ArgumentError("say what to export: pass outputs=, or set sd.outputs")
@@ -197,18 +202,21 @@ class Graph(BaseGraph):
 
     def to_dot(self, outputs: Any = None) -> str:
         """The graph, or what `outputs` are computed from, in Graphviz's language."""
-        from anydiff import pictures
+        with importing():
+            from anydiff import pictures
 
         return pictures.to_dot(self, outputs)
 
     def to_svg(self, outputs: Any = None) -> str:
         """A picture of the graph, or of what `outputs` are computed from."""
-        from anydiff import pictures
+        with importing():
+            from anydiff import pictures
 
         return pictures.to_svg(self, outputs)
 
     def _repr_html_(self) -> str:
-        from anydiff import pictures
+        with importing():
+            from anydiff import pictures
 
         return pictures.to_html(self)
 
@@ -219,7 +227,8 @@ class Graph(BaseGraph):
 
 def load(path: PathLike, executor: str = "auto") -> Graph:
     """The graph that `sd.save` wrote. No code in the file is run, since it holds none."""
-    from anydiff.serialization import saving
+    with importing():
+        from anydiff.serialization import saving
 
     sd = Graph(0, executor)
     saving.load(sd, path)
@@ -227,7 +236,8 @@ def load(path: PathLike, executor: str = "auto") -> Graph:
 
 
 def _unpickled(data: bytes, executor: str, tf32: bool) -> Graph:
-    from anydiff.serialization import saving
+    with importing():
+        from anydiff.serialization import saving
 
     sd = Graph(0, executor)
     saving.read(sd, io.BytesIO(data))
@@ -246,6 +256,7 @@ class _Files:
         return load(path, "numpy")
 
     def export_step(self, step: StepExport, path: PathLike | None, opset: int | None, external: bool | None) -> Any:
-        from anydiff.serialization.onnx_export import export_step
+        with importing():
+            from anydiff.serialization.onnx_export import export_step
 
         return core(self._sd).values.on_host(export_step, self._sd, step, path, opset, external)

@@ -12,6 +12,7 @@ from anydiff.ir.record import spec
 from anydiff.ir.registry import find_op
 from anydiff.ir.shapes import require_mapping
 from anydiff.support.errors import SignatureError
+from anydiff.support.forking import importing
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -46,7 +47,8 @@ def from_onnx(
     Variables have the file's names. Weights are trainable, and running statistics are states. `shapes`
     replaces the declared shapes of some inputs, as in `{"x": ("batch", 3, 224, 224)}`.
     """
-    from anydiff.serialization.onnx_import import import_model
+    with importing():
+        from anydiff.serialization.onnx_import import import_model
 
     require_mapping(shapes or {}, "shapes")
     return import_model(lambda: Graph(seed, executor), path_or_model, seed is not None, shapes or {})

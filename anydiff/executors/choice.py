@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import sys
 
 from anydiff.executors.program import Bindings, Instruction, Program, Value
 from anydiff.executors.requests import CompileRequest, Executable, Interpreted
 from anydiff.ir import forms
 from anydiff.support.errors import ArgumentError, ShapeError
-from anydiff.support.forking import Protects, fork_safe_lock
+from anydiff.support.forking import importing
 
 EXECUTORS = ("auto", "numpy", "native", "cupy")
 
@@ -17,9 +16,6 @@ EXECUTORS = ("auto", "numpy", "native", "cupy")
 _INSTRUCTION_COST = 20_000
 _WORTH_COMPILING = 400_000_000
 _MULTIPLY_ADDS_PER_OPERATION = 50
-
-# A child that was forked in the middle of an import would wait for it for ever.
-_import_lock = fork_safe_lock(sys.modules[__name__], "_import_lock", Protects.BOOKKEEPING)
 
 
 def check_executor(name: str) -> str:
@@ -31,7 +27,7 @@ def check_executor(name: str) -> str:
 def make_executable(executor: str, request: CompileRequest) -> Executable:
     """`executor` is "numpy", "native", or "auto" for native if there is a compiler."""
     if executor != "numpy":
-        with _import_lock:
+        with importing():
             from anydiff.executors import native  # most of the package, and not needed for small graphs
 
         if executor == "native" or native.is_available():

@@ -57,6 +57,8 @@ class Traits:
     guard: Callable[..., Variable | None] | None = None
     # (sd, *inputs, **attributes) -> {port: new value}, stored by a training step if the port is a state.
     updates: Callable[..., Mapping[str, Variable]] | None = None
+    # (sd, **inputs, **attributes) -> whether a loss has any target that is not ignored, or None if it must.
+    counts_targets: Callable[..., Variable | None] | None = None
     # The kernel builds programs as it goes. Its attribute `run` is set to a function of (program, arrays).
     runs_programs: bool = False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydiff.ir import FLOATS, INTEGERS, ArgumentError, Builder, Variable, core, dims, op, shapes
 from anydiff.ops.common.families import composite
-from anydiff.ops.common.losses import reduce_losses, weighted
+from anydiff.ops.common.losses import loss, reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range
@@ -19,7 +19,7 @@ def logistic_loss(sd: Builder, x: Variable, target: Variable) -> Variable:
     return sd.math.maximum(x, 0) - x * target + sd.math.log1p(sd.math.exp(-abs(x)))
 
 
-@composite("loss")
+@loss
 def sigmoid_cross_entropy(
     sd: Builder,
     prediction: Variable,
@@ -36,7 +36,7 @@ def sigmoid_cross_entropy(
     return reduce_losses(sd, losses, weights, reduction)
 
 
-@composite("loss")
+@loss
 def weighted_cross_entropy(
     sd: Builder,
     prediction: Variable,
@@ -58,7 +58,7 @@ def weighted_cross_entropy(
     return reduce_losses(sd, losses, weights, reduction)
 
 
-@composite("loss")
+@loss
 def log_loss(
     sd: Builder, prediction: Variable, target: Variable, *, weights: Variable | None = None, reduction: str = "mean"
 ) -> Variable:
@@ -73,7 +73,7 @@ def log_loss(
     return reduce_losses(sd, -(target * log_yes + (1 - target) * log_no), weights, reduction)
 
 
-@composite("loss")
+@loss
 def kl_divergence(
     sd: Builder,
     prediction: Variable,
@@ -111,7 +111,7 @@ def _weighted_surprise(
     return weighted(sd, weights, surprise), weights
 
 
-@composite("loss")
+@composite("loss", counts_targets=lambda sd, target, **others: (target != 0).any())
 def softmax_cross_entropy(
     sd: Builder,
     prediction: Variable,
@@ -152,6 +152,7 @@ def _class_axis(prediction: Variable, target: Variable, axis: int | None) -> int
     outputs={"y": "T"},
     dtypes={"T": FLOATS, "I": INTEGERS},
     namespace="loss",
+    counts_targets=lambda sd, target, ignore_index, **others: (target.astype("int64") != ignore_index).any(),
 )
 def sparse_softmax_cross_entropy(
     sd: Builder,

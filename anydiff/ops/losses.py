@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 
 from anydiff.ir import ArgumentError, Builder, Variable, core, dims, shapes
-from anydiff.ops.common.families import composite
-from anydiff.ops.common.losses import reduce_losses, weighted
+from anydiff.ops.common.losses import loss, reduce_losses, weighted
 from anydiff.ops.conversion import with_shape
-
-loss = composite("loss")
 
 
 def _errors(sd: Builder, prediction: Variable, target: Variable) -> Variable:

@@ -60,6 +60,7 @@ class _Steps(dict[str, Any]):
         raise UnknownNameError(f"no step is named {name!r}; the steps are: {', '.join(self) or 'none'}")
 
 
+@functools.lru_cache(256)
 def key_base(seed: int, owner: str) -> int:
     """Where the keys of one sequence of runs begin. Run n draws with the key `base + n`."""
     return int.from_bytes(hashlib.blake2b(f"{seed}/{owner}".encode(errors="replace"), digest_size=8).digest(), "little")
@@ -174,8 +175,11 @@ class GraphCore(Core):
     def next_key(self) -> int:
         with self._runs_lock:  # not the build lock: whoever holds that may be waiting for this run to end
             self.runs += 1
-            # Each process that has been forked with the graph draws its own numbers.
-            return key_base(self.seed, "/".join(["runs", *map(str, forking.lineage[self.forks :])])) + self.runs
+            return self.first_key("runs") + self.runs
+
+    def first_key(self, owner: str) -> int:
+        """Each process that has been forked with the graph draws its own numbers."""
+        return key_base(self.seed, "/".join([owner, *map(str, forking.lineage[self.forks :])]))
 
     # Derivatives
 

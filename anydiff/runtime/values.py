@@ -11,6 +11,7 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Variable
 from anydiff.ir.variable import is_fixed
 from anydiff.runtime.storage import new_value, require_stored
+from anydiff.support.forking import importing
 from anydiff.support.locks import Result, ValueLock
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ class StoredValues:
 
     def use_gpu(self) -> None:
         if self.gpu is None:
-            from anydiff.executors.cupy import Gpu  # slow to import
+            with importing():
+                from anydiff.executors.cupy import Gpu  # slow to import
 
             self.gpu = Gpu()
 

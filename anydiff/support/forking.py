@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import os
+import sys
 import threading
 import time
 import weakref
@@ -26,6 +27,7 @@ class Protects(enum.IntEnum):
     STRUCTURE = enum.auto()
     VALUES = enum.auto()
     # What the rest protect is of use even if the work on it was cut short.
+    IMPORTS = enum.auto()
     DEVICE = enum.auto()
     PLANS = enum.auto()
     BOOKKEEPING = enum.auto()
@@ -72,6 +74,14 @@ def fork_safe_lock(owner: object, attribute: str, protects: Protects) -> threadi
     """A plain lock, and so as quick as one. Keep it in that attribute of `owner`, where a child may replace it."""
     _owners.setdefault((protects, attribute), Living()).add(owner)
     return threading.RLock()
+
+
+def importing() -> threading.RLock:
+    """Hold it for an import that is put off until it is needed. A child forked in the middle would wait for ever."""
+    return _import_lock
+
+
+_import_lock = fork_safe_lock(sys.modules[__name__], "_import_lock", Protects.IMPORTS)
 
 
 def _locks() -> list[tuple[_Place, Any]]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anydiff.ir import ArgumentError, Builder, Variable, dtypes
-from anydiff.training.terms import Analysis, Mean, Terms, added, is_empty
+from anydiff.training.terms import Analysis, Mean, Terms, added, function_of, is_empty, packed, unpacked
 from anydiff.transforms.derivatives import loss_gradients
 from anydiff.transforms.substitution import substitute
 
@@ -30,11 +30,12 @@ class Accumulation:
 
     def __init__(self, sd: Builder, analysis: Analysis, terms: Terms, calls: int) -> None:
         self._sd, self._terms, self._calls = sd, terms, calls
-        if terms.mixing is not None:
-            raise terms.mixing.blame(
+        if mixing := terms.mixing or analysis.mixing_of_examples():
+            raise mixing.blame(
                 ArgumentError(
                     "it mixes the batch's examples, so accumulated calls cannot give the loss of one batch. Use "
                     "accumulate=1, or give each example its own call's loss: sd.broadcast_to(loss, x.shape[:1]).mean()"
+                    '. If another dim counts the examples, name it "batch"'
                 )
             )
         means, fixed, summed = sorted(terms.means, key=lambda mean: bool(mean.counts)), terms.fixed, terms.summed
@@ -46,7 +47,10 @@ class Accumulation:
         self._sources += [] if summed is None else [_Source(summed)]
         self._sources += [_Source(total, is_operand=True) for total in terms.sums if total in analysis.trained]
         is_plain = not means and terms.summed is None and terms.function is None
-        self.accumulators, self.totals = max(len(self._sources), 1), 0 if is_plain else len(terms.sums) + 1
+        self.accumulators, self.totals = (
+            max(len(self._sources), 1),
+            0 if is_plain else sum(int(total.size) for total in terms.sums) + 1,
+        )
 
     def gradients(
         self, accumulators: dict[Variable, list[Variable]], totals: Variable
@@ -54,9 +58,9 @@ class Accumulation:
         """The gradients so far, the new values of the states, and each sum's total."""
         sd, terms, weights = self._sd, self._terms, list(accumulators)
         # The last total counts the calls, so that there is always one.
-        stored = {totals: totals + sd.stack([*terms.sums, sd.as_variable(1, dtypes.float64)])}
-        whole = {part: sd.stop_gradient(stored[totals][place]) for place, part in enumerate(terms.sums)}
-        function = None if terms.function is None else substitute(sd, [terms.function], whole)[0]
+        stored = {totals: totals + packed(sd, [*terms.sums, 1])}
+        whole = unpacked(sd.stop_gradient(stored[totals]), terms.sums)
+        function = function_of(sd, terms, whole, self._calls)
         parts: list[Sequence[Variable]] = [] if function is None else [loss_gradients(sd, [function], weights)[0]]
         for number, (term, mean, is_operand) in enumerate(self._sources):
             scale, factor = sd.as_variable(1, dtypes.float64), sd.as_variable(1, dtypes.float64)

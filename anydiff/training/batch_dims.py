@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from anydiff.ir import Builder, Dim, Shape, ShapeError, Variable, dtypes
@@ -13,6 +14,10 @@ BATCH_NAMES = ("batch", "batch_size")
 
 def dim_names(shape: Shape) -> list[str | None]:
     return [size.name if isinstance(size, Dim) else None for size in shape]
+
+
+def _is_time(size: Dim) -> bool:
+    return re.fullmatch(r"t|l|s|time.*|seq.*|len.*|steps", size.name or "", re.IGNORECASE) is not None
 
 
 def example_axes(declared: Sequence[Shape]) -> list[int]:
@@ -31,8 +36,23 @@ class BatchDims:
 
     @classmethod
     def of(cls, placeholders: Iterable[Variable]) -> BatchDims:
+        """A name that one placeholder has beside its batch, such as a length, is no batch in the others."""
         declared = [placeholder.shape for placeholder in placeholders if placeholder.shape]
-        return cls(shape[axis] for shape, axis in zip(declared, example_axes(declared), strict=True))
+        axes = list(zip(declared, example_axes(declared), strict=True))
+        beside = {size for shape, axis in axes for size in shape if size != shape[axis]}
+        found = [shape[axis] for shape, axis in axes]
+        return cls([s for s in found if s not in beside or dim_names((s,))[0] in BATCH_NAMES] or found)
+
+    @classmethod
+    def time_major(cls, placeholders: Iterable[Variable]) -> BatchDims | None:
+        """The first dims that vary and are not named as a time. None if one is named "batch", or they are the first."""
+        declared = [placeholder.shape for placeholder in placeholders]
+        later = [[size for size in shape if isinstance(size, Dim) and not _is_time(size)][:1] for shape in declared]
+        if any(name in BATCH_NAMES for shape in declared for name in dim_names(shape)):
+            return None
+        if not any(found and found[0] != shape[0] for shape, found in zip(declared, later, strict=True)):
+            return None
+        return cls(size for found in later for size in found)
 
     def are_in(self, value: object) -> bool:
         """In a size, a shape or a tuple of attributes."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +65,9 @@ class Columns:
         fed = [key for key in keys if isinstance(key, Variable)]
         return dict.fromkeys(keys, 0) | dict(zip(fed, example_axes([key.shape for key in fed]), strict=True))
 
+    def by_name(self) -> dict[str, NDArray]:
+        return {_name(key): array for key, array in self.arrays.items()}
+
     def samples(self) -> dict[str, NDArray]:
         return {_name(key): sample(array, self.axes.get(key)) for key, array in self.arrays.items()}
 
@@ -86,6 +88,17 @@ def _name(key: Key) -> str:
     return key if isinstance(key, str) else key.name
 
 
+class Share(NamedTuple):
+    """This process's rank, and the number of them. `agreed` gives all the same batches from their own iterables."""
+
+    rank: int
+    ranks: int
+    agreed: Callable[[Iterator[Columns]], Iterator[Columns]]
+
+
+ALONE = Share(0, 1, iter)
+
+
 class DataSet:
     """`unfed` are names in the data that are not placeholders'. `passes` is how often it will be read."""
 
@@ -95,14 +108,14 @@ class DataSet:
         self._sd, self._data, self._what, self._unfed = sd, data, what, unfed
         self._columns: Columns | None = None
         self._has_been_read = False
-        self._digest: Digest | None = None
+        self._latest_pass: Fingerprint | None = None
         if batch_size is not None and (not shapes.is_int(batch_size) or batch_size < 1):
             raise ArgumentError(f"batch_size must be an integer of at least 1, not {batch_size!r}")
         if holds_arrays(data):
             self._columns = Columns(sd, data, what, unfed)
             self._size, self._fingerprint = self._checked_size(self._columns, batch_size), Fingerprint(0)
-            self._fingerprint.add(self._columns.samples(), self._columns.count)
-            self._digest = self._fingerprint.digest
+            self._fingerprint.add(self._columns.samples())
+            self._latest_pass = self._fingerprint
         elif batch_size is not None:
             raise ArgumentError(f"batch_size is for a dict of arrays, but {what} is already in batches")
         elif isinstance(data, str | bytes | np.ndarray) or not (_is_iterable(data) or callable(data)):
@@ -130,6 +143,14 @@ class DataSet:
         """0 for an iterable."""
         return self._columns.count if self._columns else 0
 
+    @property
+    def batch_size(self) -> int | None:
+        return self._size if self._columns else None
+
+    @property
+    def checksum(self) -> int | None:
+        return self._fingerprint.value if self._columns else None
+
     def batches_left(self, position: int) -> int | None:
         if self._columns:
             return len(range(position, self._columns.count, self._size))
@@ -138,18 +159,18 @@ class DataSet:
         except TypeError:  # a loader over a stream has `__len__`, but no length
             return None
 
-    def digest(self) -> Digest:
-        """That of the latest whole pass. If there has been none, the data is read for it, where it can be again."""
-        if self._digest is None and not isinstance(self._data, Iterator):
+    def digest(self, *, anew: bool = False) -> Digest:
+        """That of the latest whole pass. With `anew`, or if there has been none, the data is read if it can be."""
+        if (anew or self._latest_pass is None) and self._columns is None and not isinstance(self._data, Iterator):
             deque(self.batches(), 0)
-        return self._digest or {}
+        return {} if self._latest_pass is None else self._latest_pass.digest()
 
     def batches(
-        self, position: int = 0, fingerprint: int = 0, shuffle_seed: Any = None, share: tuple[int, int] = (0, 1)
+        self, position: int = 0, fingerprint: int = 0, shuffle_seed: Any = None, share: Share = ALONE
     ) -> Iterator[Batch]:
         """One pass: from `position` if the data up to there has that `fingerprint`, and otherwise from the start.
 
-        With `share`, (rank, ranks), each batch holds only that rank's examples. A rank that has none is given one, so
+        Each batch holds only this rank's examples. A rank that has none is given one, so
         that it can take the step like the others.
         """
         if self._columns is None:
@@ -165,24 +186,24 @@ class DataSet:
             arrays = self._columns.take(rows if order is None else order[rows])
             yield Batch(arrays, size, start, start + size, self._fingerprint.value)
 
-    def _from_iterable(self, position: int, fingerprint: int, share: tuple[int, int]) -> Iterator[Batch]:
+    def _from_iterable(self, position: int, fingerprint: int, share: Share) -> Iterator[Batch]:
         end, had_been_read, seen = 0, self._has_been_read, Fingerprint(self.batches_left(0) or 0)
         source = self._data if _is_iterable(self._data) else self._data()
-        for end, feeds in zip(itertools.count(1), source):
+        read = (Columns(self._sd, feeds, self._what, self._unfed, is_cut=share.ranks > 1) for feeds in source)
+        for end, columns in enumerate(share.agreed(read), 1):
             self._has_been_read = True
-            columns = Columns(self._sd, feeds, self._what, self._unfed, is_cut=share[1] > 1)
             if not columns.count:
                 raise FeedError(f"batch {end} of {self._what} is empty")
-            seen.add(columns.samples(), columns.count)
+            seen.add(columns.samples())
             position = 0 if end == 1 and fingerprint and not seen.begins_like(fingerprint) else position
             if end == position and fingerprint not in (0, seen.value):
                 break
             if end > position:
-                arrays = columns.take(_rows(0, columns.count, share)) if share[1] > 1 else columns.arrays
+                arrays = columns.take(_rows(0, columns.count, share)) if share.ranks > 1 else columns.arrays
                 yield Batch(arrays, columns.count, end - 1, end, seen.value)
         else:
             if end >= position:
-                self._digest, position = seen.digest, 0
+                self._latest_pass, position = seen, 0
         if end and position:  # it is other data after all
             if isinstance(self._data, Iterator):
                 raise FeedError(
@@ -207,6 +228,6 @@ def share_size(size: int, rank: int, ranks: int) -> int:
     return size * (rank + 1) // ranks - size * rank // ranks
 
 
-def _rows(start: int, size: int, share: tuple[int, int]) -> slice:
-    first = start + size * share[0] // share[1]
-    return slice(first, first + max(share_size(size, *share), 1))
+def _rows(start: int, size: int, share: Share) -> slice:
+    first = start + size * share.rank // share.ranks
+    return slice(first, first + max(share_size(size, share.rank, share.ranks), 1))

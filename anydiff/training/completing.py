@@ -9,20 +9,20 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from anydiff.executors.program import Instruction, Program, Value, flatten
 from anydiff.executors.pruning import prune
 from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, core, dims, dtypes, forms, tracing
 from anydiff.ir.node import Function, upstream
-from anydiff.ir.record import kernel_of, spec
+from anydiff.ir.record import kernel_of
 from anydiff.support.errors import Error
 from anydiff.training.batch_dims import BatchDims
+from anydiff.training.mixing import ADDITIONS, first_misalignment, only_adds_to_carries, works_along_batch
 from anydiff.training.whole_batch_kernels import is_users_kernel, kernels_keep_examples, on_whole_batch
 
 _MOVES = (forms.Reshape, forms.View, forms.Convert)
-_ADDITIONS = ("add", "accumulate")
 
 
 class Sharing(NamedTuple):
@@ -67,7 +67,10 @@ def _message_dtype(dtype: dtypes.DType) -> dtypes.DType:
 def complete(sharing: Sharing, program: Program) -> Program:
     if not kernels_keep_examples(sharing.batch, program):  # one that takes a mean, say, and so its derivative too
         sharing = sharing._replace(is_separable=False)
-    return prune(_Rewriter(sharing, program, ()).finish(()))
+    completed = _Rewriter(sharing, program, ()).finish(())
+    if misaligned := first_misalignment(sharing.batch, program):
+        raise _refusal(misaligned)
+    return prune(completed)
 
 
 def _refusal(instruction: Instruction) -> Error:
@@ -79,9 +82,7 @@ def _may_stay_partial(instruction: Instruction) -> bool:
     if isinstance(form, forms.Convert):
         return all(dtypes.is_float(value.type.dtype) for value in instruction.inputs + instruction.outputs)
     is_sum = isinstance(form, forms.Reduce) and form.combiner == "add"
-    return (
-        is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or instruction.node.op.name in _ADDITIONS
-    )
+    return is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or instruction.node.op.name in ADDITIONS
 
 
 class _Rewriter:
@@ -105,10 +106,8 @@ class _Rewriter:
                 continue
             if any(map(self._is_rows, instruction.inputs)):
                 self._batch.symbols.update(() if instruction.bodies else instruction.node.new_symbols)
-            for value in instruction.outputs:
-                axes = self._batch.axes(value.type.shape)
-                if len(axes) > 1 or not all(self._batch.adds_up(value.type.shape[axis]) for axis in axes):  # type: ignore[arg-type]
-                    raise _refusal(instruction)
+            if works_along_batch(self._batch, instruction) or self._indexes_other_examples(instruction):
+                raise _refusal(instruction)
             self._control(instruction) if instruction.bodies else self._primitive(instruction)
 
     def finish(self, partial_outputs: Collection[int]) -> Program:
@@ -166,8 +165,6 @@ class _Rewriter:
             self._instructions.append(instruction)
             self._positions.add(instruction.outputs[0])
             self._whole[instruction.outputs[0]] = self._emit(self._counting_whole, instruction.outputs[0])[0]
-        elif not self._is_per_example(instruction):
-            raise _refusal(instruction)
         elif self._keeps_positions(instruction):
             self._move_positions(instruction)
         elif isinstance(form, forms.Gather | forms.Scatter):
@@ -192,29 +189,9 @@ class _Rewriter:
         skipped = sizes[: self._sharing.rank + 1].sum() - size
         return places + (skipped + places // (size * inner) * (sizes.sum() - size) if axis else skipped) * inner
 
-    def _is_per_example(self, instruction: Instruction) -> bool:
-        """False if it works along the batch's axis. Sums and indices are looked at later."""
-        attributes, op = instruction.node.attributes, instruction.node.op
-        shape = (instruction.inputs or instruction.outputs)[0].type.shape
-        if "spans" in attributes and spec(op).builtin:
-            spans = [attributes["spans"][axis] for axis in self._batch.axes(attributes.get("shape", shape))]
-            ends = [end for span in spans for end in span[:2] if end is not None and end != 0]
-            are_whole_batches = all(isinstance(end, Dim) and self._batch.adds_up(end) for end in ends)
-            return are_whole_batches and all(span[2] == 1 for span in spans)
-        if isinstance(instruction.form, forms.Convolution):
-            return all(self._batch.axes(value.type.shape) in ([], [0]) for value in instruction.inputs)
-        if isinstance(instruction.form, forms.CheckIndex):
-            return instruction.inputs[0] in self._positions or not self._batch.are_in(attributes["size"])
-        is_kernel = (
-            instruction.form is None
-            and spec(op).builtin
-            and not spec(op).traits.runs_programs
-            and op.name != "true_positions"
-        )
-        if is_kernel or isinstance(instruction.form, forms.Cumulative):
-            along = [attributes["axis"]] if "axis" in attributes else range(len(shape))[-2:]
-            return set(along).isdisjoint(self._batch.axes(shape))
-        return True
+    def _indexes_other_examples(self, instruction: Instruction) -> bool:
+        is_check = isinstance(instruction.form, forms.CheckIndex) and instruction.inputs[0] not in self._positions
+        return is_check and self._batch.are_in(instruction.node.attributes["size"])
 
     def _keeps_positions(self, instruction: Instruction) -> bool:
         if (
@@ -289,7 +266,7 @@ class _Rewriter:
         carries, bodies = range(instruction.constants, instruction.constants + instruction.carries), instruction.bodies
         partial: set[int] = set()  # among the outputs
         if self._batch.are_in(instruction.node.attributes.get("length")):
-            if any(map(self._is_rows, instruction.inputs[: carries.stop])) or not _only_adds_to_carries(instruction):
+            if any(map(self._is_rows, instruction.inputs[: carries.stop])) or not only_adds_to_carries(instruction):
                 raise _refusal(instruction)
             partial = set(range(instruction.carries))
         elif instruction.form.kind == "branch":
@@ -311,19 +288,3 @@ class _Rewriter:
         ]
         self._add(instruction, inputs, bodies=bodies)
         self.partial.update(dict.fromkeys(instruction.outputs[place] for place in sorted(partial)))
-
-
-def _only_adds_to_carries(scan: Instruction) -> bool:
-    (body,) = scan.bodies
-
-    def uses(value: Value) -> Sequence[Instruction | None]:
-        return [instruction for instruction in body.instructions for v in instruction.inputs if v is value] + [
-            None
-        ] * body.outputs.count(value)
-
-    def is_added_to(old: Value, new: Value) -> bool:
-        first, *others = uses(old) or [None]
-        is_addition = first is not None and first.node.op.name in _ADDITIONS and first.outputs == (new,)
-        return is_addition and not others and len(uses(new)) == 1
-
-    return all(map(is_added_to, body.inputs[scan.constants :], body.outputs[: scan.carries]))

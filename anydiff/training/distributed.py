@@ -21,8 +21,9 @@ from anydiff.ir.variable import has_value, is_fixed, type_of
 from anydiff.runtime.graph import BaseGraph
 from anydiff.support.errors import DeviceError, FeedError, NotFiniteError
 from anydiff.training.batch_dims import BatchDims
-from anydiff.training.batches import Batch, Columns, DataSet, share_size
+from anydiff.training.batches import Batch, Columns, DataSet, Share, share_size
 from anydiff.training.completing import Sharing, complete
+from anydiff.training.fingerprints import EXAMPLES, Digest, Fingerprint, checksum, differing
 from anydiff.training.fitting import Team
 from anydiff.training.launcher import abort_job, abort_on_uncaught_errors
 from anydiff.training.listeners import Run, is_best_figure, run_state
@@ -60,7 +61,7 @@ class Ranks(Team):
         self._comm = self._mpi.COMM_WORLD if communicator is True else communicator
         if not isinstance(self._comm, self._mpi.Intracomm):
             raise ArgumentError(f"distributed must be True, False or an MPI communicator, not {communicator!r:.60}")
-        self.share = self._comm.rank, self._comm.size
+        self.share = Share(self._comm.rank, self._comm.size, self._agreed if self._comm.size > 1 else iter)
         self._reduction = reduction
         self._runners: Runners | None = None
         self._has_examples = True
@@ -101,7 +102,11 @@ class Ranks(Team):
         layout = [(v.name, str(type_of(v))) for v in graph.names if has_value(v) and not is_best_figure(v)]
         self._require_same((layout, step.name, repr(step.updater)), "the ranks' graphs or updaters differ")
         self._require_same(data.examples, "each rank must be given all of the data, but they have {} examples")
-        self._require_same(settings, "each rank must call fit alike, but they have {}")
+        self._sd = sd
+        self._require_same(data.examples and data.checksum, "each rank must be given the same data, in the same order")
+        self._require_same(
+            settings | {"batch_size": data.batch_size}, "each rank must call fit alike, but they have {}"
+        )
         if self._comm.allreduce(sd.executor == "cupy", self._mpi.LAND):
             from anydiff.executors.cupy import ranks
 
@@ -126,11 +131,25 @@ class Ranks(Team):
                 self._comm.Bcast(data[start : start + _MAX_BYTES_IN_A_MESSAGE])
             variable.value = array
 
-    def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in itertools.chain(batches, [None]):
-            complaint = "each rank must be given the same batches, but the next ones have the places and sizes {}"
-            self._require_same(batch and (batch.start, batch.size), complaint)
-            yield from () if batch is None else [batch]
+    def _agreed(self, batches: Iterator[Columns]) -> Iterator[Columns]:
+        """Rank 0's, where loaders shuffle or augment each in their own way. But they must hold the same examples."""
+        own, has_differed = Fingerprint(0), False
+        for columns in itertools.chain(batches, [None]):
+            samples = {} if columns is None else columns.samples()
+            found = self._comm.allgather((columns is None, checksum(samples)))
+            if len({has_ended for has_ended, _ in found}) > 1:
+                raise FeedError("each rank must be given all of the data, but some have more batches than others")
+            if columns is not None:
+                own.add(samples)
+                is_alike = len(set(found)) == 1
+                has_differed |= not is_alike
+                yield columns if is_alike else Columns(self._sd, self._comm.bcast(columns.by_name()), "the data", ())
+        digests = self._comm.allgather(own.digest()) if has_differed else []
+        if any(not _share_examples(digests[0], other) for other in digests):
+            raise FeedError(
+                "each rank must be given all of the data, since fit shares out each batch itself, but theirs differ. "
+                "Use no DistributedSampler, and seed random data alike on every rank"
+            )
 
     def of_first(self, value: Any) -> Any:
         return self._comm.bcast(value)
@@ -155,14 +174,20 @@ class Ranks(Team):
         if self._runners is None or self._runners.revision != core(state.sd).revision():
             axes = Columns(state.sd, batch.arrays, "the data", ()).axes
             dims = BatchDims(key.shape[axis] for key, axis in axes.items() if isinstance(key, Variable))
-            sharing = Sharing(state.sd, dims, _all_reduce_op(self), *self.share, self._reduction is not None)
+            sharing = Sharing(state.sd, dims, _all_reduce_op(self), *self.share[:2], self._reduction is not None)
             self._runners = Runners(state, functools.partial(complete, sharing) if self._comm.size > 1 else None)
-        self._has_examples = share_size(batch.size, *self.share) > 0
+        self._has_examples = share_size(batch.size, *self.share[:2]) > 0
         try:
             self._runners(batch.arrays)
         except NotFiniteError as error:
             self._shared_error = error  # all ranks see the same sums, so all raise this at the same step
             raise
+
+
+def _share_examples(a: Digest, b: Digest) -> bool:
+    """Whether some array holds the same in both, as labels do when only the images are augmented."""
+    same = a.keys() - differing(a, b)
+    return EXAMPLES in same or any(np.allclose(a[name][2], b[name][2], rtol=1e-9) for name in same)
 
 
 @functools.cache

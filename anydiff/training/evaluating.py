@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import ArgumentError, Variable, core, dtypes
-from anydiff.ir.types import TensorType
-from anydiff.ir.variable import serial_of, set_name
+from anydiff.ir import ArgumentError, Variable, core
+from anydiff.ir.variable import serial_of, set_name, type_of
 from anydiff.runtime.graph import BaseGraph
 from anydiff.training import metrics
 from anydiff.training.batches import DataSet, holds_arrays
-from anydiff.training.terms import Analysis, added, is_empty
+from anydiff.training.terms import added, analyse, function_of, is_empty, packed, unpacked
 from anydiff.training.thresholds import natural_threshold
 from anydiff.transforms.substitution import substitute
 
@@ -24,19 +23,16 @@ class _WholeLoss:
 
     def __init__(self, sd: BaseGraph, losses: list[Variable]) -> None:
         with core(sd).unlisted():
-            terms = Analysis(sd, losses, ()).terms(losses)
+            terms = analyse(sd, losses, ()).terms(losses)
             tops = [
                 sd.where(is_empty(m), 0, m.term) * m.divisor if m.counts else m.term * m.divisor for m in terms.means
             ]
             parts = [*terms.sums, *tops, *(0 if term is None else term for term in (terms.summed, terms.fixed))]
-            self.parts = sd.stack([sd.as_variable(part, dtypes.float64) for part in parts])
-            self.totals = Variable(
-                sd, "<totals>", "placeholder", TensorType(dtypes.float64, (len(parts),)), core(sd).root
-            )
-            totals = list(self.totals)
-            whole, numerators = dict(zip(terms.sums, totals, strict=False)), totals[len(terms.sums) :]
+            self.parts = packed(sd, [1, *parts])  # the first counts the batches
+            self.totals = Variable(sd, "<totals>", "placeholder", type_of(self.parts), core(sd).root)
+            whole, totals = unpacked(self.totals[1:], terms.sums), list(self.totals[-len(tops) - 2 :])
+            numerators, function = totals[:-2], function_of(sd, terms, whole, self.totals[0])
             divisors = substitute(sd, [mean.divisor for mean in terms.means], whole)
-            function = None if terms.function is None else substitute(sd, [terms.function], whole)[0]
             # A mean of nothing is left out if another has something.
             means = [
                 sd.where(d == 0, 0, n / d) if len(divisors) > 1 else n / d

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,9 +13,9 @@ from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.graph_core import key_base
 from anydiff.support import interrupts
 from anydiff.support.errors import GradientError
-from anydiff.training.batches import Batch, DataSet, holds_arrays
+from anydiff.training.batches import ALONE, Batch, DataSet, holds_arrays
 from anydiff.training.evaluating import Evaluation
-from anydiff.training.fingerprints import Digest
+from anydiff.training.fingerprints import Digest, are_distributed_alike, differing
 from anydiff.training.history import History
 from anydiff.training.listeners import Checkpoint, EarlyStopping, Listener, Run, RunState, run_state
 from anydiff.training.progress import Progress
@@ -28,16 +28,13 @@ Hooks = dict[str, list[Callable[[Run], Any]]]
 class Team:
     """The processes that train together. This one is alone; `distributed.py` has the other kind."""
 
-    share = 0, 1  # this process's rank, and the number of them
+    share = ALONE
 
     def failing_together(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def begin(self, step: TrainStep, data: DataSet, settings: dict[str, Any]) -> None:
         """Bring all to the same state. They must agree on the `settings`."""
-
-    def in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        return batches
 
     def take_step(self, step: TrainStep, batch: Batch) -> None:
         step(batch.arrays)
@@ -80,7 +77,7 @@ def fit(
         step = _step_to_use(sd, updater, wrt)
         team.begin(step, training, {"epochs": epochs, "shuffle": shuffle})
         scoring = None if held_out is None else (Evaluation(sd, state_of(step).losses, *scored), held_out)
-        shown = Progress(progress if team.share[0] == 0 else False, step.epoch + epochs)
+        shown = Progress(progress if team.share.rank == 0 else False, step.epoch + epochs)
         try:
             return _Loop(sd, step, training, team, hooks, shown, scoring).run(epochs, shuffle)
         finally:
@@ -160,20 +157,33 @@ class _Loop:
         shown: Progress,
         scoring: tuple[Evaluation, DataSet] | None,
     ) -> None:
-        self._run, self._data, self._team, self._shown = Run(step, RunState(self._digest)), data, team, shown
+        self._run, self._data, self._team, self._shown = (
+            Run(step, RunState(self._digest, self._is_on, self._validation_loss)),
+            data,
+            team,
+            shown,
+        )
         self._state = state_of(step)
-        self._hooks, self._scoring, self._earlier_digest = hooks, scoring, Digest()
+        self._hooks, self._scoring = hooks, scoring
         # Only rank 0's count, but all must stop for them.
         self._heard, self._validates = team.of_first(([name for name in hooks if hooks[name]], scoring is not None))
 
-    def _digest(self) -> Digest:
-        """What figures depend on, but for arrays that have differed between epochs, as augmented ones do."""
-        digest = {f"loss {loss.name}": 0 for loss in self._state.losses} | self._data.digest()
-        digest |= {f"validation {name}": n for name, n in self._scoring[1].digest().items()} if self._scoring else {}
-        notes, earlier = self._state.place.notes, self._earlier_digest
-        varying = {*notes.get("varying", ()), *(name for name, n in digest.items() if earlier.get(name, n) != n)}
-        notes["varying"], self._earlier_digest = tuple(sorted(varying)), digest
-        return digest
+    def _digest(self, anew: bool = False) -> Digest:
+        """Of what the figures depend on."""
+        digest: Digest = {f"loss {loss.name}": (0, (), ()) for loss in self._state.losses}
+        held_out = self._scoring[1].digest(anew=anew) if self._scoring else {}
+        return digest | self._data.digest(anew=anew) | {f"validation {name}": own for name, own in held_out.items()}
+
+    def _is_on(self, earlier: Digest) -> bool:
+        """An array may differ if it also does from one pass to the next, as an augmented or a generated one does."""
+        now = self._digest()
+        names = differing(earlier, now)
+        if not all(are_distributed_alike(earlier, now, name) for name in names):
+            return False
+        return not names or names <= differing(now, self._digest(anew=True))
+
+    def _validation_loss(self) -> float | None:
+        return None if self._scoring is None else self._scoring[0].run(self._scoring[1])[0]
 
     def _tell(self, name: str) -> None:
         def call_all() -> None:
@@ -207,7 +217,7 @@ class _Loop:
         seed = [key_base(run.sd.seed, f"shuffle/{step.name}"), place.epoch] if shuffle else None
         rate, began = step.scheduled_rate, time.perf_counter()
         self._shown.begin_epoch(run, data.batches_left(place.position))
-        for batch in self._team.in_step(data.batches(place.position, place.fingerprint, seed, self._team.share)):
+        for batch in data.batches(place.position, place.fingerprint, seed, self._team.share):
             self._take_step(batch)
             self._shown.advance(run)
             self._tell("on_step")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import sys
+import threading
 import time
+import traceback
+from types import FrameType
 from typing import Any, NoReturn
 
 _JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
@@ -34,6 +38,25 @@ def abort_on_uncaught_errors() -> None:
 
     hook.aborts = True  # type: ignore[attr-defined]
     sys.excepthook = hook
+    _abort_on_failing_exit()
+
+
+def _abort_on_failing_exit() -> None:
+    """No hook sees `SystemExit` or the status at exit, so `sys.exit` notes where the program stood."""
+    leave, owner, calls = sys.exit, os.getpid(), list[tuple[FrameType, int]]()
+
+    def exit_(status: Any = None, /) -> NoReturn:
+        if status and threading.current_thread() is threading.main_thread():
+            *_, (outermost, _line) = traceback.walk_stack(sys._getframe())
+            calls[:] = [(outermost, outermost.f_lasti)]
+        leave(status)
+
+    def check() -> None:
+        if os.getpid() == owner and any(frame.f_lasti == position for frame, position in calls):  # it was not caught
+            abort_job()
+
+    sys.exit = exit_
+    atexit.register(check)
 
 
 def is_one_of_several() -> bool:

@@ -28,6 +28,8 @@ _BEST_FIGURE = "<best figure>/"
 @dataclass
 class RunState:
     digest: Callable[[], Digest]  # of what the figures depend on
+    is_on: Callable[[Digest], bool]  # whether they can be compared with those of a run that had that digest
+    validation_loss: Callable[[], float | None]
     records: list[dict[str, float]] = field(default_factory=list)  # the figures of each epoch
     is_stopped: bool = False
 
@@ -58,13 +60,6 @@ class Run:
 
 def run_state(run: Run) -> RunState:
     return run._state
-
-
-def _is_on(run: Run, earlier: Digest | None) -> bool:
-    """Whether figures can be compared with those of a run that had that digest. An unknown one is taken to fit."""
-    now = run_state(run).digest()
-    names = (now.keys() | (earlier or {}).keys()).difference(state_of(run.step).place.notes["varying"])
-    return earlier is None or all(now.get(name) == earlier.get(name) for name in names)
 
 
 class Listener:
@@ -143,7 +138,11 @@ class Checkpoint(Listener):
             return None
         state, places = self._figure_in(sd), (state_of(step).place for step in sd.steps.values())
         latest = max(places, key=lambda place: place.turn, default=None)
-        return None if state is None or latest is None else (float(state.value), latest.notes.get("best's data"))
+        if state is None or latest is None:
+            return None
+        digest = latest.notes.get("best's data")
+        figure = _validated(run, sd) if digest is None and self._monitor == "validation_loss" else None
+        return float(state.value) if figure is None else figure, digest
 
     def _figure_in(self, sd: BaseGraph) -> Variable | None:
         return next((v for v in sd.variables("state") if v.name.endswith(f"{_BEST_FIGURE}{self._monitor}")), None)
@@ -155,7 +154,7 @@ class Checkpoint(Listener):
     def on_epoch(self, run: Run) -> None:
         if self._monitor:
             saved, self._saved, digest = self._saved, None, run_state(run).digest()
-            if saved and _is_on(run, saved[1]):
+            if saved and (saved[1] is None or run_state(run).is_on(saved[1])):
                 self._best.offer(saved[0])
             if not self._best.is_beaten(run):
                 return
@@ -165,6 +164,18 @@ class Checkpoint(Listener):
                 state = run.sd.state(_BEST_FIGURE + self._monitor, shape=(), dtype="float64")
             state.value = run.figures[self._monitor]
         core(run.sd).files.save(self._target(run))
+
+
+def _validated(run: Run, saved: Any) -> float | None:
+    """The validation loss with the values of a file in format 1, whose own figure was a mean over batches."""
+    own = {v.name: v.value for v in run.sd.variables() if v.kind in ("variable", "state") and v.name in saved}
+    if any(saved[name].shape != value.shape for name, value in own.items()):
+        return None
+    try:
+        run.sd.set_values({name: saved[name].value for name in own}, strict=False)
+        return run_state(run).validation_loss()
+    finally:
+        run.sd.set_values(own, strict=False)
 
 
 def is_best_figure(variable: Variable) -> bool:
@@ -209,7 +220,7 @@ class EarlyStopping(Listener):
     def on_start(self, run: Run) -> None:
         """A call that was cut short has left a note, which a checkpoint keeps."""
         note = state_of(run.step).place.notes.get(self._key)
-        carries_on = note is not None and note["epoch"] == run.epoch and _is_on(run, note["data"])
+        carries_on = note is not None and note["epoch"] == run.epoch and run_state(run).is_on(note["data"])
         self._start(**note if carries_on else {})  # type: ignore[arg-type]
         if self._waited and self._waited >= self._patience:
             run.stop()

@@ -40,13 +40,13 @@ class Runners:
 
     def _build(self) -> tuple[Runner, Update]:
         step, sd = self._step, self._step.sd
-        update, base, count = build_update(step, is_exact=self._is_exact), step.key_base, require_stored(step.count)
+        update, count = build_update(step, is_exact=self._is_exact), require_stored(step.count)
         with core(sd).unlisted():
             loss = functools.reduce(operator.add, (part.astype("float64").sum() for part in update.losses))
             counted = update.stored[step.count] + zeros_if_all(sd, update.is_finite, finiteness.MESSAGE)
             stored = update.stored | {step.count: counted, step.latest: sd.stack([loss, update.weight])}
         results = [] if self._rewrite else update.losses + step.outputs
-        options: Any = {"updates": stored, "next_key": lambda: base + int(count), "rewrite": self._rewrite}
+        options: Any = {"updates": stored, "next_key": lambda: step.key_base + int(count), "rewrite": self._rewrite}
         return Runner(core(sd), results, training=True, eager=True, **options), update
 
     def __call__(self, feeds: Any, on_device: bool = False) -> list[NDArray]:

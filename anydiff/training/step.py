@@ -24,7 +24,7 @@ from anydiff.support.files import PathLike
 from anydiff.training.accumulating import Accumulation
 from anydiff.training.runners import Runners
 from anydiff.training.step_state import Cursor, StepState
-from anydiff.training.terms import Analysis
+from anydiff.training.terms import analyse
 from anydiff.training.updater import Moments, Updater, for_groups, group_rates, kept_states
 from anydiff.training.updating import build_update
 from anydiff.transforms.derivatives import float_variable
@@ -173,7 +173,7 @@ def _new_state(
     accumulators = totals = 0
     if updater.accumulate > 1:
         with core(sd).unlisted():
-            analysis = Analysis(sd, losses, groups)
+            analysis = analyse(sd, losses, groups)
             accumulation = Accumulation(sd, analysis, analysis.terms(losses), updater.accumulate)
         accumulators, totals = accumulation.accumulators, accumulation.totals
 
@@ -183,7 +183,11 @@ def _new_state(
 
     def moments(weight: Variable) -> Moments:
         kept = kept_states(for_groups(updater, groups[weight]), weight, accumulators)
-        return {key: state(f"{weight.name}/{key}", 0, shape, dtype) for key, (dtype, shape) in kept.items()}
+        own = _master_of(sd, weight)
+        return {
+            key: own[key] if key in own else state(f"{weight.name}/{key}", 0, shape, dtype)
+            for key, (dtype, shape) in kept.items()
+        }
 
     return StepState(
         sd,
@@ -200,6 +204,12 @@ def _new_state(
         state("totals", 0, (totals,), dtypes.float64) if totals else None,
         Cursor(),
     )
+
+
+def _master_of(sd: BaseGraph, weight: Variable) -> Moments:
+    """An earlier step's. With one each, a step would drop the small updates that another has gathered."""
+    earlier = (step._state.moments.get(weight, {}) for step in steps_of(sd).values())
+    return next(({"master": own["master"]} for own in earlier if "master" in own), {})
 
 
 def total(loss: NDArray) -> float:

@@ -11,7 +11,6 @@ from typing import Any
 from anydiff.ir import Variable, core, dtypes
 from anydiff.ir.types import TensorType
 from anydiff.runtime.graph import BaseGraph
-from anydiff.runtime.graph_core import key_base
 from anydiff.support.alignment import aligned_empty
 from anydiff.training.updater import Moments, Updater
 
@@ -55,7 +54,7 @@ class StepState:
 
     @property
     def key_base(self) -> int:
-        return key_base(self.sd.seed, f"step/{self.name}")
+        return core(self.sd).first_key(f"step/{self.name}")
 
     @property
     def own_states(self) -> list[Variable]:

@@ -1,26 +1,30 @@
 """A loss as sums and means over examples, so that its value for a batch follows from its values for the parts.
 
 A mean is a sum over a divisor, such as the number of targets that are not ignored. A value that goes from the batch
-back to each example, as batch norm's statistics do, belongs to the part that it was computed for.
+back to each example, as batch norm's statistics do, belongs to the part that it was computed for: see
+`mixing_of_examples`.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from anydiff.ir import Builder, Dim, Variable, core, dtypes, forms
+from anydiff.ir import Builder, Dim, Operand, Variable, core, dtypes, forms
 from anydiff.ir.attributes import key_of
 from anydiff.ir.cloning import expand
 from anydiff.ir.dims import terms_of
 from anydiff.ir.node import Node, free_variables, refill, upstream
-from anydiff.ir.record import spec
+from anydiff.ir.record import spec, with_lists
 from anydiff.ir.variable import frame_of, is_zero_literal, producer, serial_of
 from anydiff.training.batch_dims import BatchDims
+from anydiff.training.mixing import is_batch_norm, mixes_inside
+from anydiff.transforms.substitution import substitute
 
 
 class Kind(NamedTuple):
@@ -56,6 +60,7 @@ class Terms:
     fixed: Variable | None
     sums: list[Variable]
     mixing: Node | None
+    is_static: bool  # the batch has a fixed size, so `function` takes the parts' mean of each sum
 
 
 def added(values: Iterable[Variable | None]) -> Variable | None:
@@ -63,18 +68,55 @@ def added(values: Iterable[Variable | None]) -> Variable | None:
     return functools.reduce(operator.add, present) if present else None
 
 
+def packed(sd: Builder, values: Iterable[Variable | int]) -> Variable:
+    """Side by side, in one float64 vector."""
+    return sd.concat([sd.as_variable(value, dtypes.float64).flatten() for value in values])
+
+
+def unpacked(vector: Variable, like: Sequence[Variable]) -> dict[Variable, Variable]:
+    ends = itertools.accumulate(value.size for value in like)
+    return {value: vector[end - value.size : end].reshape(value.shape) for value, end in zip(like, ends, strict=True)}
+
+
+def function_of(sd: Builder, terms: Terms, totals: Mapping[Variable, Variable], parts: Operand) -> Variable | None:
+    """`terms.function` for the `totals` of its sums over that many `parts`."""
+    given = {old: new / parts for old, new in totals.items()} if terms.is_static else totals
+    return None if terms.function is None else substitute(sd, [terms.function], given)[0]
+
+
 def is_empty(mean: Mean) -> Variable:
     """Whether it is a mean of nothing."""
     return functools.reduce(operator.and_, (count == 0 for count in mean.counts), ~(abs(mean.term) > 0))
 
 
+def _placeholders(losses: Sequence[Variable]) -> list[Variable]:
+    return [leaf for leaf in free_variables(losses, upstream(losses)) if leaf.kind == "placeholder" and frame_of(leaf)]
+
+
+def _is_spread_over_examples(loss: Variable) -> bool:
+    """`sd.broadcast_to(loss, x.shape[:1]).mean()` says that each call's loss is meant as it is."""
+    mean = producer(loss)
+    spread = producer(mean.inputs[0]) if mean is not None and mean.op.name == "mean" else None
+    return spread is not None and spread.op.name == "broadcast_to" and spread.inputs[0].size == 1
+
+
+def analyse(sd: Builder, losses: Sequence[Variable], weights: Iterable[Variable]) -> Analysis:
+    """If no dim is named "batch", it may stand after a time, as long as the loss is then a mean over it."""
+    fed, trained = _placeholders(losses), list(weights)
+    if (batch := BatchDims.time_major(fed)) is not None:
+        analysis = Analysis(sd, losses, trained, batch)
+        terms = analysis.terms(losses)
+        if terms.means and terms.mixing is None and analysis.mixing_of_examples() is None:
+            return analysis
+    return Analysis(sd, losses, trained, BatchDims.of(fed))
+
+
 class Analysis:
     """Adds unlisted nodes. `weights` are what derivatives will be taken by, which no divisor may depend on."""
 
-    def __init__(self, sd: Builder, losses: Sequence[Variable], weights: Iterable[Variable]) -> None:
-        nodes = upstream(losses)
-        fed = [leaf for leaf in free_variables(losses, nodes) if leaf.kind == "placeholder" and frame_of(leaf)]
-        self._sd, self._batch = sd, BatchDims.of(fed)
+    def __init__(self, sd: Builder, losses: Sequence[Variable], weights: Iterable[Variable], batch: BatchDims) -> None:
+        nodes, fed = upstream(losses), _placeholders(losses)
+        self._sd, self._batch, self._losses = sd, batch, losses
         self._is_static = not self._batch.symbols  # then any array that comes from a feed is per example
         self._addends: dict[Variable, Addends | Node] = {leaf: {SUM: leaf} for leaf in fed if self._is_rows(leaf)}
         self.trained = set(weights)
@@ -82,7 +124,38 @@ class Analysis:
         self._sums: dict[int, Variable] = {}
         self._divisors: dict[int, Variable] = {}
         self._sizes: dict[Dim, Variable] = {}
+        self._dividing: set[Variable] = set()  # the sums that something is divided by, and that no weight changes
+        self._collapsed: list[Node] = []  # they bring something from the whole batch back to its examples
+        self._unopened: list[Node] = []  # they were taken to treat each example alone
         self._visit(nodes)
+
+    def mixing_of_examples(self) -> Node | None:
+        """An op that makes an example's values depend on the rest of its batch. Batch norm is let pass."""
+        if self._is_static or all(map(_is_spread_over_examples, self._losses)):
+            return None
+        inside = (node for node in self._unopened if mixes_inside(self._batch, node))
+        return next((node for node in itertools.chain(self._collapsed, inside) if not is_batch_norm(node)), None)
+
+    def emptiness(self, terms: Terms, totals: Mapping[Variable, Variable] | None = None) -> Variable | None:
+        """Whether `terms.function` is of means of nothing: the data adds 0 to all its sums, and one is a divisor."""
+        sums = [total for total in terms.sums if _placeholders([total])]  # the others are sizes
+        if terms.function is None or self._dividing.isdisjoint(sums):
+            return None
+        return functools.reduce(operator.and_, (((totals or {}).get(total, total) == 0).all() for total in sums))
+
+    def idleness(self) -> Variable | None:
+        """Whether the loss ops that all examples pass through ignore every target. None if they cannot."""
+        nodes = [node for node in upstream(self._losses) if node.spec.traits.counts_targets]
+        flags = [
+            node.spec.traits.counts_targets(self._sd, **with_lists(node.arguments), **node.attributes)  # type: ignore[misc]
+            for node in nodes
+        ]
+        ends = {node.outputs[0] for node, flag in zip(nodes, flags, strict=True) if flag is not None}
+        others = free_variables(self._losses, upstream(self._losses, stop_at=ends))
+        if not ends or any(leaf.kind == "placeholder" and self._is_rows(leaf) for leaf in others):
+            return None
+        fed = [flag for flag in flags if flag is not None]
+        return ~functools.reduce(operator.or_, fed) if all(_placeholders([flag]) for flag in fed) else None
 
     def terms(self, losses: Sequence[Variable]) -> Terms:
         every = [self._of(loss) for loss in losses]
@@ -91,7 +164,7 @@ class Analysis:
         for loss, addends in zip(losses, every, strict=True):
             for kind, term in ({FIXED: loss} if isinstance(addends, Node) else addends).items():
                 # No larger batch fits a fixed size, and `mean` looks like a sum there. So calls are averaged.
-                is_averaged = mixing is not None or (self._is_static and kind in (SUM, FUNCTION))
+                is_averaged = mixing is not None or (self._is_static and kind == SUM)
                 kind = FIXED if is_averaged else FUNCTION if kind.base == "fixed" and kind.divisor else kind
                 term = self._sd.as_variable(term, dtypes.widened(term.dtype))
                 term = term.sum() if term.shape else term
@@ -99,7 +172,8 @@ class Analysis:
         means = [self._mean(term, self._divisors[kind.divisor]) for kind, term in by_kind.items() if kind.divisor]
         function = by_kind.get(FUNCTION)
         sums = self._sums_in([mean.divisor for mean in means] + ([] if function is None else [function]))
-        return Terms(means, by_kind.get(SUM), function, by_kind.get(FIXED), sums, None if self._is_static else mixing)
+        mixing = None if self._is_static else mixing
+        return Terms(means, by_kind.get(SUM), function, by_kind.get(FIXED), sums, mixing, self._is_static)
 
     def _sums_in(self, values: Sequence[Variable]) -> list[Variable]:
         known = set(self._sums.values())
@@ -129,15 +203,21 @@ class Analysis:
             elif not self._batch.are_in(tuple(node.attributes.values())):
                 continue
             is_divided = any(kind.divisor for found in given if isinstance(found, dict) for kind in found)
-            if all(map(self._is_rows, node.outputs)) and not is_divided and node.op.name != "divide":
+            is_coupled = is_divided or any(not self._is_rows(v) and v in self._addends for v in node.inputs)
+            if is_batch_norm(node) or (all(map(self._is_rows, node.outputs)) and not is_coupled):
                 results: Sequence[Addends | Node | None] = [None] * len(node.outputs)
+                self._unopened.append(node)
             elif node.body is not None:
                 results = self._composite(node)
             elif isinstance(node.spec.traits.form, forms.Control):
                 results = self._control(node)
+                self._unopened += [node] * any(map(self._is_rows, node.outputs))
             else:
                 results = [self._primitive(node, given)] * len(node.outputs)
             for output, found in zip(node.outputs, results, strict=True):
+                is_divided = isinstance(found, dict) and any(kind.divisor for kind in found)
+                if is_coupled and node.body is None and self._is_rows(output) and not is_divided:
+                    self._collapsed.append(node)
                 self._record(output, node if found is None else found)
 
     def _record(self, output: Variable, found: Addends | Node) -> None:
@@ -166,9 +246,19 @@ class Analysis:
         self._note(new)
         return new.outputs[0]
 
-    def _composite(self, node: Node) -> list[Addends | Node]:
+    def _opened(self, node: Node) -> tuple[list[Node], list[Variable]]:
         assert node.body is not None
-        copies, results = expand(self._sd, node.body, node.inputs)
+        if node.op.name != "power_norm" or not node.spec.builtin or self._is_rows(node.outputs[0]):
+            return expand(self._sd, node.body, node.inputs)
+        # Its body scales by the largest element, which no sum over parts can give.
+        (x,), p = node.inputs, node.attributes["p"]
+        norm = ((abs(x.astype(dtypes.float64)) ** p).sum(node.attributes["axis"], keepdims=True) ** (1 / p)).astype(
+            x.dtype
+        )
+        return upstream([norm], stop_at={x}), [norm]
+
+    def _composite(self, node: Node) -> list[Addends | Node]:
+        copies, results = self._opened(node)
         self._visit(copies)
         rule = core(self._sd).derivative_of(node.op)
         is_replaced = rule is not None and not spec(rule).builtin and not spec(rule).derived
@@ -268,6 +358,7 @@ class Analysis:
         a, b = node.inputs
         if node.op.name == "divide" and b in self._addends and not self._is_rows(b):
             whole = None if b in self.trained or b.size != 1 else self._whole(b)
+            self._dividing.update(self._sums_in([] if whole is None else [whole]))
             if whole is None or any(kind.divisor or kind == FUNCTION for kind in left):
                 return None
             # A constant factor cancels, and without it means over (batch,) and (batch, 10) are of one kind.
@@ -323,9 +414,12 @@ class Analysis:
         return {FUNCTION: self._again(node, inputs)}  # type: ignore[arg-type]
 
     def _whole(self, value: Variable) -> Variable | None:
-        """The value again, computed from scalar sums that stand for themselves, so that totals can replace them."""
+        """The value again, computed from sums that stand for themselves, so that totals can replace them."""
         addends, sd, terms = self._of(value), self._sd, []
-        if isinstance(addends, Node) or (value.size != 1 and any(kind.base == "sum" for kind in addends)):
+        if isinstance(addends, Node):
+            return None
+        needs_many_gradients = value.size != 1 and (value in self.trained or self._is_static)
+        if any(kind.base == "sum" for kind in addends) and (needs_many_gradients or not isinstance(value.size, int)):
             return None
         for kind, term in addends.items():
             if kind.base == "sum":
@@ -341,7 +435,7 @@ class Analysis:
     def _sum(self, term: Variable, divisor: Variable | None) -> Variable:
         number = self._number_of(term)
         if number not in self._sums:
-            total = self._sd.as_variable(term, dtypes.float64).reshape(())
+            total = self._sd.as_variable(term, dtypes.float64).reshape(() if term.size == 1 else term.shape)
             self._sums[number] = total if divisor is None else self._sd.where(divisor == 0, 0, total * divisor)
             self.trained.update([self._sums[number]] if term in self.trained else [])
         return self._sums[number]

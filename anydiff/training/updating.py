@@ -14,7 +14,7 @@ from anydiff.training import finiteness
 from anydiff.training.accumulating import Accumulation, Values
 from anydiff.training.state_updates import add_updates
 from anydiff.training.step_state import StepState
-from anydiff.training.terms import Analysis, Terms, added, is_empty
+from anydiff.training.terms import Analysis, Terms, added, analyse, is_empty
 from anydiff.training.updater import accumulator_names, apply_update, for_groups
 from anydiff.transforms.derivatives import loss_gradients, warn_of_unreached
 from anydiff.transforms.substitution import substitute
@@ -35,10 +35,12 @@ def build_update(step: StepState, *, is_exact: bool) -> Update:
     sd = step.sd
     with core(sd).unlisted():
         weights = [weight for weight in step.moments if weight.kind == "variable"]  # some may be frozen by now
-        analysis = Analysis(sd, step.losses, step.moments)
+        analysis = analyse(sd, step.losses, step.moments)
         terms = analysis.terms(step.losses)
         losses = [_without_empty_means(sd, loss, analysis.terms([loss])) for loss in step.losses]
-        is_idle = _is_idle(terms)
+        is_empty_function = analysis.emptiness(terms) if terms.summed is None else None
+        losses = [_unless(sd, is_empty_function, 0, loss) for loss in losses]
+        is_idle = _either([_is_idle(terms), is_empty_function, analysis.idleness()])
         states: Values = {}
         add_updates(sd, upstream(step.losses + step.outputs), states)
         found, unreached = loss_gradients(sd, _to_differentiate(sd, step.losses, terms), weights)
@@ -69,6 +71,11 @@ def build_update(step: StepState, *, is_exact: bool) -> Update:
 
 def _unless(sd: Builder, condition: Variable | None, kept: Variable | int, value: Variable) -> Variable:
     return value if condition is None else sd.where(condition, kept, value)
+
+
+def _either(flags: list[Variable | None]) -> Variable | None:
+    present = [flag for flag in flags if flag is not None]
+    return functools.reduce(operator.or_, present) if present else None
 
 
 def _is_idle(terms: Terms) -> Variable | None:
@@ -115,8 +122,11 @@ def _accumulated(
         names = accumulator_names(accumulation.accumulators)
         accumulators = {weight: [step.moments[weight][name] for name in names] for weight in own}
         gradients, stored, whole = accumulation.gradients(accumulators, step.totals)
-        if is_idle is not None:
+        if _is_idle(terms) is not None:
             waits |= functools.reduce(operator.and_, (total == 0 for total in whole.values()))
+        if (is_empty_so_far := analysis.emptiness(terms, whole)) is not None and terms.summed is None:
+            gradients = {weight: sd.where(is_empty_so_far, 0, gradient) for weight, gradient in gradients.items()}
+            waits |= is_empty_so_far
     return gradients, {state: sd.where(is_early, value, 0) for state, value in stored.items()}, waits
 
 

@@ -218,6 +218,35 @@ def kernel_loss(folder):
     record(sd, folder, seen=seen, **results)
 
 
+def misaligned(folder):
+    sd = ad.Graph(0)
+    x, w = sd.placeholder("x", ("batch",)), sd.var("w", 0)
+    is_real = (sd.arange(2 * x.shape[0]) < x.shape[0]).astype("float32")
+    sd.set_loss_variables(sd.loss.sigmoid_cross_entropy(w * sd.concat([x, -x]), is_real))
+    sd.fit({"x": [1, 2, 3, 4]}, ad.Sgd(1), distributed=True)
+
+
+def counting(ids):
+    sd = ad.Graph(0, "numpy")
+    sd.set_loss_variables(-sd.var("w", shape=(12,))[sd.placeholder("ids", ("batch",), "int64")].sum())
+    sd.fit([{"ids": part} for part in ids.reshape(-1, 3)], ad.Sgd(1), distributed=True)
+    return sd
+
+
+def own_shuffle(folder):
+    record(counting(np.random.default_rng(RANK).permutation(12)), folder)
+
+
+def own_half(folder):
+    counting(np.arange(RANK, 12, 2))
+
+
+def exiting_first(folder):
+    if RANK == 1:
+        sys.exit("no data here")
+    regression().fit(DATA, ad.Sgd(0.1), distributed=True)
+
+
 def mixing(folder):
     graph("pairs").fit(BATCH, ad.Sgd(1), distributed=True)
 

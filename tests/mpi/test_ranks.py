@@ -63,6 +63,9 @@ def test_only_rank_0_writes_and_prints_and_all_follow_it(tmp_path):
         ("failing_listener", "only the listener saw it"),
         ("other_data", "[23, 22] examples"),
         ("mixing", "mixes the batch's examples"),
+        ("misaligned", "mixes the batch's examples"),
+        ("own_half", "no DistributedSampler"),
+        ("exiting_first", "no data here"),
         ("other_epochs", "must call fit alike"),
         ("failing_first", "rank 1 trips at once"),
     ],
@@ -97,6 +100,10 @@ def test_a_users_kernel_sees_the_whole_batch_unless_it_is_said_to_be_separable(t
     for found in results("kernel_loss", 2, tmp_path)[1]:
         np.testing.assert_allclose([found[n] for n in ("declared", "mean", "mixing", "separable")], [6, 6, -10, -18])
         assert max(found["seen"]) < 3
+
+
+def test_each_example_counts_once_when_ranks_shuffle_in_their_own_way(tmp_path):
+    assert [found["w"].tolist() for found in results("own_shuffle", 2, tmp_path)[1]] == [[1] * 12] * 2
 
 
 def test_only_rank_0_need_have_listeners_and_validation(tmp_path):

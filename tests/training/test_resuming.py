@@ -162,3 +162,44 @@ def test_a_run_in_format_1_trains_on_as_it_did(tmp_path):
         [sd["w"].value, *history.loss], [0.5805376336046845, 11.675320030319913, 10.678363977288972], rtol=1e-12
     )
     assert path.read_bytes() == before
+
+
+def dropping_last(centre):
+    generator, values = np.random.default_rng(0), centre + np.linspace(-1, 1, 50)
+    return lambda: ({"x": part} for part in generator.permutation(values)[:48].reshape(6, 8))
+
+
+def generated(centre):
+    generator = np.random.default_rng(centre)
+    return lambda: ({"x": generator.normal(centre, 1, 8)} for _ in range(6))
+
+
+@pytest.mark.parametrize("loader", [dropping_last, generated])
+def test_a_loader_that_never_repeats_is_told_from_other_data(loader, tmp_path):
+    sd, best, same = centre(), [ad.Checkpoint(tmp_path / "best", monitor="loss")], loader(1)
+    sd.fit(same, ad.Sgd(0.1), listeners=best)
+    sd["w"].value = 1000
+    sd.fit(same, listeners=best)
+    assert ad.load(tmp_path / "best").steps["fit"].epoch == 1
+    sd.fit(loader(50), listeners=best)
+    assert ad.load(tmp_path / "best").steps["fit"].epoch == 3
+
+
+def test_the_order_of_many_rows_does_not_make_other_data(tmp_path):
+    sd, best, x = centre(), [ad.Checkpoint(tmp_path / "best", monitor="loss")], np.linspace(0, 1, 5000)
+    sd.fit({"x": x}, ad.Sgd(0.1), listeners=best)
+    sd["w"].value = 1000
+    sd.fit({"x": np.roll(x, 1)}, listeners=best)
+    assert ad.load(tmp_path / "best").steps["fit"].epoch == 1
+
+
+def test_a_best_validation_loss_in_format_1_is_found_again(tmp_path):
+    """Such a file has no digest, and its figure for a sum was a mean over batches: here 8, for 32."""
+    sd, data, path = ad.Graph(0, "numpy"), {"x": np.full(8, 2.0)}, tmp_path / "best"
+    sd.set_loss_variables(((sd.var("w", 0) - sd.placeholder("x", ("batch",))) ** 2).sum())
+    sd.fit(data, ad.Sgd(0))
+    sd.state("<best figure>/validation_loss", 8, dtype="float64")
+    sd.save(path)
+    best = [ad.Checkpoint(path, monitor="validation_loss")]
+    sd.fit(data, ad.Sgd(0.01), batch_size=2, validation=data, listeners=best)
+    assert ad.load(path)["w"].value == pytest.approx(2 - 2 * 0.96**4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from tests.training.losses_in_parts import DATA, SEPARABLE, graph, part
+from tests.training.losses_in_parts import DATA, MIXING, SEPARABLE, graph, part
 
 
 @pytest.mark.parametrize("name", SEPARABLE)
@@ -57,7 +57,10 @@ def test_masked_rows_are_weighted_by_their_labels(sd, batch):
     assert [*history.loss, *history.validation_loss] == pytest.approx([expected] * 2)
 
 
-@pytest.mark.parametrize("name", ["ignored", "class weights", "masked", "at least one", "selected", "batch norm"])
+@pytest.mark.parametrize(
+    "name",
+    ["ignored", "class weights", "masked", "at least one", "selected", "batch norm", "mean over a mean", "perplexity"],
+)
 def test_a_batch_without_labels_counts_for_nothing(name, executor_name):
     updater = ad.AdamW(0.1, weight_decay=0.5)
     sd, other = graph(name, executor_name), graph(name)
@@ -82,7 +85,9 @@ def test_something_divided_by_nothing_is_still_an_error(sd):
         sd.train_step((x + sd.var("w", 1.0)).sum() / x.sum(), ad.Sgd(1))({"x": [0, 0]})
 
 
-@pytest.mark.parametrize("name", ["extremes", "covariance", "first"])
+@pytest.mark.parametrize(
+    "name", ["extremes", "covariance", "centred", "softmax over examples", "slope of a mean", *list(MIXING)[:5]]
+)
 def test_accumulation_refuses_what_it_cannot_put_together_and_says_what_to_write(name):
     sd, other = graph(name), graph(name)
     with pytest.raises(
@@ -99,3 +104,64 @@ def test_means_over_the_same_examples_share_an_accumulator():
     sd = graph("mean")
     sd.train_step([*sd.loss_variables, sd["y"].mean(), (sd["w"] ** 2).sum()], ad.Sgd(1, accumulate=2))
     assert [name for name in sd if "accumulated" in name] == ["step/w/accumulated"]
+
+
+@pytest.mark.parametrize("shape", [(2, None), (2, "N"), ("T", "B"), ("time", None)])
+def test_the_batch_may_stand_after_a_time(shape):
+    sd = ad.Graph(executor="numpy")
+    w, y = sd.var("w", 0.0), sd.placeholder("y", shape)
+    step = sd.train_step(((w - y) ** 2).sum(0).mean() / 4, ad.Sgd(1, accumulate=2))
+    step({y: np.zeros((2, 8))}), step({y: np.full((2, 1), 9)})
+    assert w.value == pytest.approx(1)
+
+
+def test_a_length_that_a_mask_shares_is_no_batch():
+    sd = ad.Graph(executor="numpy")
+    w, y, mask = sd.var("w", 0.0), sd.placeholder("y", ("batch", "T")), sd.placeholder("mask", ("T", "T"))
+    step = sd.train_step(((w - y @ mask) ** 2).mean() / 2, ad.Sgd(1, accumulate=2))
+    step({y: np.zeros((8, 2)), mask: np.eye(2)}), step({y: np.full((1, 2), 9), mask: np.eye(2)})
+    assert w.value == pytest.approx(1)
+
+
+def test_a_root_is_taken_last_even_if_the_batch_has_a_fixed_size():
+    sd = ad.Graph(executor="numpy")
+    w, y = sd.var("w", 0.0), sd.placeholder("y", (2,))
+    step = sd.train_step(sd.math.sqrt(((w - y) ** 2).mean()), ad.Sgd(1, accumulate=2))
+    step({y: [1, 1]}), step({y: [7, 7]})
+    assert w.value == pytest.approx(4 / 5)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_mean_for_each_task_is_evaluated_over_all_the_data(size):
+    sd = ad.Graph(executor="numpy")
+    y = sd.placeholder("y", ("batch", 2))
+    sd.set_loss_variables(((y**2).sum(0) / sd.math.maximum((y > 0).sum(0), 1)).mean())
+    data = {"y": [[1, 0], [1, 0], [1, 0], [5, 7]]}
+    assert sd.evaluate(data, y * 2, y, batch_size=size).loss == pytest.approx((28 / 4 + 49) / 2)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda sd, z, m: sd.loss.sparse_softmax_cross_entropy(z, sd.where(m[:, 0] > 0, 0, -100), reduction="sum"),
+        lambda sd, z, m: sd.loss.sigmoid_cross_entropy(z, 0 * z, weights=m),
+        lambda sd, z, m: sd.loss.softmax_cross_entropy(z, m * [1, 0, 0]),
+        lambda sd, z, m: sd.math.sqrt(sd.loss.mean_squared_error(z, 0 * z, weights=m)),
+    ],
+)
+def test_momentum_does_not_move_weights_when_every_target_is_ignored(loss):
+    sd = ad.Graph(executor="numpy")
+    w, m = sd.var("w", [1, 2, 3]), sd.placeholder("m", ("batch", 1))
+    step = sd.train_step(loss(sd, 0 * m + w, m), ad.Adam(0.1))
+    step({m: [[1]]})
+    before = w.value
+    assert step({m: [[0]]}).loss == 0 and np.array_equal(w.value, before) and before[0] != 1
+
+
+def test_steps_share_a_narrow_weights_master():
+    sd = ad.Graph(executor="numpy")
+    w = sd.var("w", 1, dtype="bfloat16")
+    down, up = sd.train_step(w * 1, ad.Sgd(1e-3)), sd.train_step(-w, ad.Sgd(5e-4))
+    for _ in range(400):
+        down(), up()
+    assert float(w.value) == pytest.approx(0.8, abs=0.004)

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from anydiff.ir import Builder, Variable, shapes
+from anydiff.ops.common.families import composite
+
+
+def _has_weight(sd: Builder, weights: Variable | None, **others: Any) -> Variable | None:
+    return None if weights is None else (weights != 0).any()
+
+
+loss = composite("loss", counts_targets=_has_weight)
 
 
 def reduce_losses(
