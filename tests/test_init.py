@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,16 @@ def test_what_is_not_an_initialiser(init):
         ((12, 64, 32), lambda sd, w: sd.scan(lambda _, item: (None, sd.nn.linear(sd.ones(32), item)), None, w), 32),
         ((128, 16, 3, 3), lambda sd, w: sd.cnn.conv2d(sd.ones((1, 16, 3, 3)), w), 144),
         ((128, 16, 3, 3), lambda sd, w: sd.cnn.deconv2d(sd.ones((1, 128, 3, 3)), w), 1152),
+        ((1024, 16), lambda sd, w: sd.nn.linear(sd.ones(16), sd.concat([w, w * 2, sd.ones((5, 16))])), 16),
+        ((1024, 16), lambda sd, w: sd.ones(16) @ sd.stack([w, w]).swapaxes(1, 2), 16),
+        ((1024, 16), lambda sd, w: sd.nn.linear(sd.ones(16), sd.nn.dropout(w)), 16),
+        ((1024, 16), lambda sd, w: sd.nn.linear(sd.ones(16), w + sd.ones((1024, 2)) @ sd.ones((2, 16))), 16),
+        ((1024, 16), lambda sd, w: sd.nn.linear(sd.ones(16), w * sd.placeholder("mask", w.shape)), 16),
+        ((1024, 16), lambda sd, w: (w * sd.placeholder("masks", ("batch", 1024, 16))) @ sd.ones(16), 16),
+        ((1024, 16), lambda sd, w: w.at[[0, 1]].set(0) @ sd.ones(16), 16),
+        ((1024, 16), lambda sd, w: sd.if_cond(sd.training, lambda: w * 2, lambda: w) @ sd.ones(16), 16),
+        ((12, 64, 32), lambda sd, w: w[sd.placeholder("experts", ("batch",), "int64")] @ sd.ones(32), 32),
+        ((1024, 16), lambda sd, w: (sd.placeholder("x", w.shape) + w) @ sd.var("layer", shape=(3, 16)).T, 1024),
     ],
 )
 def test_the_fans_come_from_the_first_product(shape, use, fan_in):
@@ -84,3 +96,51 @@ def test_an_axis_or_a_value_that_is_given_and_a_second_product_change_nothing():
         before = weight.value
         sd.nn.linear(sd.ones(4), weight)
         np.testing.assert_array_equal(weight.value, before)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda sd, q, k: sd.nn.linear(sd.ones(64), sd.concat([q, k])),
+        lambda sd, q, k: sd.nn.linear(sd.ones(128), sd.concat([q, k], 1)),
+        lambda sd, q, k: sd.ones(64) @ sd.concat([q.T, k.T], 1),
+        lambda sd, q, k: sd.nn.linear(sd.ones(64), sd.stack([q, k]).reshape(512, 64)),
+        lambda sd, q, k: sd.ones(64) @ sd.concat([q, k]).reshape(2, 256, 64).swapaxes(1, 2),
+        lambda sd, q, k: sd.einsum("i,noi->no", sd.ones(64), sd.stack([q, k])),
+    ],
+)
+def test_a_fused_layer_starts_as_separate_ones_would(use):
+    sd = ad.Graph(0)
+    weights = [
+        sd.var(name, shape=(256, 64), init=init) for name, init in [("q", ad.init.He()), ("k", ad.init.Xavier())]
+    ]
+    use(sd, *weights)
+    assert [weight.value.var() for weight in weights] == pytest.approx([2 / 64, 2 / (64 + 256)], rel=0.04)
+
+
+@pytest.mark.parametrize("copy", [ad.Graph.copy, lambda sd: pickle.loads(pickle.dumps(sd))])
+@pytest.mark.parametrize("name", ["w", "doubled"])
+def test_a_copy_of_the_graph_scales_its_own_weights(copy, name):
+    sd = ad.Graph(0)
+    w, used = (sd.var(name, shape=(1024, 16), init=ad.init.He()) for name in ("w", "used"))
+    (w * 2).rename("doubled"), sd.ones(1024) @ used
+    before, twin = w.value, copy(sd)
+    twin.nn.linear(twin.ones(16), name), twin.nn.linear(twin.ones(16), "used")
+    assert twin["w"].value.var() == pytest.approx(2 / 16, rel=0.04)
+    assert np.array_equal(w.value, before) and np.array_equal(twin["used"].value, used.value)
+    sd.nn.linear(sd.ones(16), name)
+    np.testing.assert_array_equal(w.value, twin["w"].value)
+
+
+def test_an_untouched_copy_of_a_weight_stays_equal_to_it():
+    sd = ad.Graph(0)
+    w, assigned = (sd.var(name, shape=(1024, 16), init=ad.init.He()) for name in ("w", "assigned"))
+    assigned.value = changed = w.value
+    changed[-1, -1] = 1
+    copies = sd.state("target", w.value), sd.constant("start", w.value), sd.state("wide", w.value, dtype="float64")
+    narrow, other = sd.state("narrow", w.value, dtype="bfloat16"), sd.state("other", changed)
+    for weight in (assigned, w):
+        sd.nn.linear(sd.ones(16), weight)
+    assert w.value.var() == pytest.approx(2 / 16, rel=0.04) and np.array_equal(other.value, changed)
+    for copy in (*copies, assigned, narrow):
+        np.testing.assert_array_equal(copy.value, w.value.astype(copy.dtype))

@@ -42,6 +42,7 @@ def copy_into(sd: BaseGraph, original: BaseGraph) -> None:
     new.nodes = [twins.nodes[node] for node in old.nodes]
     sources = old.root.size_sources.items()
     new.root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if producer(v) in twins.nodes}
+    new.unscaled.restore(sd, old.unscaled.by_name())
     new.losses = [twins.variable(loss) for loss in old.losses]
     new.outputs = [twins.variable(output) for output in old.outputs]
     for name, step in old.steps.items():

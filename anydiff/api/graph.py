@@ -11,6 +11,7 @@ from anydiff.api.copying import copy_into
 from anydiff.ir import ArgumentError, DTypeLike, core, shapes
 from anydiff.ir.variable import is_fixed
 from anydiff.runtime import storage
+from anydiff.runtime.fans import ByName
 from anydiff.runtime.graph import BaseGraph, VariableOrName
 from anydiff.runtime.graph_core import StepExport
 from anydiff.support.files import PathLike
@@ -68,7 +69,7 @@ class Graph(BaseGraph):
         file = io.BytesIO()
         with self._core.build_lock:
             self._core.values.on_host(saving.write, self, file)
-        return _unpickled, (file.getvalue(), self.executor, self.tf32)
+            return _unpickled, (file.getvalue(), self.executor, self.tf32, self._core.unscaled.by_name())
 
     # Training
 
@@ -226,12 +227,13 @@ def load(path: PathLike, executor: str = "auto") -> Graph:
     return sd
 
 
-def _unpickled(data: bytes, executor: str, tf32: bool) -> Graph:
+def _unpickled(data: bytes, executor: str, tf32: bool, unscaled: ByName) -> Graph:
     from anydiff.serialization import saving
 
     sd = Graph(0, executor)
     saving.read(sd, io.BytesIO(data))
     sd.tf32 = tf32
+    core(sd).unscaled.restore(sd, unscaled)
     return sd
 
 

@@ -87,7 +87,7 @@ class GraphCore(Core):
         self.steps: dict[str, Any] = _Steps()  # `training` owns them
         self.edits = 0  # counts the changes that outdate a gradient built earlier
         self._runs_lock = fork_safe_lock(self, "_runs_lock", Protects.BOOKKEEPING)
-        self._unscaled = Unscaled()
+        self.unscaled = Unscaled()
         self._runners: OrderedDict[Hashable, Any] = OrderedDict()
         self._seen_revision = registry.derivative_revision
 
@@ -119,7 +119,8 @@ class GraphCore(Core):
             existing = self.names.get(full_name)
             if self.reusing and kind != "constant" and existing is not None:
                 return storage.reused(existing, kind, value, shape, dtype)
-            generator = functools.partial(np.random.default_rng, key_base(self.seed, f"init/{full_name}"))
+            seed = key_base(self.seed, f"init/{full_name}")
+            generator = functools.partial(np.random.default_rng, seed)
             array = storage.initial_value(
                 value, shape, dtype, init, trainable=kind == "variable", default=self.dtype, make_generator=generator
             )
@@ -127,11 +128,11 @@ class GraphCore(Core):
                 raise DTypeError(f"a trainable variable must be float, not {array.dtype}; use sd.state or dtype=")
             variable = self.add_leaf(name, kind, TensorType(array.dtype, array.shape), array)
             if isinstance(init, ScaledByFans) and init.in_axis is None and array.ndim > 1:
-                self._unscaled.add(variable, lambda fans: init(array.shape, generator(), fans))
+                self.unscaled.add(variable, init, seed)
             return variable
 
     def applied(self, node: Node) -> None:
-        self._unscaled.see(node)
+        self.unscaled.see(node)
 
     def read(self, variable: Variable) -> NDArray:
         return self.values.read(variable)
