@@ -121,15 +121,14 @@ def _with_settled_carry(sd: Builder, init: Any, build: Callable[[list[Variable],
             continue
 
 
-def _parameters(region: Region, name: str, types: Sequence[TensorType]) -> list[Variable]:
-    return [region.parameter(f"{name} {place}", type_) for place, type_ in enumerate(types)]
-
-
-def _carry_parameters(region: Region, start: Sequence[Variable]) -> list[Variable]:
-    parameters = _parameters(region, "carry", [type_of(first) for first in start])
-    for parameter, first in zip(parameters, start, strict=True):
-        if twins_of(first):
-            weak.marked(parameter, region.parameter(parameter.name, TensorType(dtypes.float64, first.shape)))
+def _parameters_for(region: Region, name: str, values: Sequence[Variable], first_axis: int = 0) -> list[Variable]:
+    """A parameter for each value, or for its items. That of a weak value is weak."""
+    parameters = []
+    for place, value in enumerate(values):
+        label, shape = f"{name} {place}", value.shape[first_axis:]
+        parameters.append(region.parameter(label, TensorType(value.dtype, shape)))
+        if twins_of(value):
+            weak.marked(parameters[-1], region.parameter(label, TensorType(dtypes.float64, shape)))
     return parameters
 
 
@@ -205,8 +204,8 @@ def build_scan(
 
     def build(start: list[Variable], fit: Any) -> tuple[Any, Any]:
         region = Region(sd)
-        carry = _carry_parameters(region, start)
-        items = _parameters(region, "item", [TensorType(s.dtype, s.shape[1:]) for s in sequences])
+        carry = _parameters_for(region, "carry", start)
+        items = _parameters_for(region, "item", sequences, first_axis=1)
         with region.open():
             returned = fn(trees.rebuild(init, carry), trees.rebuild(xs, items))
             if not isinstance(returned, tuple | list) or len(returned) != 2:
@@ -216,12 +215,16 @@ def build_scan(
             ys += [weak.widened(sd, ys[place]) for place in exact_ys]
             exact = _carry_exact_values(sd, start, new, carry)
             captured = region.returns(new + ys)
-        keys = []
+        added = []  # the float64 values of the weak sequences that need them, and the keys
+        for item, sequence in zip(items[:], sequences, strict=True):
+            if (twins := twins_of(item)) and twins.exact is not None and twins.widened is not None:
+                items.append(twins.exact)
+                added.append(weak.widened(sd, sequence))
         if region.key is not None:
             items.append(region.key)
-            keys.append(core(sd).ops.random_bits(core(sd).fresh_key(), core(sd).ops.iota((trips,)).astype("uint64")))
+            added.append(core(sd).ops.random_bits(core(sd).fresh_key(), core(sd).ops.iota((trips,)).astype("uint64")))
         body = _closed(region, captured + carry + items)
-        last, ys, _ = sd.apply(SCAN, captured, start, sequences + keys, body=body, length=trips, reverse=bool(reverse))
+        last, ys, _ = sd.apply(SCAN, captured, start, sequences + added, body=body, length=trips, reverse=bool(reverse))
         return trees.rebuild(init, _with_twins(last, exact)), trees.rebuild(returned[1], _with_twins(ys, exact_ys))
 
     result: tuple[Any, Any] = _with_settled_carry(sd, init, build)
@@ -282,7 +285,7 @@ def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable
 
     def build(start: list[Variable], fit: Any) -> Any:
         test, trip = Region(sd), Region(sd)
-        tested, carry = (_carry_parameters(region, start) for region in (test, trip))
+        tested, carry = (_parameters_for(region, "carry", start) for region in (test, trip))
         with test.open():
             flag = _predicate(sd, cond_fn(*trees.rebuild(items, tested)), "cond_fn's result")
         with trip.open():

@@ -21,6 +21,8 @@ CASES = {
     "branch": (lambda sd, c: sd.if_cond(c[0], lambda: 0.1, lambda: sd.math.exp(1)), 0.1),
     "carry": (lambda sd, c: sd.scan(lambda t, _: (t + 0.1, None), 0.0, length=3)[0], 0.1 + 0.1 + 0.1),
     "carry from 0": (lambda sd, c: sd.scan(lambda t, _: (t + 0.1, t), 0, length=2)[1], [0, 0.1]),
+    "sequence": (lambda sd, c: sd.scan(lambda t, v: (t + v, None), 0.0, sd.linspace(0.1, 0.2, 2))[0], 0.1 + 0.2),
+    "items": (lambda sd, c: sd.scan(lambda _, v: (None, v / 3), None, c * 0.1)[1], [0.1 / 3, 0]),
     "long chain": (lambda sd, c: sum([0.1] * 1_100, sd.as_variable(0.0)), float(np.cumsum([0.1] * 1_100)[-1])),
 }
 
@@ -48,6 +50,21 @@ def test_a_loops_clock_keeps_pythons_time(sd, dtype):
     last = sd.while_loop(lambda t, y: t < 1, lambda t, y: (t + 0.1, y + t), (0.0, start))[1]
     assert last.eval() == pytest.approx(y, rel=1e-15 if dtype == "float64" else 1e-6) and y == pytest.approx(6.5)
     assert sd.grad(last, start).eval() == 1
+
+
+def test_a_scans_sequence_keeps_its_precision(sd):
+    t, times = sd.placeholder("t", (), "float64"), sd.linspace(0.1, 0.3, 3)
+
+    def trip(total, item):
+        inner = sd.scan(lambda y, v: (y + t * v, None), total, sd.stack([item[0], item[0] * item[0]]))[0]
+        return inner + 0 * item[1] * sd.random.uniform(()), item[0] > 0.1
+
+    total, is_late = sd.scan(trip, t * 0, (times, sd.ones(3, "float32")))
+    expected, feeds = sum(v + v * v for v in (0.1, 0.2, 0.3)), {"t": 1}
+    np.testing.assert_allclose([total.eval(feeds), sd.grad(total, t).eval(feeds)], expected, rtol=1e-15)
+    assert is_late.eval(feeds).tolist() == [False, True, True]
+    np.testing.assert_allclose(sd.grad(total, times).eval(feeds), [1.2, 1.4, 1.6], rtol=1e-6)
+    assert sd.substitute(total, {times: [1, 2, 3]}).eval(feeds) == 20
 
 
 def test_it_can_be_differentiated_by_and_replaced(sd, tmp_path):
