@@ -4,14 +4,22 @@ PYTHON ?= python3
 CUDA ?= 12
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu test-sanitized test-long
+.PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu
+.PHONY: test-long test-exhaustive test-random test-sanitized test-arm
 .PHONY: lint bench bench-costs bench-gpu gpu-report generate clean
 .PRECIOUS: .venv/%/ready
 
 .venv/%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv/$*
+	test -e .venv/$*/bin/pip || $(PYTHON) -m venv .venv/$*
+	$(if $(BASE_$*),$(call packages,$(BASE_$*)) >"$$($(call packages,$*))/base.pth")
 	.venv/$*/bin/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS_$*)]"
 	touch $@
+
+packages = .venv/$(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+# This one sees the packages of another, and installs only the rest.
+BASE_all = test
+.venv/all/ready: .venv/test/ready
 
 EXTRAS_demo = examples
 EXTRAS_test = test
@@ -34,9 +42,10 @@ FILE_TESTS = tests/serialization tests/ops/test_registry_onnx.py tests/ops/test_
 demo: $(call needs,demo)
 	$(RUN) examples/gon_mnist.py $(if $(MNIST),"$(MNIST)") $(ARGS)
 
+# make examples STEPS=20 cuts the first two short.
 examples: $(call needs,demo)
-	$(RUN) examples/wgan_lstm.py
-	$(RUN) examples/poisson_pinn.py
+	$(RUN) examples/wgan_lstm.py $(if $(STEPS),--steps $(STEPS))
+	$(RUN) examples/poisson_pinn.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/cnn_mnist.py
 
 # Downloads the model (90 MB) from Hugging Face.
@@ -62,6 +71,18 @@ test-cuda: $(call needs,cuda)
 test-gpu: $(call needs,gpu)
 	$(RUN) -m pytest -q --cupy real $(ARGS)
 
+# What takes too long for CI.
+test-long: test-exhaustive test-random test-sanitized demo examples fine-tune test-arm
+
+test-exhaustive:
+	$(MAKE) test test-files test-torch test-mpi test-cuda ARGS=--long
+
+# make test-random SEED=number repeats a run.
+SEED := $(shell date +%s)
+test-random: $(call needs,test)
+	ANYDIFF_SEED=$(SEED) ANYDIFF_EXAMPLES=$${ANYDIFF_EXAMPLES:-300} $(PYTEST) -k "random or fuzzing" \
+	tests/test_random_graphs.py tests/executors tests/serialization/test_damaged_files.py $(ARGS)
+
 # Needs gcc on Linux.
 test-sanitized: $(call needs,test)
 	ANYDIFF_CC=gcc ANYDIFF_CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
@@ -79,7 +100,7 @@ ARM_COMPILERS = aarch64-linux-gnu-gcc "ziglang -target aarch64-linux-gnu"
 	tools/arm_python.sh $(RUN) $(@D)
 	touch $@
 
-test-long: .venv/arm/ready
+test-arm: .venv/arm/ready
 	for compiler in $(ARM_COMPILERS); do \
 	  export ANYDIFF_CC="$$compiler"; $(RUN) -m anydiff selftest && $(PYTEST) $(ARM_TESTS) $(ARGS) || exit; \
 	done

@@ -1,18 +1,29 @@
 import gc
+import os
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 
 import anydiff as ad
+from anydiff.executors.native import library
+
+TESTS = Path(__file__).parent
+ABOUT_COMPILING = [TESTS / "executors", TESTS / "long", TESTS / "test_compilers.py"]
 
 
 def pytest_addoption(parser):
     text = "run tests/cuda, and the tests that take the fixture `sd`, on a stand-in for CuPy or on a real GPU"
     parser.addoption("--cupy", choices=["double", "real"], help=text)
+    parser.addoption("--long", action="store_true", help="try every combination, and optimise every kernel")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: for a test of the CPU executors that takes `sd`")
     config.addinivalue_line("markers", "double_only: for a test that looks inside the stand-in for CuPy")
+    config.addinivalue_line("markers", "long: for a test that runs only with --long")
+    config.addinivalue_line("markers", "optimised: for a test whose C is to be compiled as a user's is")
     if config.getoption("--cupy") == "real":
         try:
             ad.Graph(executor="cupy")
@@ -23,7 +34,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Or the collector would go through all that has been imported, again and again."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
 
 
 def pytest_generate_tests(metafunc):
@@ -34,6 +45,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def belongs(item):
         mode, is_for_cuda = config.getoption("--cupy"), item.path.parent.name == "cuda"
+        if item.get_closest_marker("long") and not config.getoption("--long"):
+            return False
         if mode is None:
             return not is_for_cuda
         if item.get_closest_marker("cpu_only") or (mode == "real" and item.get_closest_marker("double_only")):
@@ -43,8 +56,30 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
+@pytest.fixture(scope="session")
+def is_long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(scope="session")
+def may_skip_optimising(is_long):
+    is_chosen = os.environ.get("ANYDIFF_CC") or os.environ.get("ANYDIFF_CFLAGS")
+    return not is_long and not is_chosen and os.name == "posix" and shutil.which("cc") is not None
+
+
+@pytest.fixture(autouse=True)
+def compiler(request, may_skip_optimising):
+    """Most tests run a kernel on a few numbers, and optimising it would take most of their time."""
+    matters = request.node.get_closest_marker("optimised") or any(map(request.path.is_relative_to, ABOUT_COMPILING))
+    with pytest.MonkeyPatch.context() as patch:
+        if may_skip_optimising and not matters:
+            patch.setenv("ANYDIFF_CC", shlex.quote(str(TESTS / "unoptimised_cc")))
+            patch.setattr(library, "thread_count", lambda: 1)  # one compiler, since each core has a worker
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
-def device(request, tmp_path_factory):
+def device(request, tmp_path_factory, is_long):
     """The stand-in for CuPy, if one is asked for."""
     if request.config.getoption("--cupy") != "double":
         yield None
@@ -55,7 +90,7 @@ def device(request, tmp_path_factory):
     folder = (base.parent if hasattr(request.config, "workerinput") else base) / "kernels"
     folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        yield install(folder, patch)
+        yield install(folder, patch, optimises=is_long)
 
 
 @pytest.fixture

@@ -125,9 +125,22 @@ def differentiable(results, feeds):
     return [y for y in results if dtypes.is_float(y.dtype)], [x for x in feeds if dtypes.is_float(x.dtype)]
 
 
-def gradients(sd, results, feeds):
+def drawn(sd, y):
+    return sd.random.normal(y.shape, dtype=y.dtype)
+
+
+def stored(sd, y):
+    """Unlike a draw, it leaves the generator out of each kernel. Unlike a constant, it is not folded."""
+    if not all(isinstance(size, int) for size in y.shape):
+        return drawn(sd, y)
+    number = len(sd.variables())
+    return sd.state(f"weights{number}", np.random.default_rng(number).standard_normal(y.shape), dtype=y.dtype)
+
+
+def gradients(sd, results, feeds, weights=stored):
+    """`weights(sd, y)` is the gradient that arrives at `y`."""
     outputs, wrt = differentiable(results, feeds)
-    return sd.grad(outputs, wrt, [sd.random.normal(y.shape, dtype=y.dtype) for y in outputs]) if outputs else []
+    return sd.grad(outputs, wrt, [weights(sd, y) for y in outputs]) if outputs else []
 
 
 def retyped(table, letter, dtype):

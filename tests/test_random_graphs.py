@@ -1,10 +1,12 @@
 """Random graphs: the native executor against NumPy, and gradients against finite differences.
 
-`ANYDIFF_EXAMPLES=500` tries that many graphs in each test. A failure names the seed that builds its graph.
+`ANYDIFF_EXAMPLES=500` tries that many graphs in each test, and `ANYDIFF_SEED=1` tries other graphs. A failure names
+the seed that builds its graph.
 """
 
 import os
 
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
@@ -12,6 +14,8 @@ from hypothesis import strategies as st
 
 import anydiff as ad
 from tests.random_graphs import RandomGraph, random_product
+
+pytestmark = pytest.mark.optimised
 
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4}
 
@@ -25,7 +29,8 @@ def for_random_seeds(examples):
         phases=[Phase.generate],  # a smaller seed does not give a smaller graph
         suppress_health_check=list(HealthCheck),
     )
-    return lambda test: chosen(given(seed=st.integers(0, 2**32))(test))
+    seeded = hypothesis.seed(int(os.environ["ANYDIFF_SEED"])) if "ANYDIFF_SEED" in os.environ else lambda test: test
+    return lambda test: seeded(chosen(given(seed=st.integers(0, 2**32))(test)))
 
 
 def assert_close(actual, expected, dtype):

@@ -19,6 +19,7 @@ import pytest
 
 from anydiff.executors.cupy import cublas
 from tests.cuda.driver import DEVICES, Driver, Stream
+from tests.cuda.kernels import Kernels
 
 _CYTHON_TYPE = re.compile(r"(?<=[(,])\s*\w+ (?=\w+\s*[=,)])")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -71,12 +72,12 @@ def _solve_triangular(a, b, trans, lower):
     return np.linalg.solve(triangle.mT if trans else triangle, b)
 
 
-def install(folder, patch):
-    """Put a new stand-in in CuPy's place. `patch` is a `MonkeyPatch`."""
+def install(folder, patch, optimises=False):
+    """Put a new stand-in in CuPy's place. `patch` is a `MonkeyPatch`. See `Kernels` for `optimises`."""
     patch.setenv("CUDA_VISIBLE_DEVICES", "")  # the real CuPy is shown arrays with no memory, and must stop at those
     patch.setenv("CUPY_CI", "1")  # so that it imports its bindings without cuBLAS and cuSOLVER themselves
     patch.setenv("ANYDIFF_CACHE_DIR", str(folder))
-    device = Device(importlib.import_module("cupy"), importlib.import_module("cupyx"), folder)
+    device = Device(importlib.import_module("cupy"), importlib.import_module("cupyx"), folder, optimises)
     for name, module in device.modules.items():
         patch.setitem(sys.modules, name, module)
     patch.setattr(cublas, "library", lambda: device.cublas)
@@ -86,8 +87,8 @@ def install(folder, patch):
 class Device(Driver):
     """`modules` are to be put in `sys.modules`."""
 
-    def __init__(self, real, real_cupyx, folder):
-        super().__init__(real.cuda.nvrtc, folder)
+    def __init__(self, real, real_cupyx, folder, optimises):
+        super().__init__(Kernels(real.cuda.nvrtc, folder, optimises))
         self.real, self._accepted = real, set()
         self.compute_type = real._core._routines_linalg.COMPUTE_TYPE_TBD
         self.ndarray = _array_class(self)

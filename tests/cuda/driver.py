@@ -11,7 +11,6 @@ import numpy as np
 
 from anydiff.executors.cupy import backend_of
 from anydiff.executors.cupy.kernels import prelude
-from tests.cuda.kernels import Kernels
 
 DEVICES, PROCESSORS = 2, 4  # with so few processors, small arrays take the paths of large ones
 _MARGIN, _RUBBISH, _FENCE = 2048, 0xFB, 0xA5
@@ -64,7 +63,7 @@ class Stream:
 
 
 class Driver:
-    def __init__(self, nvrtc, folder):
+    def __init__(self, kernels):
         self.counts, self.current, self.processors = Counter(), 0, PROCESSORS
         self.backward = None  # the order of threads and blocks; by default it changes with each launch
         self.edit_source = lambda code: code
@@ -72,7 +71,7 @@ class Driver:
         self.streams, self.unfinished = weakref.WeakValueDictionary(), None
         self.stream = Stream(self)
         self.cublas = _Cublas(self)
-        self._kernels, self._blocks, self.runs = Kernels(nvrtc, folder), weakref.WeakSet(), True
+        self._kernels, self._blocks, self.runs = kernels, weakref.WeakSet(), True
 
     @contextlib.contextmanager
     def only_counting(self):

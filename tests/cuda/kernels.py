@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import tempfile
+import types
 from pathlib import Path
 
 from anydiff.executors.cupy.kernels import compiled, prelude
@@ -18,6 +19,7 @@ HERE = Path(__file__).parent
 _TASK = re.compile(r"^AD_TASK (\w+)(\(.*?\)) \{\n.*?\n\}\n(?=AD_TASK |AD_KERNEL )", re.MULTILINE | re.DOTALL)
 _KERNEL = re.compile(r"^AD_KERNEL (\w+)\(AD_ARGUMENT (ad_words<(\d+)>).*", re.MULTILINE | re.DOTALL)
 _FLAGS = ["-w", "-fwrapv", "-ffp-contract=off", "-fcf-protection=none", "-fPIC", "-pipe", f"-I{HERE}"]
+_FLAGS += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 _MAX_PARAMETER_BYTES = 4096
 
 
@@ -34,9 +36,20 @@ def _digest(text):
     return "ad_" + hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
+def _hasty(nvrtc):
+    """An NVRTC that stops at unoptimised PTX, which takes a fifth of the time."""
+
+    def compile_program(program, options):
+        nvrtc.compileProgram(program, [*(x.replace("=sm_", "=compute_") for x in options), "--Ofast-compile=max"])
+
+    return types.SimpleNamespace(**vars(nvrtc) | {"compileProgram": compile_program, "getCUBIN": nvrtc.getPTX})
+
+
 class Kernels:
-    def __init__(self, nvrtc, folder):
-        self._nvrtc, self._folder = nvrtc, Path(folder)
+    """With `optimises`, NVRTC takes each task all the way to machine code, as it does for a user."""
+
+    def __init__(self, nvrtc, folder, optimises):
+        self._nvrtc, self._folder = nvrtc if optimises else _hasty(nvrtc), Path(folder)
         self._library = functools.cache(lambda path: ctypes.CDLL(path, os.RTLD_GLOBAL | os.RTLD_LAZY))
         self._scheduler = self._library(_compile((HERE / "on_cpu.cpp").read_text(), folder, "-O2"))
         self._scheduler.run_grid.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 2
@@ -86,7 +99,7 @@ class Kernels:
                 lines.append(kernel[0].replace(kernel[1], f"run_{name}"))
                 lines.append(f"AD_TASK {name}({kernel[2]} *words) {{ run_{name}(*words); }}")
             source = "\n".join([*lines, "}"]).replace("words) {\n__shared__", "&words) {\n__shared__")
-            path = _compile(source, self._folder, "-O0")
+            path = _compile(source, self._folder, "-O0", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
             for name in [*new_tasks, *new]:
                 partial = self._folder / f"{name}.{os.getpid()}"
                 partial.write_text(path)

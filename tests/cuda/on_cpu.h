@@ -1,5 +1,6 @@
 /* Lets CUDA source run on the CPU. Blocks run one after another. Each thread is a fiber, which runs until its next
    barrier, so a thread that needed to wait for another is seen not to have. */
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS /* C++'s own math.h takes longer to read than most kernels do to compile */
 #include <math.h>
 #include <string.h>
 

@@ -25,18 +25,23 @@ def results(scenario, ranks, folder):
     return done, [dict(np.load(folder / f"{rank}.npz")) for rank in range(ranks)]
 
 
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return results("uneven", 1, tmp_path_factory.mktemp("alone"))[1][0]
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_several_ranks_match_one(ranks, tmp_path):
+def test_several_ranks_match_one(ranks, alone, tmp_path):
     """The batches hold 11, 11 and 1 examples, so they are uneven, and some ranks get none of the last."""
-    (alone,), together = results("uneven", 1, tmp_path / "one")[1], results("uneven", ranks, tmp_path / "more")[1]
+    together = results("uneven", ranks, tmp_path)[1]
     for name, expected in alone.items():
         np.testing.assert_allclose(together[0][name], expected, rtol=1e-11)
         assert all(np.array_equal(other[name], together[0][name]) for other in together)
 
 
 @pytest.mark.parametrize(("ranks", "devices", "sums"), [(2, [0, 1], True), (3, [0, 1, 0], False)])
-def test_ranks_on_gpus_have_their_own_and_sum_through_nccl_if_they_can(ranks, devices, sums, tmp_path):
-    (alone,), together = results("uneven", 1, tmp_path / "one")[1], results("on_gpus", ranks, tmp_path / "more")[1]
+def test_ranks_on_gpus_have_their_own_and_sum_through_nccl_if_they_can(ranks, devices, sums, alone, tmp_path):
+    together = results("on_gpus", ranks, tmp_path)[1]
     assert [(rank["device"], rank["sums"] > 0) for rank in together] == [(device, sums) for device in devices]
     for rank in together:
         np.testing.assert_allclose(rank["loss"], alone["mean loss"], rtol=1e-11)

@@ -99,6 +99,11 @@ def test_derivatives_to_third_order(name):
             ad.check_gradients(outputs, wrt, feeds, order=3)
 
 
+def waves(sd, y):
+    """The same numbers whether or not the dims are declared, and quicker to build than a draw."""
+    return sd.math.cos(sd._core.iota(y.shape).astype(y.dtype) + len(y.shape))
+
+
 @every_table
 def test_inferred_types_are_the_actual_ones(name):
     """Also with unknown dims, where the values and the gradients must be those of declared dims."""
@@ -108,7 +113,7 @@ def test_inferred_types_are_the_actual_ones(name):
         for unknown in dict.fromkeys([None, case.unknown]):
             sd = graph()
             results, feeds = table.build(sd, case, unknown)
-            results += gradients(sd, results, feeds)
+            results += gradients(sd, results, feeds, waves)
             nodes = upstream(results)
             verify(results, nodes, [leaf for leaf in free_variables(results, nodes) if leaf._node is None])
             shapes = [sd.as_variable(list(result.shape), "int64") for result in results]
@@ -147,7 +152,8 @@ def test_declared_dtypes_work_and_others_are_refused(name):
 
 
 @pytest.mark.parametrize("name", [n for n in DIRECT if any(port.optional for port in TABLES[n].op.inputs.values())])
-def test_every_combination_of_optional_inputs(name):
+def test_every_combination_of_optional_inputs(name, is_long):
+    """Derivatives are checked without each input and without all, and with --long in every combination."""
     table = TABLES[name]
     optional = [port for port, declared in table.op.inputs.items() if declared.optional]
     bindings = (table.op._signature.bind(*case.args, **case.kwargs) for case in table.cases if case.smooth)
@@ -165,11 +171,17 @@ def test_every_combination_of_optional_inputs(name):
             continue
         results, feeds = table.build(sd, case)
         assert_right(table, case, run(sd, results, feeds))
-        if all(differentiable(results, feeds)):
+        if all(differentiable(results, feeds)) and (is_long or kept.count(False) <= 1 or not any(kept)):
             ad.check_gradients(*differentiable(results, feeds), feeds, order=2)
 
 
-@every_table
+def optimised_if_primitive(name):
+    """A composite's C is made of the primitives' expressions."""
+    op = TABLES[name].op
+    return pytest.param(name, marks=[pytest.mark.optimised] if op is not None and op._kernel is not None else [])
+
+
+@pytest.mark.parametrize("name", [*map(optimised_if_primitive, TABLES)])
 def test_native_agrees_with_numpy(name):
     sd = graph()
     check_executors_agree(sd, *outputs_to_compare(sd, TABLES[name]))

@@ -3,6 +3,7 @@
 Fields are changed, not only bytes, and checksums are made right again, so that the damage gets past the parser.
 """
 
+import os
 import random
 import resource
 import sys
@@ -76,7 +77,7 @@ def mutate(message, chooser):
 
 
 def main(reader, rounds, path):
-    sd, chooser, opened = rich_graph(), random.Random(0), 0
+    sd, chooser, opened = rich_graph(), random.Random(int(os.environ.get("ANYDIFF_SEED", 0))), 0
     sd.save(path)
     model = sd.to_onnx()
     del model.metadata_props[:]

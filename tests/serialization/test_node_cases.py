@@ -37,8 +37,11 @@ def outputs_of(case, executor="numpy"):
 
 @pytest.mark.parametrize("executor", ["numpy", "native"])
 @pytest.mark.parametrize("family", sorted(FAMILIES))
-def test_answers(family, executor):
-    for name in sorted(FAMILIES[family]):
+def test_answers(family, executor, is_long):
+    """An expanded case is made of ops that have cases of their own, so it is compiled only with --long."""
+    names = sorted(FAMILIES[family])
+    plain = [name for name in names if "_expanded" not in name]
+    for name in names if is_long or executor == "numpy" or not plain else plain:
         assert_answers(CASES[name], outputs_of(CASES[name], executor)[1], name)
 
 
