@@ -46,8 +46,8 @@ def _joined_shape(arrays: list[Shape], axis: int) -> list[Shape]:
 def _side_by_side(arrays: list[tuple[int, ...]], axis: int) -> list[IndexMap]:
     rank = len(arrays[0])
     starts = itertools.accumulate((shape[axis] for shape in arrays[:-1]), initial=0)
-    walks = tuple((place, 1) for place in range(rank))
-    return [IndexMap(walks, tuple(start * (place == axis) for place in range(rank))) for start in starts]
+    axis_strides = tuple((place, 1) for place in range(rank))
+    return [IndexMap(axis_strides, tuple(start * (place == axis) for place in range(rank))) for start in starts]
 
 
 @kernel_op(

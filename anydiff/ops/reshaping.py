@@ -87,8 +87,8 @@ def _broadcast_shape(x: Shape, shape: Shape) -> list[Shape]:
 
 def broadcast_map(x: tuple[int, ...], shape: tuple[int, ...]) -> IndexMap:
     added = len(shape) - len(x)
-    walks = tuple(None if size == 1 else (axis, 1) for axis, size in enumerate(x))
-    return IndexMap((None,) * added + walks, (0,) * len(x))
+    axis_strides = tuple(None if size == 1 else (axis, 1) for axis, size in enumerate(x))
+    return IndexMap((None,) * added + axis_strides, (0,) * len(x))
 
 
 @kernel_op(

@@ -34,12 +34,12 @@ def _windowed_shape(x: Shape, kernel: Shape, stride: tuple[int, ...], dilation: 
 
 def window_map(x: tuple[int, ...], kernel: Any, stride: Any, dilation: Any) -> IndexMap:
     lead = len(x) - len(kernel)
-    walks = [*enumerate([1] * lead), *enumerate(stride, lead), *enumerate(dilation, lead)]
-    return IndexMap(tuple(walks), (0,) * len(x))
+    axis_strides = [*enumerate([1] * lead), *enumerate(stride, lead), *enumerate(dilation, lead)]
+    return IndexMap(tuple(axis_strides), (0,) * len(x))
 
 
 def window_view(xp: Any, x: Array, kernel: Any, stride: Any, dilation: Any) -> Array:
-    strides = [x.strides[axis] * step for axis, step in window_map(x.shape, kernel, stride, dilation).walks]  # type: ignore[misc]
+    strides = [x.strides[axis] * step for axis, step in window_map(x.shape, kernel, stride, dilation).axis_strides]  # type: ignore[misc]
     return xp.lib.stride_tricks.as_strided(x, _windowed_shape(x.shape, kernel, stride, dilation), strides)
 
 
@@ -55,7 +55,7 @@ def add_windows(xp: Any, windows: Array, size: Any, stride: Any, dilation: Any) 
 @kernel_op(
     **ONE_ARRAY,
     shapes=lambda x, **geometry: [_windowed_shape(x, **geometry)],
-    namespace="_core",
+    namespace="internal",
     form=forms.View(window_map),
 )
 def sliding_windows(xp: Any, x: Array, kernel: Any, stride: Any, dilation: Any) -> Array:
@@ -76,7 +76,7 @@ def _added_shape(x: Shape, size: Shape, stride: tuple[int, ...], dilation: tuple
     outputs={"y": "T"},
     dtypes={"T": NUMBERS},
     shapes=_added_shape,
-    namespace="_core",
+    namespace="internal",
     form=forms.OverlapAdd(),
 )
 def overlap_add(xp: Any, x: Array, size: Any, stride: Any, dilation: Any) -> Array:

@@ -17,7 +17,7 @@ from anydiff.support.errors import Error
 
 Value = TypeVar("Value")
 
-_MOST_SECONDS_WAITED = 10.0  # whoever holds a lock may be waiting for the thread that forks
+_MAX_SECONDS_WAITED = 10.0  # whoever holds a lock may be waiting for the thread that forks
 
 
 class Protects(enum.IntEnum):
@@ -25,7 +25,10 @@ class Protects(enum.IntEnum):
 
     STRUCTURE = enum.auto()
     VALUES = enum.auto()
-    BOOKKEEPING = enum.auto()  # which is of use even if the work on it was cut short
+    # What the rest protect is of use even if the work on it was cut short.
+    DEVICE = enum.auto()
+    PLANS = enum.auto()
+    BOOKKEEPING = enum.auto()
 
 
 class _Place(NamedTuple):
@@ -40,7 +43,7 @@ class _Abandoned:
     def __enter__(self) -> NoReturn:
         raise Error(
             f"this process was forked while another thread had been busy with the graph for over "
-            f"{_MOST_SECONDS_WAITED:g} s, so it may be half changed; fork at a quieter time, or use spawn"
+            f"{_MAX_SECONDS_WAITED:g} s, so it may be half changed; fork at a quieter time, or use spawn"
         )
 
     def __exit__(self, *_: object) -> None: ...
@@ -80,10 +83,10 @@ def _locks() -> list[tuple[_Place, Any]]:
 def _acquire_all() -> None:
     global _forks
     _forks = _forking.number = _forks + 1
-    deadline, _forking.held = time.monotonic() + _MOST_SECONDS_WAITED, []
+    deadline, _forking.held = time.monotonic() + _MAX_SECONDS_WAITED, []
     for _, lock in _locks():
         # One that is stuck must not cost the others their turn.
-        if lock.acquire(timeout=max(deadline - time.monotonic(), _MOST_SECONDS_WAITED / 100)):
+        if lock.acquire(timeout=max(deadline - time.monotonic(), _MAX_SECONDS_WAITED / 100)):
             _forking.held.append(lock)
 
 
@@ -99,7 +102,7 @@ def _mend_in_child() -> None:
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            is_harmless = place.protects is Protects.BOOKKEEPING
+            is_harmless = place.protects > Protects.VALUES
             setattr(place.owner, place.attribute, threading.RLock() if is_harmless else _Abandoned())
 
 

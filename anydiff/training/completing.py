@@ -12,10 +12,11 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from anydiff.executors.program import Program, Step, Value, flatten
+from anydiff.executors.program import Instruction, Program, Value, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, dims, dtypes, forms, tracing
+from anydiff.ir import ArgumentError, Builder, Dim, Op, Variable, core, dims, dtypes, forms, tracing
 from anydiff.ir.node import Function, upstream
+from anydiff.ir.record import kernel_of, spec
 from anydiff.support.errors import Error
 from anydiff.training.batch_dims import BatchDims
 from anydiff.training.whole_batch_kernels import is_users_kernel, kernels_keep_examples, on_whole_batch
@@ -69,65 +70,73 @@ def complete(sharing: Sharing, program: Program) -> Program:
     return prune(_Rewriter(sharing, program, ()).finish(()))
 
 
-def _refusal(step: Step) -> Error:
-    return step.blame(ArgumentError("it mixes the batch's examples, which ranks cannot do between them"), {})
+def _refusal(instruction: Instruction) -> Error:
+    return instruction.blame(ArgumentError("it mixes the batch's examples, which ranks cannot do between them"), {})
 
 
-def _may_stay_partial(step: Step) -> bool:
-    form = step.form
+def _may_stay_partial(instruction: Instruction) -> bool:
+    form = instruction.form
     if isinstance(form, forms.Convert):
-        return all(dtypes.is_float(value.type.dtype) for value in step.inputs + step.outputs)
+        return all(dtypes.is_float(value.type.dtype) for value in instruction.inputs + instruction.outputs)
     is_sum = isinstance(form, forms.Reduce) and form.combiner == "add"
-    return is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or step.node.op.name in _ADDITIONS
+    return (
+        is_sum or isinstance(form, forms.Reshape | forms.View | forms.Place) or instruction.node.op.name in _ADDITIONS
+    )
 
 
 class _Rewriter:
     def __init__(self, sharing: Sharing, program: Program, partial_inputs: Iterable[Value]) -> None:
         self._sharing, self._batch, self._program = sharing, sharing.batch, program
-        self._steps: list[Step] = []
+        self._instructions: list[Instruction] = []
         self.partial = dict.fromkeys(partial_inputs)
         self._whole: dict[Value, Value] = {}  # what a partial sum, a size or a position is for the whole batch
         self._positions: set[Value] = set()  # along this rank's share, where they can index it
-        self._needed_whole = {v for step in program.steps if not _may_stay_partial(step) for v in step.inputs}
-        for step in program.steps:
-            self._step = step
-            if any(map(self._is_rows, step.inputs)) and is_users_kernel(step) and not sharing.is_separable:
-                self._whole_batch_kernel(step)
+        self._needed_whole = {
+            v for instruction in program.instructions if not _may_stay_partial(instruction) for v in instruction.inputs
+        }
+        for instruction in program.instructions:
+            self._instruction = instruction
+            if (
+                any(map(self._is_rows, instruction.inputs))
+                and is_users_kernel(instruction)
+                and not sharing.is_separable
+            ):
+                self._whole_batch_kernel(instruction)
                 continue
-            if any(map(self._is_rows, step.inputs)):
-                self._batch.symbols.update(() if step.bodies else step.node._new_symbols)
-            for value in step.outputs:
+            if any(map(self._is_rows, instruction.inputs)):
+                self._batch.symbols.update(() if instruction.bodies else instruction.node.new_symbols)
+            for value in instruction.outputs:
                 axes = self._batch.axes(value.type.shape)
                 if len(axes) > 1 or not all(self._batch.adds_up(value.type.shape[axis]) for axis in axes):  # type: ignore[arg-type]
-                    raise _refusal(step)
-            self._control(step) if step.bodies else self._primitive(step)
+                    raise _refusal(instruction)
+            self._control(instruction) if instruction.bodies else self._primitive(instruction)
 
     def finish(self, partial_outputs: Collection[int]) -> Program:
         """The outputs at those places are partial, and the others whole."""
         outputs = self._program.outputs
         self._needed_whole = {value for place, value in enumerate(outputs) if place not in partial_outputs}
         results = [(self._partial if n in partial_outputs else self._completed)(v) for n, v in enumerate(outputs)]
-        return Program(self._program.inputs, tuple(self._steps), tuple(results))
+        return Program(self._program.inputs, tuple(self._instructions), tuple(results))
 
     def _is_rows(self, value: Value) -> bool:
         return self._batch.are_in(value.type.shape)
 
     def _emit(self, build: Callable[..., Any], *values: Value) -> tuple[Value, ...]:
-        """Add the steps of `build`, a function of variables."""
+        """Add the instructions of `build`, a function of variables."""
         sd = self._sharing.sd
         frame = tracing.new_frame(sd)
         parameters = tuple(tracing.parameter(sd, frame, "x", value.type) for value in values)
-        with sd._setting("_frame", frame):
+        with core(sd).setting(frame=frame):
             made = build(*parameters)
         results = tuple(made) if isinstance(made, list) else (made,)
         piece = flatten(Function(parameters, tuple(upstream(results)), results), True)
         given = dict(zip(piece.inputs, values, strict=True))
-        for step in piece.steps:
-            self._add(step, [given.get(value, value) for value in step.inputs])
+        for instruction in piece.instructions:
+            self._add(instruction, [given.get(value, value) for value in instruction.inputs])
         return tuple(given.get(value, value) for value in piece.outputs)
 
-    def _add(self, step: Step, inputs: Iterable[Value], **changes: Any) -> None:
-        self._steps.append(dataclasses.replace(step, inputs=tuple(inputs), **changes))
+    def _add(self, instruction: Instruction, inputs: Iterable[Value], **changes: Any) -> None:
+        self._instructions.append(dataclasses.replace(instruction, inputs=tuple(inputs), **changes))
 
     def _partial(self, value: Value) -> Value:
         return value if value in self.partial else self._emit(self._sharing.as_partial, self._completed(value))[0]
@@ -139,36 +148,40 @@ class _Rewriter:
             together = [v for v in waiting if _message_dtype(v.type.dtype) == kind]
             self._whole.update(zip(together, self._emit(self._sharing.summed_together, *together), strict=True))
         if value in self._positions and value not in self._whole:
-            raise _refusal(self._step)
+            raise _refusal(self._instruction)
         return self._whole.get(value, value)
 
-    def _primitive(self, step: Step) -> None:
-        form, inputs = step.form, step.inputs
-        if _may_stay_partial(step) and all(v in self.partial for v in inputs) and not self._is_rows(step.outputs[0]):
-            self._steps.append(step)
-            self.partial[step.outputs[0]] = None
-        elif isinstance(form, forms.Fill) and self._batch.are_in(step.node.attributes["size"]):
-            self._whole[step.outputs[0]] = self._emit(self._size)[0]
-        elif isinstance(form, forms.Iota) and self._is_rows(step.outputs[0]):
-            self._steps.append(step)
-            self._positions.add(step.outputs[0])
-            self._whole[step.outputs[0]] = self._emit(self._counting_whole, step.outputs[0])[0]
-        elif not self._is_per_example(step):
-            raise _refusal(step)
-        elif self._keeps_positions(step):
-            self._move_positions(step)
+    def _primitive(self, instruction: Instruction) -> None:
+        form, inputs = instruction.form, instruction.inputs
+        if (
+            _may_stay_partial(instruction)
+            and all(v in self.partial for v in inputs)
+            and not self._is_rows(instruction.outputs[0])
+        ):
+            self._instructions.append(instruction)
+            self.partial[instruction.outputs[0]] = None
+        elif isinstance(form, forms.Fill) and self._batch.are_in(instruction.node.attributes["size"]):
+            self._whole[instruction.outputs[0]] = self._emit(self._size)[0]
+        elif isinstance(form, forms.Iota) and self._is_rows(instruction.outputs[0]):
+            self._instructions.append(instruction)
+            self._positions.add(instruction.outputs[0])
+            self._whole[instruction.outputs[0]] = self._emit(self._counting_whole, instruction.outputs[0])[0]
+        elif not self._is_per_example(instruction):
+            raise _refusal(instruction)
+        elif self._keeps_positions(instruction):
+            self._move_positions(instruction)
         elif isinstance(form, forms.Gather | forms.Scatter):
-            self._indexing(step)
+            self._indexing(instruction)
         else:
-            self._add(step, list(map(self._completed, inputs)))
+            self._add(instruction, list(map(self._completed, inputs)))
             if any(map(self._is_rows, inputs)):
-                self._across_ranks(step)
+                self._across_ranks(instruction)
 
     def _size(self) -> Variable:
-        sd, attributes = self._sharing.sd, self._step.node.attributes
+        sd, attributes = self._sharing.sd, self._instruction.node.attributes
         value = self._batch.as_ops(sd, attributes["size"], self._sharing.whole_size)
         if value is None:
-            raise _refusal(self._step)
+            raise _refusal(self._instruction)
         return sd.as_variable(value, attributes["dtype"])
 
     def _counting_whole(self, places: Variable) -> Variable:
@@ -179,80 +192,91 @@ class _Rewriter:
         skipped = sizes[: self._sharing.rank + 1].sum() - size
         return places + (skipped + places // (size * inner) * (sizes.sum() - size) if axis else skipped) * inner
 
-    def _is_per_example(self, step: Step) -> bool:
+    def _is_per_example(self, instruction: Instruction) -> bool:
         """False if it works along the batch's axis. Sums and indices are looked at later."""
-        attributes, op = step.node.attributes, step.node.op
-        shape = (step.inputs or step.outputs)[0].type.shape
-        if "spans" in attributes and op._builtin:
+        attributes, op = instruction.node.attributes, instruction.node.op
+        shape = (instruction.inputs or instruction.outputs)[0].type.shape
+        if "spans" in attributes and spec(op).builtin:
             spans = [attributes["spans"][axis] for axis in self._batch.axes(attributes.get("shape", shape))]
             ends = [end for span in spans for end in span[:2] if end is not None and end != 0]
             are_whole_batches = all(isinstance(end, Dim) and self._batch.adds_up(end) for end in ends)
             return are_whole_batches and all(span[2] == 1 for span in spans)
-        if isinstance(step.form, forms.Convolution):
-            return all(self._batch.axes(value.type.shape) in ([], [0]) for value in step.inputs)
-        if isinstance(step.form, forms.CheckIndex):
-            return step.inputs[0] in self._positions or not self._batch.are_in(attributes["size"])
-        is_kernel = step.form is None and op._builtin and not op._traits.runs_programs and op.name != "true_positions"
-        if is_kernel or isinstance(step.form, forms.Cumulative):
+        if isinstance(instruction.form, forms.Convolution):
+            return all(self._batch.axes(value.type.shape) in ([], [0]) for value in instruction.inputs)
+        if isinstance(instruction.form, forms.CheckIndex):
+            return instruction.inputs[0] in self._positions or not self._batch.are_in(attributes["size"])
+        is_kernel = (
+            instruction.form is None
+            and spec(op).builtin
+            and not spec(op).traits.runs_programs
+            and op.name != "true_positions"
+        )
+        if is_kernel or isinstance(instruction.form, forms.Cumulative):
             along = [attributes["axis"]] if "axis" in attributes else range(len(shape))[-2:]
             return set(along).isdisjoint(self._batch.axes(shape))
         return True
 
-    def _keeps_positions(self, step: Step) -> bool:
-        if not step.inputs or step.inputs[0] not in self._positions or not self._is_rows(step.outputs[0]):
+    def _keeps_positions(self, instruction: Instruction) -> bool:
+        if (
+            not instruction.inputs
+            or instruction.inputs[0] not in self._positions
+            or not self._is_rows(instruction.outputs[0])
+        ):
             return False
-        unit, other = {"add": 0, "multiply": 1}.get(step.node.op.name), step.inputs[-1].constant  # as in `arange`
+        unit, other = (
+            {"add": 0, "multiply": 1}.get(instruction.node.op.name),
+            instruction.inputs[-1].constant,
+        )  # as in `arange`
         is_idle = unit is not None and other is not None and bool((other == unit).all())
-        return is_idle or isinstance(step.form, (*_MOVES, forms.CheckIndex))
+        return is_idle or isinstance(instruction.form, (*_MOVES, forms.CheckIndex))
 
-    def _move_positions(self, step: Step) -> None:
-        (output,), whole = step.outputs, self._whole.get(step.inputs[0])
-        self._steps.append(step)
+    def _move_positions(self, instruction: Instruction) -> None:
+        (output,), whole = instruction.outputs, self._whole.get(instruction.inputs[0])
+        self._instructions.append(instruction)
         self._positions.add(output)
-        if whole is not None and isinstance(step.form, forms.CheckIndex):
+        if whole is not None and isinstance(instruction.form, forms.CheckIndex):
             self._whole[output] = whole
         elif whole is not None:
             self._whole[output] = Value(output.type)
-            self._add(step, [whole, *step.inputs[1:]], outputs=(self._whole[output],))
+            self._add(instruction, [whole, *instruction.inputs[1:]], outputs=(self._whole[output],))
 
-    def _indexing(self, step: Step) -> None:
-        x, inputs, is_scatter = step.inputs[0], [], isinstance(step.form, forms.Scatter)
-        for axis, index in enumerate(step.inputs[1 : len(step.inputs) - is_scatter]):
+    def _indexing(self, instruction: Instruction) -> None:
+        x, inputs, is_scatter = instruction.inputs[0], [], isinstance(instruction.form, forms.Scatter)
+        for axis, index in enumerate(instruction.inputs[1 : len(instruction.inputs) - is_scatter]):
             is_along_batch = self._batch.are_in(x.type.shape[axis])
             if is_along_batch and index not in self._positions:
-                raise _refusal(step)
+                raise _refusal(instruction)
             is_local = is_along_batch or (index in self._positions and index not in self._whole)
             inputs.append(index if is_local else self._completed(index))
-        is_sum = is_scatter and not self._is_rows(x) and any(map(self._is_rows, step.inputs))
-        if is_sum and step.node.attributes["mode"] != "add":
-            raise _refusal(step)
-        updates = [self._completed(step.inputs[-1])] if is_scatter else []
-        self._add(step, [self._partial(x) if is_sum else self._completed(x), *inputs, *updates])
-        self.partial.update(dict.fromkeys(step.outputs if is_sum else ()))
+        is_sum = is_scatter and not self._is_rows(x) and any(map(self._is_rows, instruction.inputs))
+        if is_sum and instruction.node.attributes["mode"] != "add":
+            raise _refusal(instruction)
+        updates = [self._completed(instruction.inputs[-1])] if is_scatter else []
+        self._add(instruction, [self._partial(x) if is_sum else self._completed(x), *inputs, *updates])
+        self.partial.update(dict.fromkeys(instruction.outputs if is_sum else ()))
 
-    def _across_ranks(self, step: Step) -> None:
-        """Deal with the outputs of a step that has just been added, and that reads examples."""
-        form = step.form
-        if step.node.op.name == "true_positions":
-            self._positions.update(step.outputs)
-        for output in itertools.filterfalse(self._is_rows, step.outputs):
+    def _across_ranks(self, instruction: Instruction) -> None:
+        """Deal with the outputs of an instruction that has just been added, and that reads examples."""
+        form = instruction.form
+        if instruction.node.op.name == "true_positions":
+            self._positions.update(instruction.outputs)
+        for output in itertools.filterfalse(self._is_rows, instruction.outputs):
             if isinstance(form, forms.Reduce) and form.combiner != "add":
                 self._whole[output] = self._emit(self._extreme, output)[0]
             elif isinstance(form, forms.Reduce | forms.MatMul | forms.Convolution):
                 self.partial[output] = None
             else:
-                raise _refusal(step)
+                raise _refusal(instruction)
 
-    def _whole_batch_kernel(self, step: Step) -> None:
+    def _whole_batch_kernel(self, instruction: Instruction) -> None:
         sharing = self._sharing
-        assert sharing.all_reduce._kernel is not None
-        node = on_whole_batch(step.node, self._batch, sharing.all_reduce._kernel, sharing.rank, sharing.ranks)
+        node = on_whole_batch(instruction.node, self._batch, kernel_of(sharing.all_reduce), sharing.rank, sharing.ranks)
         if node is None:
-            raise _refusal(step)
-        self._add(step, list(map(self._completed, step.inputs)), node=node)
+            raise _refusal(instruction)
+        self._add(instruction, list(map(self._completed, instruction.inputs)), node=node)
 
     def _extreme(self, x: Variable) -> Variable:
-        sd, form = self._sharing.sd, self._step.form
+        sd, form = self._sharing.sd, self._instruction.form
         assert isinstance(form, forms.Reduce)
         every, has_examples = self._sharing.gathered(x), self._sharing.gathered(sd.ones(x.shape, "bool"))
         if form.combiner == "mul":
@@ -260,19 +284,19 @@ class _Rewriter:
         extreme: Variable = getattr(sd.where(has_examples, every, every[-1]), form.combiner)(0)
         return extreme
 
-    def _control(self, step: Step) -> None:
-        assert isinstance(step.form, forms.Control)
-        carries, bodies = range(step.constants, step.constants + step.carries), step.bodies
+    def _control(self, instruction: Instruction) -> None:
+        assert isinstance(instruction.form, forms.Control)
+        carries, bodies = range(instruction.constants, instruction.constants + instruction.carries), instruction.bodies
         partial: set[int] = set()  # among the outputs
-        if self._batch.are_in(step.node.attributes.get("length")):
-            if any(map(self._is_rows, step.inputs[: carries.stop])) or not _only_adds_to_carries(step):
-                raise _refusal(step)
-            partial = set(range(step.carries))
-        elif step.form.kind == "branch":
+        if self._batch.are_in(instruction.node.attributes.get("length")):
+            if any(map(self._is_rows, instruction.inputs[: carries.stop])) or not _only_adds_to_carries(instruction):
+                raise _refusal(instruction)
+            partial = set(range(instruction.carries))
+        elif instruction.form.kind == "branch":
             bodies = tuple(_Rewriter(self._sharing, body, ()).finish(()) for body in bodies)
         else:
             while True:  # a carry that a trip leaves partial must begin so
-                partial_inputs = [place + step.constants for place in partial if place < step.carries]
+                partial_inputs = [place + instruction.constants for place in partial if place < instruction.carries]
                 *tests, trip = (_Rewriter(self._sharing, b, [b.inputs[n] for n in partial_inputs]) for b in bodies)
                 found = {place for place, value in enumerate(bodies[-1].outputs) if value in trip.partial}
                 if found <= partial:
@@ -280,18 +304,22 @@ class _Rewriter:
                 partial |= found
             bodies = (*(test.finish(()) for test in tests), trip.finish(partial))
         inputs = [
-            self._partial(value) if place in carries and place - step.constants in partial else self._completed(value)
-            for place, value in enumerate(step.inputs)
+            self._partial(value)
+            if place in carries and place - instruction.constants in partial
+            else self._completed(value)
+            for place, value in enumerate(instruction.inputs)
         ]
-        self._add(step, inputs, bodies=bodies)
-        self.partial.update(dict.fromkeys(step.outputs[place] for place in sorted(partial)))
+        self._add(instruction, inputs, bodies=bodies)
+        self.partial.update(dict.fromkeys(instruction.outputs[place] for place in sorted(partial)))
 
 
-def _only_adds_to_carries(scan: Step) -> bool:
+def _only_adds_to_carries(scan: Instruction) -> bool:
     (body,) = scan.bodies
 
-    def uses(value: Value) -> Sequence[Step | None]:
-        return [step for step in body.steps for v in step.inputs if v is value] + [None] * body.outputs.count(value)
+    def uses(value: Value) -> Sequence[Instruction | None]:
+        return [instruction for instruction in body.instructions for v in instruction.inputs if v is value] + [
+            None
+        ] * body.outputs.count(value)
 
     def is_added_to(old: Value, new: Value) -> bool:
         first, *others = uses(old) or [None]

@@ -1,6 +1,6 @@
 """Generated CUDA, checked by real NVRTC and compiled by g++ to be run here.
 
-Tasks take their sizes as arguments, so most recur. Each is compiled once, for all the processes of a test run.
+Subkernels take their sizes as arguments, so most recur. Each is compiled once, for all the processes of a test run.
 """
 
 import ctypes
@@ -16,7 +16,9 @@ from pathlib import Path
 from anydiff.executors.cupy.kernels import compiled, prelude
 
 HERE = Path(__file__).parent
-_TASK = re.compile(r"^AD_TASK (\w+)(\(.*?\)) \{\n.*?\n\}\n(?=AD_TASK |AD_KERNEL )", re.MULTILINE | re.DOTALL)
+_SUBKERNEL = re.compile(
+    r"^AD_SUBKERNEL (\w+)(\(.*?\)) \{\n.*?\n\}\n(?=AD_SUBKERNEL |AD_KERNEL )", re.MULTILINE | re.DOTALL
+)
 _KERNEL = re.compile(r"^AD_KERNEL (\w+)\(AD_ARGUMENT (ad_words<(\d+)>).*", re.MULTILINE | re.DOTALL)
 _FLAGS = ["-w", "-fwrapv", "-ffp-contract=off", "-fcf-protection=none", "-fPIC", "-pipe", f"-I{HERE}"]
 _FLAGS += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
@@ -26,7 +28,7 @@ _MAX_PARAMETER_BYTES = 4096
 def _compile(source, folder, *more):
     descriptor, path = tempfile.mkstemp(".so", dir=folder)
     os.close(descriptor)
-    command = ["g++", *_FLAGS, "-shared", *more, "-xc++", "-", "-o", path]
+    command = ["g++", *_FLAGS, "-shared", "-xc++", "-", "-o", path, *more]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[:3000]
     return path
@@ -46,7 +48,7 @@ def _hasty(nvrtc):
 
 
 class Kernels:
-    """With `optimises`, NVRTC takes each task all the way to machine code, as it does for a user."""
+    """With `optimises`, NVRTC takes each subkernel all the way to machine code, as it does for a user."""
 
     def __init__(self, nvrtc, folder, optimises):
         self._nvrtc, self._folder = nvrtc if optimises else _hasty(nvrtc), Path(folder)
@@ -57,8 +59,8 @@ class Kernels:
 
     def add(self, source):
         """A function of (blocks, words, backward). Kernels are built together, when the first of them is run."""
-        for task in list(_TASK.finditer(source)):  # a test may have edited it
-            source = source.replace(task[1], _digest(task[0]))
+        for subkernel in list(_SUBKERNEL.finditer(source)):  # a test may have edited it
+            source = source.replace(subkernel[1], _digest(subkernel[0]))
         name, count = _digest(source), int(_KERNEL.search(source)[3])
         if name not in self._threads:
             self._waiting[name] = source
@@ -71,7 +73,7 @@ class Kernels:
             used, is_misaligned = (
                 ctypes.c_int.in_dll(self._scheduler, n).value for n in ("address_count", "is_misaligned")
             )
-            assert not is_misaligned, "a kernel moved a pack that is not aligned"
+            assert not is_misaligned, "a kernel moved a vector that is not aligned"
             return list((ctypes.c_longlong * used).in_dll(self._scheduler, "addresses"))
 
         return run
@@ -82,25 +84,30 @@ class Kernels:
 
     def _build(self):
         waiting, self._waiting = self._waiting, {}
-        tasks = {task[1]: task for source in waiting.values() for task in _TASK.finditer(source)}
-        new_tasks = {name: task[0] for name, task in tasks.items() if not self._find(name)}
+        subkernels = {
+            subkernel[1]: subkernel for source in waiting.values() for subkernel in _SUBKERNEL.finditer(source)
+        }
+        new_subkernels = {name: subkernel[0] for name, subkernel in subkernels.items() if not self._find(name)}
         new = {name: _KERNEL.search(source) for name, source in waiting.items() if not self._find(name)}
-        if new_tasks:
+        if new_subkernels:
             call = (
                 "(AD_ARGUMENT ad_words<500> w) {{ __shared__ __align__(16) char s[32768]; {}(w.at, blockIdx.x, s); }}"
             )
-            callers = (f"{text}AD_KERNEL run_{name}{call.format(name)}\n" for name, text in new_tasks.items())
+            callers = (f"{text}AD_KERNEL run_{name}{call.format(name)}\n" for name, text in new_subkernels.items())
             compiled(self._nvrtc, prelude() + "".join(callers), 80)
-        if new or new_tasks:
-            lines = ['#include "on_cpu.h"', "namespace device {", prelude(), "#undef AD_TASK", "#undef AD_KERNEL"]
-            lines += ['#define AD_TASK extern "C" void', "#define AD_KERNEL static void"]
-            lines += [new_tasks.get(name, f"AD_TASK {name}{task[2]};") for name, task in tasks.items()]
+        if new or new_subkernels:
+            lines = ['#include "on_cpu.h"', "namespace device {", prelude(), "#undef AD_SUBKERNEL", "#undef AD_KERNEL"]
+            lines += ['#define AD_SUBKERNEL extern "C" void', "#define AD_KERNEL static void"]
+            lines += [
+                new_subkernels.get(name, f"AD_SUBKERNEL {name}{subkernel[2]};")
+                for name, subkernel in subkernels.items()
+            ]
             for name, kernel in new.items():
                 lines.append(kernel[0].replace(kernel[1], f"run_{name}"))
-                lines.append(f"AD_TASK {name}({kernel[2]} *words) {{ run_{name}(*words); }}")
+                lines.append(f"AD_SUBKERNEL {name}({kernel[2]} *words) {{ run_{name}(*words); }}")
             source = "\n".join([*lines, "}"]).replace("words) {\n__shared__", "&words) {\n__shared__")
             path = _compile(source, self._folder, "-O0", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
-            for name in [*new_tasks, *new]:
+            for name in [*new_subkernels, *new]:
                 partial = self._folder / f"{name}.{os.getpid()}"
                 partial.write_text(path)
                 partial.replace(self._folder / name)

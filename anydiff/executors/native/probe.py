@@ -23,7 +23,7 @@ from anydiff.support.errors import DeviceError
 # No -ffast-math: NaN, infinities and the order of sums all matter.
 _FLAGS = ("-std=gnu11", "-fPIC", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math", "-fwrapv", "-w")
 _COMPILERS = [["cc"], ["gcc"], ["clang"], ["ziglang"]]
-# Unlike clang, zig adds debug information and checks, and keeps a register that tiles need.
+# Unlike clang, zig adds debug information and checks, and reserves a register that the microkernel needs.
 _ZIG_FLAGS = ("-g0", "-fno-sanitize=undefined", "-fno-stack-protector", "-fomit-frame-pointer")
 _APPLES_FOLDER = Path("/usr/bin")
 _TRIAL = f"int {NAME}(ad_thread_body body) {{ return exp(ad_seconds()) > ad_start_thread(body, 0); }}\n"
