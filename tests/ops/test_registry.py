@@ -182,7 +182,7 @@ def test_every_combination_of_optional_inputs(name, is_long):
 def optimised_if_primitive(name):
     """A composite's C is made of the primitives' expressions."""
     op = TABLES[name].op
-    return pytest.param(name, marks=[pytest.mark.optimised] if op is not None and op._kernel is not None else [])
+    return pytest.param(name, marks=[pytest.mark.optimised] if op and spec(op).kernel else [])
 
 
 @pytest.mark.parametrize("name", [*map(optimised_if_primitive, TABLES)])
