@@ -37,6 +37,11 @@ def pytest_collection_finish():
     gc.set_threshold(100_000)
 
 
+def pytest_runtest_teardown():
+    """Hypothesis leaves a timer on the collector, and Python would drop a later test's Ctrl-C that arrived in it."""
+    gc.callbacks[:] = [callback for callback in gc.callbacks if not callback.__module__.startswith("hypothesis")]
+
+
 def pytest_generate_tests(metafunc):
     if "executor_name" in metafunc.fixturenames:
         metafunc.parametrize("executor_name", ["cupy"] if metafunc.config.getoption("--cupy") else ["numpy", "native"])

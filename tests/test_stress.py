@@ -175,4 +175,4 @@ def test_collecting_a_graph_runs_no_python_code():
         collected = gc.collect()
     finally:
         sys.setprofile(None)
-    assert collected and not [path for path in calls if "hypothesis" not in path]  # it watches the collector
+    assert collected and not calls
