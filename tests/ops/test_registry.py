@@ -8,7 +8,7 @@ import pytest
 
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
-from anydiff.ir import dtypes, namespaces
+from anydiff.ir import core, dtypes, namespaces
 from anydiff.ir.node import free_variables, upstream
 from anydiff.ir.record import allowed_dtypes, spec
 from anydiff.ir.variable import producer
@@ -105,7 +105,7 @@ def test_derivatives_to_third_order(name):
 
 def waves(sd, y):
     """The same numbers whether or not the dims are declared, and quicker to build than a draw."""
-    return sd.math.cos(sd._core.iota(y.shape).astype(y.dtype) + len(y.shape))
+    return sd.math.cos(core(sd).ops.iota(y.shape).astype(y.dtype) + len(y.shape))
 
 
 @every_table
