@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import tempfile
+import types
 from pathlib import Path
 
 from anydiff.executors.cupy.kernels import compiled, prelude
@@ -20,13 +21,14 @@ _SUBKERNEL = re.compile(
 )
 _KERNEL = re.compile(r"^AD_KERNEL (\w+)\(AD_ARGUMENT (ad_words<(\d+)>).*", re.MULTILINE | re.DOTALL)
 _FLAGS = ["-w", "-fwrapv", "-ffp-contract=off", "-fcf-protection=none", "-fPIC", "-pipe", f"-I{HERE}"]
+_FLAGS += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 _MAX_PARAMETER_BYTES = 4096
 
 
 def _compile(source, folder, *more):
     descriptor, path = tempfile.mkstemp(".so", dir=folder)
     os.close(descriptor)
-    command = ["g++", *_FLAGS, "-shared", *more, "-xc++", "-", "-o", path]
+    command = ["g++", *_FLAGS, "-shared", "-xc++", "-", "-o", path, *more]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[:3000]
     return path
@@ -36,9 +38,20 @@ def _digest(text):
     return "ad_" + hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
+def _hasty(nvrtc):
+    """An NVRTC that stops at unoptimised PTX, which takes a fifth of the time."""
+
+    def compile_program(program, options):
+        nvrtc.compileProgram(program, [*(x.replace("=sm_", "=compute_") for x in options), "--Ofast-compile=max"])
+
+    return types.SimpleNamespace(**vars(nvrtc) | {"compileProgram": compile_program, "getCUBIN": nvrtc.getPTX})
+
+
 class Kernels:
-    def __init__(self, nvrtc, folder):
-        self._nvrtc, self._folder = nvrtc, Path(folder)
+    """With `optimises`, NVRTC takes each subkernel all the way to machine code, as it does for a user."""
+
+    def __init__(self, nvrtc, folder, optimises):
+        self._nvrtc, self._folder = nvrtc if optimises else _hasty(nvrtc), Path(folder)
         self._library = functools.cache(lambda path: ctypes.CDLL(path, os.RTLD_GLOBAL | os.RTLD_LAZY))
         self._scheduler = self._library(_compile((HERE / "on_cpu.cpp").read_text(), folder, "-O2"))
         self._scheduler.run_grid.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 2
@@ -93,7 +106,7 @@ class Kernels:
                 lines.append(kernel[0].replace(kernel[1], f"run_{name}"))
                 lines.append(f"AD_SUBKERNEL {name}({kernel[2]} *words) {{ run_{name}(*words); }}")
             source = "\n".join([*lines, "}"]).replace("words) {\n__shared__", "&words) {\n__shared__")
-            path = _compile(source, self._folder, "-O0")
+            path = _compile(source, self._folder, "-O0", "-nodefaultlibs", "-lm", "-lc", "-lgcc")
             for name in [*new_subkernels, *new]:
                 partial = self._folder / f"{name}.{os.getpid()}"
                 partial.write_text(path)
