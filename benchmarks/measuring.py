@@ -23,7 +23,7 @@ FRAMEWORKS = {
     "compile": ("benchmarks.with_torch", "CompiledTrainer"),
     "jax": ("benchmarks.with_jax", "JaxTrainer"),
 }
-_BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hold a rival to slower kernels
+BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hold a rival to slower kernels
 _CACHES = ("ANYDIFF_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR", "XDG_CACHE_HOME")
 _JAX = {
     "cpu": {"JAX_PLATFORMS": "cpu"},
@@ -53,7 +53,7 @@ def measure(
     framework: str, model: str, sizes: dict[str, int], seconds: float, folder: Path, device: str = "cpu"
 ) -> Measurement:
     """Compilers keep their caches in `folder`, so the first measurement there is a cold one."""
-    variables = {name: value for name, value in os.environ.items() if name not in _BLAS_OVERRIDES}
+    variables = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
     variables |= environment(device, folder / "cache")
     path = folder / "measurement.npz"
     command = [sys.executable, "-m", __name__, json.dumps([framework, model, sizes, seconds, str(path), device])]

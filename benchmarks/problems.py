@@ -64,15 +64,13 @@ def first_gradients(trainer: Trainer) -> Arrays:
     return {name: average / (1 - BETAS[0]) for name, average in trainer.gradient_averages().items()}
 
 
-class Problem:
-    """The model `name`, with any of its default sizes replaced. `device` is "cpu" or "gpu"."""
+class Weights:
+    """Seeded random arrays, and layers of them."""
 
-    def __init__(self, name: str, dtype: str = "float32", device: str = "cpu", **sizes: int) -> None:
-        self.name, self.device, self.sizes = name, device, default_sizes(name) | sizes
+    def __init__(self, dtype: str = "float32") -> None:
         self.weights: Arrays = {}
         self.moments: Arrays = {}
         self._dtype, self._generator = dtype, np.random.default_rng(0)
-        self.data = MODELS[name](self, **self.sizes)
 
     def normal(self, *shape: int) -> NDArray[Any]:
         return self._generator.standard_normal(shape).astype(self._dtype)
@@ -105,6 +103,23 @@ class Problem:
     def add_normalized_conv(self, name: str, inputs: int, outputs: int, kernel: int) -> None:
         self.add_layer(name, outputs, inputs, kernel, kernel, bias=None)
         self.add_batch_norm(f"{name}_norm", outputs)
+
+    def add_transformer_block(self, name: str, width: int, hidden: int) -> None:
+        self.add_layer_norm(f"{name}_attention_norm", width)
+        self.add_linear(f"{name}_qkv", width, 3 * width)
+        self.add_linear(f"{name}_merge", width, width)
+        self.add_layer_norm(f"{name}_forward_norm", width)
+        self.add_linear(f"{name}_expand", width, hidden)
+        self.add_linear(f"{name}_contract", hidden, width)
+
+
+class Problem(Weights):
+    """The model `name`, with any of its default sizes replaced. `device` is "cpu" or "gpu"."""
+
+    def __init__(self, name: str, dtype: str = "float32", device: str = "cpu", **sizes: int) -> None:
+        super().__init__(dtype)
+        self.name, self.device, self.sizes = name, device, default_sizes(name) | sizes
+        self.data = MODELS[name](self, **self.sizes)
 
 
 def gon(p: Problem, batch: int = 64, latent: int = 48, width: int = 32, channels: int = 1) -> Arrays:
@@ -180,12 +195,7 @@ def transformer(
     """Pre-norm transformer blocks."""
     width = heads * head_size
     for n in range(depth):
-        p.add_layer_norm(f"block{n}_attention_norm", width)
-        p.add_linear(f"block{n}_qkv", width, 3 * width)
-        p.add_linear(f"block{n}_merge", width, width)
-        p.add_layer_norm(f"block{n}_forward_norm", width)
-        p.add_linear(f"block{n}_expand", width, hidden)
-        p.add_linear(f"block{n}_contract", hidden, width)
+        p.add_transformer_block(f"block{n}", width, hidden)
     return {"x": p.normal(batch, length, width), "target": p.normal(batch, length, width)}
 
 

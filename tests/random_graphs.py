@@ -317,6 +317,86 @@ class RandomGraph:
         return last
 
 
+class RaggedGraph(RandomGraph):
+    """Its fed dims are named, and its moves hold at other sizes too."""
+
+    def _add_leaves(self):
+        extents = [max(size, 2) for size in self.random.choices(self._extents, k=3)]
+        dims = [ad.Dim("a"), ad.Dim("b"), extents[2]]
+        self._sizes = {dim.symbol: size for dim, size in zip(dims[:2], extents, strict=False)}
+        for number in range(3):
+            shape = self.random.choices(dims, k=self.random.choice((1, 2, 2, 2, 3, 3, 4)))
+            while math.prod(self._concrete(shape)) > self._most:
+                shape.pop()
+            self.leaves.append(self.sd.placeholder(f"x{number}", shape, self._dtype))
+        self.stored.append(self.sd.var("w", self._numbers.standard_normal(min(extents[2], 300)), dtype=self._dtype))
+        self.leaves += self.stored
+        self._draws = self.sd.placeholder("draws", (11,), "int64")
+        self.sd.placeholder("sizes", (dims[0], dims[1], 0))
+        self.feeds = self.feeds_at(extents[:2])
+
+    def feeds_at(self, sizes):
+        sizes = dict(zip(self._sizes, sizes, strict=True))
+        fed = {x.name: type_of(x).substitute(sizes).shape for x in [*self.leaves[:3], self.sd["sizes"]]}
+        feeds = {name: self._numbers.standard_normal(shape).astype(self._dtype) for name, shape in fed.items()}
+        return feeds | {"draws": self._numbers.integers(0, 10_000, 11)}
+
+    def other_sizes(self):
+        """Mostly those that the first plan serves, and often the least or the greatest of them."""
+
+        def near(size):
+            low = 1 << size.bit_length() - 1
+            return self.random.choice((low, 2 * low - 1, self.random.randrange(low, 2 * low)))
+
+        sizes = list(self._sizes.values())
+        return [[*map(near, sizes)] for _ in range(4)] + [self.random.choices((0, 1, 1, 2, 5), k=2)]
+
+    def _operand(self, shape):
+        alike = [x for x in self._values if x.shape == tuple(shape)]
+        if alike and self._chance(0.6):
+            return self.random.choice(alike[-4:])
+        x, sizes = self._of_rank(self.pick(), len(shape)), self._concrete(shape)
+        for axis in sorted(range(x.ndim), key=lambda axis: sizes[axis] - self.shape_of(x)[axis]):
+            have, want = x.shape[axis], shape[axis]
+            if have in (1, want):
+                continue
+            if self._chance(0.3) or not self.shape_of(x)[axis]:
+                x = self._sum(x, (axis,), keepdims=True)
+            elif self._chance(0.6):
+                x = self.sd.take(x, self._indices((want,), have), axis)
+            else:
+                x = self.sd.pad(x, [(0, want if a == axis else 0) for a in range(x.ndim)])
+                x = x[(slice(None),) * axis + (slice(want),)].reshape((*x.shape[:axis], want, *x.shape[axis + 1 :]))
+        return x
+
+    def _indices(self, shape, size):
+        return (self.sd.arange(math.prod(shape)).reshape(shape) * 7 + self._draws[0]) % (2 * size) - size
+
+    def _picks(self, x):
+        axis = self._axis(x)
+        count = self.random.choice((x.shape[axis], 3, *self.pick().shape))
+        if self._concrete([count])[0] > 2 * self.shape_of(x)[axis]:
+            count = 2
+        return axis, self._indices((count,) if self.shape_of(x)[axis] else (0,), x.shape[axis])
+
+    def _scatter(self, x):
+        axis, indices = self._picks(x := self._ranked(x))
+        updates = self._operand((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+        return self.sd.scatter(x, indices, updates / 2, axis, mode=self.random.choice(("set", "add")))
+
+    def _untied(self, x):
+        return x + self.sd.math.sin(self.sd.arange(x.size, dtype=self._dtype)).reshape(x.shape)
+
+    def _reshape(self, x):
+        sizes = self.random.sample(x.shape, x.ndim)
+        return x.reshape([math.prod(sizes[:2]), *sizes[2:]] if self._chance(0.6) else sizes)
+
+    def _convolve(self, x):
+        x = self._of_rank(x, self.random.randint(3, 4))
+        channels = self.random.choice((1, 2, 6))
+        return super()._convolve(self.value_of_shape((x.shape[0], channels, *x.shape[2:])))
+
+
 def random_product(sd, seed, dtype):
     """A matrix product or a convolution with many tiles and ragged tails, and its two operands."""
     choices, numbers, operands = random.Random(seed), np.random.default_rng(seed), []

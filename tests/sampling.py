@@ -130,10 +130,14 @@ def drawn(sd, y):
     return sd.random.normal(y.shape, dtype=y.dtype)
 
 
+def counted(sd, y):
+    return ((sd.arange(y.size) * 5 % 11 - 4) / 4).reshape(y.shape).astype(y.dtype)
+
+
 def stored(sd, y):
     """Unlike a draw, it leaves the generator out of each kernel. Unlike a constant, it is not folded."""
     if not all(isinstance(size, int) for size in y.shape):
-        return drawn(sd, y)
+        return counted(sd, y)
     number = len(sd.variables())
     return sd.state(f"weights{number}", np.random.default_rng(number).standard_normal(y.shape), dtype=y.dtype)
 
@@ -176,11 +180,14 @@ def dtype_cases(table):
                 yield case, dtype, widens or promote(dtype) in allowed
 
 
-def outputs_to_compare(sd, table):
-    """Every case with its first derivatives, the first with its second too, and then every dtype."""
+def outputs_to_compare(sd, table, declared=(0,)):
+    """Every case with its first derivatives, the first with its second too, and then every dtype.
+
+    Only the cases numbered in `declared` have all of their sizes known in advance.
+    """
     outputs, all_feeds = [], {}
     for number, case in enumerate(table.cases):
-        results, feeds = table.build(sd, case)
+        results, feeds = table.build(sd, case, None if number in declared else case.unknown)
         first = gradients(sd, results, feeds)
         outputs += results + first + (gradients(sd, first, feeds) if number == 0 else [])
         all_feeds |= feeds

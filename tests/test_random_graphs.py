@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import anydiff as ad
-from tests.random_graphs import RandomGraph, random_product
+from tests.random_graphs import RaggedGraph, RandomGraph, random_product
 
 pytestmark = pytest.mark.optimised
 
@@ -66,6 +66,38 @@ def test_small_graphs_match_numpy(seed):
 def test_large_graphs_match_numpy(seed):
     order = seed % 2
     compare_outputs(seed, order, "float32" if seed % 4 < 2 else "float64", steps=(10, 5)[order], large=True)
+
+
+def compare_at_several_sizes(seed, order, dtype="float64", **options):
+    def run(executor):
+        graph = RaggedGraph(seed, executor=executor, dtype=dtype, **options)
+        outputs = latest = graph.outputs
+        for _ in range(order):
+            latest = graph.sd.grad(loss_of(graph, latest), graph.leaves)
+            outputs = outputs + latest
+        compiled = graph.sd.compile(outputs)
+        yield compiled(graph.feeds)
+        for sizes in graph.other_sizes():
+            try:
+                yield compiled(graph.feeds_at(sizes))
+            except (ad.ShapeError, ad.IndexRangeError):  # a slice or a window may not fit
+                yield None
+
+    for actual, expected in zip(run("native"), run("numpy"), strict=True):
+        assert (actual is None) == (expected is None)
+        assert_close(actual, expected or {}, dtype)
+
+
+@for_random_seeds(4)
+def test_small_graphs_match_numpy_at_several_sizes(seed):
+    order = seed % 3
+    compare_at_several_sizes(seed, order, steps=(12, 6, 3)[order])
+
+
+@for_random_seeds(2)
+def test_large_graphs_match_numpy_at_several_sizes(seed):
+    order = seed % 2
+    compare_at_several_sizes(seed, order, "float32" if seed % 4 < 2 else "float64", steps=(8, 4)[order], large=True)
 
 
 @for_random_seeds(3)

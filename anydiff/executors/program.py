@@ -22,6 +22,11 @@ Bindings = dict[Symbol, int]
 BodyOf = Callable[[Node], Function | None]
 
 
+def typical_size(size: int) -> int:
+    """The middle of the size's range, which runs from a power of two to just below the next."""
+    return 3 << size.bit_length() >> 2
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     type: TensorType
@@ -82,6 +87,17 @@ class Program:
     instructions: tuple[Instruction, ...]
     outputs: tuple[Value, ...]
     compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # by back end, if a kernel built it
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        """All that its types and attributes hold, in a fixed order."""
+        values = (*self.inputs, *(value for instruction in self.instructions for value in instruction.outputs))
+        found = frozenset().union(
+            *(value.type.symbols for value in values),
+            *(instruction.symbols for instruction in self.instructions),
+            *(body.symbols for instruction in self.instructions for body in instruction.bodies),
+        )
+        return sorted(found, key=lambda symbol: symbol.key)
 
     @cached_property
     def last_uses(self) -> list[list[Value]]:

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from anydiff.support.errors import ShapeError
 
@@ -21,6 +21,16 @@ Sizes: TypeAlias = "Mapping[Symbol, Size]"
 _Monomial: TypeAlias = "tuple[Symbol | SizeCall, ...]"
 
 _serials = itertools.count()
+
+
+class Traced:
+    """A size that a compiler keeps symbolic. Unlike a `Dim` it has a value, so shape rules treat it as a number."""
+
+    __slots__ = ()
+
+
+def is_number(size: object) -> TypeGuard[int]:
+    return isinstance(size, int | Traced)
 
 
 class Keyed:
@@ -305,12 +315,16 @@ def scaled(size: Size, numerator: int, denominator: int) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
+    if is_number(a) and is_number(b):
+        return max(a, b)
     if never_negative(a - b):
         return a
     return b if never_negative(b - a) else _opaque(maximum, *sorted((a, b), key=_key_of))
 
 
 def minimum(a: Size, b: Size) -> Size:
+    if is_number(a) and is_number(b):
+        return min(a, b)
     if never_negative(a - b):
         return b
     return a if never_negative(b - a) else _opaque(minimum, *sorted((a, b), key=_key_of))
@@ -318,6 +332,10 @@ def minimum(a: Size, b: Size) -> Size:
 
 def broadcast(*sizes: Size) -> Size:
     """The size that these broadcast to. Any `Dim` may turn out to be 1."""
+    if all(map(is_number, sizes)):
+        first, *others = [size for size in dict.fromkeys(sizes) if size != 1] or [1]
+        if all(size == first for size in others):
+            return first
     distinct: set[Size] = set()
     for size in sizes:
         factor = _lone_factor(size) if isinstance(size, Dim) else None
@@ -325,7 +343,7 @@ def broadcast(*sizes: Size) -> Size:
         distinct.update(factor.arguments if nested else [size])  # type: ignore[union-attr, arg-type]
     distinct.discard(1)
     distinct -= {size for size in distinct if any(other in distinct for other in _capped(size))}
-    numbers = [size for size in distinct if isinstance(size, int)]
+    numbers = [size for size in distinct if is_number(size)]
     if len(numbers) > 1:
         raise ShapeError(f"sizes {' and '.join(map(str, sorted(numbers)))} do not broadcast")
     if numbers or len(distinct) < 2:
@@ -341,10 +359,21 @@ def _capped(size: Size) -> list[Size | None]:
     return [part for part in parts if is_capped and isinstance(part, Dim)]
 
 
+def slice_indices(size: Any, start: Any, stop: Any, step: Any) -> tuple[int, int, int]:
+    """`slice.indices`, for traced sizes too."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(end: Any, default: Any) -> Any:
+        return default if end is None else max(end + size, low) if end < 0 else min(end, high)
+
+    return clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else low), step
+
+
 def slice_length(size: Size, start: Size | None, stop: Size | None, step: Size) -> Size:
     """How many of `size` items `[start:stop:step]` takes."""
     if not any(isinstance(part, Dim) for part in (size, start, stop, step)):
-        return len(range(*slice(start, stop, step).indices(size)))  # type: ignore[arg-type]
+        begin, end, stride = slice_indices(size, start, stop, step)
+        return max((end - begin + stride + (-1 if stride > 0 else 1)) // stride, 0)
     start, stop = (max(min(end, 2**62), -(2**62)) if isinstance(end, int) else end for end in (start, stop))
     if start is None and stop is None and isinstance(step, int):
         return floordiv(size + abs(step) - 1, abs(step))

@@ -27,8 +27,8 @@ def plain(value: Any) -> Any:
 
 
 def as_size(size: Any, what: str = "a size", *, least: int = 0) -> Size:
-    if isinstance(size, Dim):
-        return size
+    if isinstance(size, Dim) or (isinstance(size, dims.Traced) and size >= least):  # type: ignore[operator]
+        return size  # type: ignore[return-value]
     if isinstance(size, str) and size:
         return Dim(size)
     if not is_int(size) or size < least:
@@ -103,7 +103,7 @@ def require_rank(shape: Shape, what: str, rank: int, *, or_more: bool = False) -
 def differ(a: Size, b: Size) -> bool:
     """Whether two sizes are provably different."""
     difference = a - b
-    return isinstance(difference, int) and difference != 0
+    return dims.is_number(difference) and difference != 0
 
 
 def shapes_differ(a: Shape, b: Shape) -> bool:
@@ -135,7 +135,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def require_broadcast(shape: Shape, target: Shape) -> None:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    if len(shape) > len(target) or any(isinstance(a, int) and a != 1 and differ(a, b) for a, b in pairs):
+    if len(shape) > len(target) or any(dims.is_number(a) and a is not b and a != 1 and differ(a, b) for a, b in pairs):
         raise ShapeError(f"shape {show(shape)} does not broadcast to {show(target)}")
 
 

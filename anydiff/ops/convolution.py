@@ -33,7 +33,7 @@ def _output_shape(x: Shape, weight: Shape, stride: Any, padding: Any, dilation: 
     shapes.require_rank(weight, "weight", len(x))
     if 0 in weight[2:]:
         raise ShapeError(f"the kernel {shapes.show(weight[2:])} is empty")
-    if isinstance(weight[0], int) and weight[0] % groups:
+    if dims.is_number(weight[0]) and weight[0] % groups:
         raise ShapeError(f"groups={groups} does not divide the weight's first dim, {weight[0]}")
     shapes.same_size(x[1], weight[1] * groups, "the channels of x and those that the weight expects")
     padded = [size + before + after for size, (before, after) in zip(x[2:], padding, strict=True)]
@@ -48,7 +48,7 @@ def _require_output(x: Shape, weight: Shape, y: Shape, geometry: dict[str, Any])
 
 
 def _input_rule(y: Shape, weight: Shape, size: Shape, **geometry: Any) -> list[Shape]:
-    if any(isinstance(extent, int) and extent < 1 for extent in size):
+    if any(dims.is_number(extent) and extent < 1 for extent in size):
         raise ShapeError(f"the padding leaves an output of size {shapes.show(size)}")
     x = (y[0], weight[1] * geometry["groups"], *size)
     _require_output(x, weight, y, geometry)

@@ -41,7 +41,7 @@ def _sliced_shape(x: Shape, spans: tuple[Span, ...]) -> Shape:
 
 
 def _slice_map(x: tuple[int, ...], spans: tuple[Any, ...]) -> IndexMap:
-    resolved = [slice(*span).indices(size) for size, span in zip(x, spans, strict=True)]
+    resolved = [dims.slice_indices(size, *span) for size, span in zip(x, spans, strict=True)]
     return IndexMap(tuple((axis, r[2]) for axis, r in enumerate(resolved)), tuple(r[0] for r in resolved))
 
 

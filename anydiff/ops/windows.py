@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from anydiff.ir import NUMBERS, Array, Shape, ShapeError, Size, forms, kernel_op, shapes
+from anydiff.ir import NUMBERS, Array, Shape, ShapeError, Size, dims, forms, kernel_op, shapes
 from anydiff.ir.forms import IndexMap
 from anydiff.ops.reshaping import ONE_ARRAY
 
@@ -13,7 +13,7 @@ from anydiff.ops.reshaping import ONE_ARRAY
 def window_count(size: Size, kernel: Size, stride: int, dilation: int) -> Size:
     extent = dilation * (kernel - 1) + 1
     spare = size - extent
-    if isinstance(spare, int) and spare < 0:
+    if dims.is_number(spare) and spare < 0:
         raise ShapeError(f"a window that spans {extent} does not fit an axis of size {size}, padding included")
     return spare // stride + 1
 

@@ -189,11 +189,11 @@ def test_a_fork_waits_for_a_plan_without_holding_up_its_kernels():
         compiled.set()
         return found
     library.addresses = slowly
-    threading.Thread(target=f, args=[{x: data[1:]}]).start()
+    threading.Thread(target=f, args=[{x: data[:9]}]).start()
     planning.wait()
     child = os.fork()
     if not child:
-        os._exit(not compiled.is_set() or f({x: data[2:]})[y].shape != result.shape)
+        os._exit(not compiled.is_set() or f({x: data[:2]})[y].shape != result.shape)
     assert os.waitpid(child, 0)[1] == 0
     """
     finish(start(program))

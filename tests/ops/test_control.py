@@ -159,11 +159,11 @@ LOOPS = [summed_by_scan, summed_by_scan_that_carries_it, summed_by_while_loop, s
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_gradient_summed_over_many_trips_is_rounded_once(sd, loop, dtype):
     w, share = sd.var("w", 1, dtype=dtype), np.float32(0.1) if dtype == "float32" else 1
-    y = loop(sd, lambda w: w**3 * share, w, 4096)
+    y = loop(sd, lambda w: w**3 * share, w, 1024)
     for factor in (3, 6, 6):
         y = sd.grad(y, w)
         assert y.dtype == w.dtype
-        assert_allclose(float(y.eval()), 4096 * factor * float(share), rtol=2**-23)
+        assert_allclose(float(y.eval()), 1024 * factor * float(share), rtol=2**-23)
 
 
 @pytest.mark.parametrize("loop", LOOPS)

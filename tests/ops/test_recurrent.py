@@ -40,7 +40,8 @@ def test_a_gradient_penalty_through_an_lstm_critic_agrees_with_finite_difference
     slope = sd.math.sqrt((sd.grad(score, x) ** 2).sum((0, 2)))
     penalty = ((slope - 1) ** 2).mean()
     feeds = {x: random(time, 4, FEATURES)}
-    ad.check_gradients(penalty, weights, feeds, order=2)
+    if executor == "numpy":  # the checker always runs on NumPy
+        ad.check_gradients(penalty, weights, feeds, order=2)
 
     gradients = sd.grad(penalty, weights)
     found, value = sd.compile(*gradients)(feeds), sd.compile(penalty)

@@ -67,7 +67,7 @@ def test_op_has_a_derivative_samples_and_a_docstring(name):
 
 
 def test_every_public_function_has_samples():
-    public = [cls for namespace, cls in namespaces.CLASSES.items() if not namespace.startswith("_")]
+    public = [cls for namespace, cls in namespaces.CLASSES.items() if namespace != "internal"]
     methods = [m for cls in public for m in vars(cls).values() if "anydiff.ops" in getattr(m, "__module__", "")]
     assert [m.__name__ for m in methods if m.__name__ not in TABLES and m.op is None] == []
 
@@ -186,9 +186,10 @@ def optimised_if_primitive(name):
 
 
 @pytest.mark.parametrize("name", [*map(optimised_if_primitive, TABLES)])
-def test_native_agrees_with_numpy(name):
-    sd = graph()
-    check_executors_agree(sd, *outputs_to_compare(sd, TABLES[name]))
+def test_native_agrees_with_numpy(name, is_long):
+    for declared in [(0,), range(1, len(TABLES[name].cases))][: 1 + is_long]:
+        sd = graph()
+        check_executors_agree(sd, *outputs_to_compare(sd, TABLES[name], declared))
 
 
 @pytest.mark.parametrize("name", [name for name, table in TABLES.items() if table.refusals])

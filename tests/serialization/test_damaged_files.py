@@ -43,7 +43,7 @@ def test_any_changed_byte_of_our_file_is_found(saved, tmp_path):
         changed = saved[:place] + bytes([saved[place] ^ 4]) + saved[place + 1 :]
         assert_refused(ad.load, changed, tmp_path, "corrupt|too new|not an anydiff file")
     assert_refused(ad.load, saved + b"\0", tmp_path, "bytes after")
-    assert_refused(ad.load, saved[:10] + struct.pack("<I", 2) + saved[14:], tmp_path, "too new.*version is 2")
+    assert_refused(ad.load, saved[:10] + struct.pack("<I", 3) + saved[14:], tmp_path, "too new.*version is 3")
 
 
 def nest_values(graph):

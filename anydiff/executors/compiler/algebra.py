@@ -11,6 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anydiff.executors.compiler import tensors as t
+from anydiff.executors.compiler.extents import (
+    Number,
+    is_extent,
+    typical,
+)
 from anydiff.executors.compiler.tensors import Extents, Scope, Tensor, View, long_dims, shaped, squeeze
 from anydiff.executors.program import Instruction
 from anydiff.ir import dtypes
@@ -85,6 +90,14 @@ class Algebra:
     def filled(self, shape: Sequence[int], value: Any, dtype: DType) -> View:
         return self.constant(np.asarray(value, dtype)).broadcast(shape)
 
+    def number(self, size: Number) -> View:
+        """An int64 scalar. An extent is an element of an iota, and so reaches a kernel as an address does."""
+        if not is_extent(size):
+            return self.filled((), size, dtypes.int64)
+        if size < 0:
+            return self.map("-{0}", dtypes.int64, (), [self.number(-size)])
+        return self.iota((size + 2,)).reindex((), (), (size,))
+
     def iota(self, shape: Sequence[int]) -> View:
         return shaped(self._merged(t.Iota, squeeze(shape), dtypes.int64, ()), shape)
 
@@ -120,7 +133,7 @@ class Algebra:
     def _unstored(self, view: View) -> View:
         """Moves a slice of a cheap map onto the map's operands, so that the map need not be written to memory."""
         base = view.base
-        if not isinstance(base, t.Map) or base.cost > 1 or view.size >= base.size:
+        if not isinstance(base, t.Map) or base.cost > 1 or typical(view.size) >= typical(base.size):
             return view
         if view.squeezed().axis_strides.count(None) or any(isinstance(v.base, t.Map | t.Gather) for v in base.operands):
             return view
@@ -157,13 +170,14 @@ class Algebra:
         if not view.size:
             return self.filled(shape, identity_of(combiner, dtype), dtype)
         dims = _varying_dims([view]) + [
-            a for a in axes if combiner == "mul" and not view.axis_strides[a] and view.shape[a] > 1
+            a for a in axes if combiner == "mul" and not view.axis_strides[a] and view.shape[a] != 1
         ]
         core = view.select(dims)
         reduced = tuple(position for position, dim in enumerate(dims) if dim in axes)
         rest = [position for position in range(len(dims)) if position not in reduced]
         extents = [core.shape[position] for position in reduced]
-        if not reduced or (math.prod(extents) <= _MAX_UNROLLED and not core.is_whole):  # a pooling window, say
+        count = math.prod(extents)
+        if not reduced or (type(count) is int and count <= _MAX_UNROLLED and not core.is_whole):  # a pooling window
             taps = [dict(zip(reduced, tap, strict=True)) for tap in np.ndindex(*extents)]
             axis_strides = [(position, 1) for position in range(len(dims))]
             starts = [[tap.get(position, 0) for position in range(len(dims))] for tap in taps]
@@ -173,9 +187,9 @@ class Algebra:
         else:
             result = self._merged(t.Reduce, tuple(core.shape[p] for p in rest), dtype, (core,), combiner, reduced).whole
         repeats = math.prod(view.shape[axis] for axis in axes if axis not in dims)
-        if combiner == "add" and repeats > 1:
-            factor = np.asarray(repeats).astype(dtype)  # wraps, as the sum itself would
-            result = self.combine("mul", [result, self.filled(result.shape, factor, dtype)])
+        if combiner == "add" and repeats != 1:
+            factor = self.convert(self.number(repeats), dtype)  # wraps, as the sum itself would
+            result = self.combine("mul", [result, factor.broadcast(result.shape)])
         return result.spread([kept.index(dims[position]) for position in rest], shape)
 
     def contraction(self, a: View, b: View, summed: int) -> View:

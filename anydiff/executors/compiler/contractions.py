@@ -8,6 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anydiff.executors.compiler.algebra import Algebra
+from anydiff.executors.compiler.extents import (
+    typical,
+    typical_product,
+)
 from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
@@ -125,10 +129,10 @@ class _Phase(NamedTuple):
 def _phases(size: int, kernel: int, stride: int, before: int, dilation: int) -> Iterator[_Phase]:
     common = math.gcd(stride, dilation)
     for first in range(min(stride, size)):
-        taps = [tap for tap in range(kernel) if (first + before - tap * dilation) % stride == 0]
+        taps = [tap for tap in range(kernel) if not (first + before - tap * dilation) % stride]
         if taps:
             window = (first + before - taps[0] * dilation) // stride
-            count = len(range(first, size, stride))
+            count = (size - first + stride - 1) // stride
             yield _Phase(first, count, taps[0], len(taps), stride // common, window, dilation // common)
 
 
@@ -147,9 +151,11 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
     """One convolution for each phase of the stride, so that nothing is multiplied by the zeros between samples."""
     stride, dilation, befores = geometry.stride, geometry.dilation, [before for before, _ in geometry.padding]
     axes = [list(_phases(*axis)) for axis in zip(shape[2:], weight.shape[2:], stride, befores, dilation, strict=True)]
-    done = math.prod(sum(phase.length * phase.taps for phase in phases) for phases in axes)
-    needed = math.prod(y.shape[2:] + weight.shape[2:])
-    if done > _MAX_WASTE * needed or (weight.shape[1] < _FEW_CHANNELS <= weight.shape[0] // geometry.groups):
+    done = typical_product(sum(phase.length * phase.taps for phase in phases) for phases in axes)
+    needed = typical_product(y.shape[2:] + weight.shape[2:])
+    if done > _MAX_WASTE * needed or (
+        typical(weight.shape[1]) < _FEW_CHANNELS <= typical(weight.shape[0]) // geometry.groups
+    ):
         space = geometry.space("batch positions taps group inward outward", y.shape, weight.shape)
         patches = algebra.contraction(geometry.outputs(space, y), geometry.filters(space, weight), 1)
         patches = _channels_second(algebra, patches, (*shape[:2], *y.shape[2:], *weight.shape[2:]))

@@ -14,6 +14,9 @@ from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 
 from anydiff.executors.compiler import tensors as t
+from anydiff.executors.compiler.extents import (
+    typical,
+)
 from anydiff.executors.compiler.tensors import Extents, Tensor, View
 
 _MAX_REPEATED_COST = 12
@@ -135,7 +138,7 @@ class _FusionScheduler:
 
     def _push(self, root: Tensor) -> None:
         # By rank where it can be, so that another batch size gives the same kernels.
-        large = is_fusable(root) and (len(loop_shape(root)) > 1 or (root in self._late and root.size > _SMALL))
+        large = is_fusable(root) and (len(loop_shape(root)) > 1 or (root in self._late and typical(root.size) > _SMALL))
         late = root in self._late and (large or not any(map(is_fusable, self._dependents[root])))
         heapq.heappush(self._ready, (2 if late else int(large), root.serial, root))
         for stream in self._roots[root].streams if is_fusable(root) else ():

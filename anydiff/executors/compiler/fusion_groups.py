@@ -13,8 +13,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.extents import (
+    divides,
+    typical,
+)
 from anydiff.executors.compiler.plan import Buffer, Launch
-from anydiff.executors.compiler.strides import footprint
+from anydiff.executors.compiler.strides import typical_footprint
 from anydiff.executors.compiler.tiled_axes import (
     FusionGroup,
     GroupMember,
@@ -69,16 +73,19 @@ def max_tiles(axis: TiledAxis) -> float:
         return math.inf
     role = next(dims for dims in (launch.batch, launch.rows, launch.columns, launch.inner) if axis.dim in dims)
     if role is launch.batch:
-        return launch.extent(role)
+        return launch.typical_extent(role)
     if axis.loop is None or axis.invariant_bytes > 2 * CACHED_BYTES:
-        return launch.extent(role) // _MIN_ROWS
-    return launch.extent(role) // (_MIN_LOOP_ROWS * (1 if axis.invariant_bytes <= _FIRST_CACHE_BYTES else 2))
+        return launch.typical_extent(role) // _MIN_ROWS
+    return launch.typical_extent(role) // (_MIN_LOOP_ROWS * (1 if axis.invariant_bytes <= _FIRST_CACHE_BYTES else 2))
 
 
 def _pays(axis: TiledAxis, tiles: int) -> bool:
     """Whether tiling saves more traffic than its partial reductions add, given about this many `tiles`."""
     launch = axis.launch
-    if _PARTIAL_OVERHEAD * tiles * sum(footprint(x) * x.dtype.itemsize for x in axis.reductions) > axis.tiled_bytes:
+    if (
+        _PARTIAL_OVERHEAD * tiles * sum(typical_footprint(x) * x.dtype.itemsize for x in axis.reductions)
+        > axis.tiled_bytes
+    ):
         return False
     if not isinstance(launch, p.ContractionLaunch):
         return True
@@ -94,8 +101,12 @@ def _pays_beside_a_loop(axis: TiledAxis) -> bool:
 
 def _pays_with_no_loop(axis: TiledAxis, tiles: int) -> bool:
     def is_fragmented(view: p.StridedView) -> bool:
-        advance, is_large = axis.advance(view), footprint(view) * view.dtype.itemsize > _MIN_MEMBER_BYTES
-        return is_large and 0 < advance < _MIN_RUN and any(step and not step % advance for step in view.strides)
+        advance, is_large = axis.advance(view), typical_footprint(view) * view.dtype.itemsize > _MIN_MEMBER_BYTES
+        return (
+            is_large
+            and 0 < typical(advance) < _MIN_RUN
+            and any(step and divides(advance, step) for step in view.strides)
+        )
 
     return _pays(axis, tiles) and not any(map(is_fragmented, axis.reads + axis.writes))
 
@@ -148,7 +159,7 @@ class GroupFinder:
     def _group_from(
         self, first: Launch, pending: list[LaunchOrGroup]
     ) -> tuple[list[LaunchOrGroup], FusionGroup] | None:
-        if sum(view.buffer.nbytes for view in first.reads + first.writes) < _MIN_MEMBER_BYTES:
+        if sum(typical(view.buffer.nbytes) for view in first.reads + first.writes) < _MIN_MEMBER_BYTES:
             return None
         for axis in () if self._effects_of(first).updates else tiled_axes_of(first):
             is_large = axis.tiled_bytes >= _MIN_BYTES
@@ -248,7 +259,7 @@ def _loop_pays(group: FusionGroup) -> bool:
     loop = group.members[0].launch
     assert isinstance(loop, p.Loop)
     each_trip = (x for axis in axes for x in axis.launch.reads + axis.launch.writes if axis.advance(x))
-    return loop.trips * sum(footprint(x) * x.dtype.itemsize for x in each_trip) >= _MIN_LOOP_BYTES
+    return typical(loop.trips) * sum(typical_footprint(x) * x.dtype.itemsize for x in each_trip) >= _MIN_LOOP_BYTES
 
 
 def _can_share_a_group(loop: GroupMember) -> bool:

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import COMBINE, Algebra
+from anydiff.executors.compiler.extents import (
+    typical,
+)
 from anydiff.executors.compiler.tensors import Tensor, View
 
 _MAX_TERMS = 16
@@ -25,11 +28,12 @@ def summed_terms(
     roots = [*checks, *(view.base for n, view in enumerate(results) if n not in found)]
     roots += [term.base for terms in found.values() for term in terms]
     read = set(t.reachable(t.Block(carries[0].base.scope, [], roots))[0])
-    limit = _MAX_GROWTH * (kept + sum(view.size for view in results[len(carries) :]))
+    limit = _MAX_GROWTH * typical(kept + sum(view.size for view in results[len(carries) :]))
     return {
         n: terms
         for n, terms in found.items()
-        if carries[n].base not in read and all(view.base.size <= limit for term in terms for view in term.base.operands)
+        if carries[n].base not in read
+        and all(typical(view.base.size) <= limit for term in terms for view in term.base.operands)
     }
 
 

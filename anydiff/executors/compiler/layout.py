@@ -16,6 +16,9 @@ import numpy as np
 from anydiff.executors.compiler import fused_loops
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler import tensors as t
+from anydiff.executors.compiler.extents import (
+    typical_product,
+)
 from anydiff.executors.compiler.fusion import FusedTensors, schedule
 from anydiff.executors.compiler.orienting import oriented
 from anydiff.executors.compiler.overwriting import commit
@@ -299,8 +302,10 @@ def _gaps(concat: t.Concat, order: Sequence[int]) -> Iterator[tuple[tuple[int, .
         yield concat.shape, starts
         return
     extents = {stride[0]: size for stride, size in zip(axis_strides, pieces[0].shape, strict=True)}
-    last = max(position for position, axis in enumerate(order) if extents.get(axis, 1) < shape[axis])
-    if math.prod(shape[axis] for axis in order[last:]) <= _SHORT_ROW:  # one pass is quicker than many short fragments
+    last = max(position for position, axis in enumerate(order) if extents.get(axis, 1) != shape[axis])
+    if (
+        typical_product(shape[axis] for axis in order[last:]) <= _SHORT_ROW
+    ):  # one pass is quicker than many short fragments
         yield concat.shape, starts
         return
     for axis in order:

@@ -1,7 +1,8 @@
-"""From a program's primitives to tensors, for one set of sizes. Each form has one method here."""
+"""From a program's primitives to tensors, for a range of sizes. Each form has one method here."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import singledispatchmethod
@@ -12,26 +13,61 @@ import numpy as np
 from anydiff.executors.compiler import contractions
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
+from anydiff.executors.compiler.extents import (
+    Extent,
+    Number,
+    is_extent,
+    least,
+    typical,
+)
+from anydiff.executors.compiler.ranges import checking, is_symbolic
 from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
 from anydiff.executors.compiler.tensors import Block, Extents, Scope, View, shaped, squeeze
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
 from anydiff.executors.program import Bindings, Instruction, Program, Value
 from anydiff.ir import dtypes, forms
+from anydiff.ir.dims import Dim, Formula
 from anydiff.ir.dtypes import DType
+from anydiff.ir.node import symbols_in
+from anydiff.ir.shapes import broadcast_shapes
 from anydiff.support.errors import Error
 
 # Forms that only move elements, and so work on float16 and bfloat16 as they are stored.
 _MOVES = (forms.Reshape, forms.View, forms.Place, forms.Gather, forms.Convert, forms.Fill)
 _IN_RANGE = "(uint64_t)({0} < 0 ? {0} + {1} : {0}) < (uint64_t){1} ? ({0} < 0 ? {0} + {1} : {0}) : 0"
+_COMPARISONS = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
+_FORMULAS = {
+    operator.add: "{0} + {1}",
+    operator.sub: "{0} - {1}",
+    operator.mul: "{0} * {1}",
+    operator.truediv: "{0} / {1}",
+    operator.pow: "pow{f}({0}, {1})",
+}
 
 
 def lower(program: Program, sizes: Bindings, narrow_contractions: bool) -> tuple[list[t.Input], Block]:
     lowering = _Lowering(sizes, narrow_contractions)
-    types: Any = [value.type.substitute(sizes) for value in program.inputs]
+    with checking(sizes):
+        types: Any = [_with_usable_sizes(value.type.substitute(sizes)) for value in program.inputs]
     inputs = [lowering.algebra.input(type_.shape, type_.dtype) for type_ in types]
     views = [shaped(tensor, type_.shape) for tensor, type_ in zip(inputs, types, strict=True)]
     return inputs, lowering.block(lowering.program(program, views))
+
+
+def _with_usable_sizes(type_: Any) -> Any:
+    """Kernels are not made for empty arrays, so a plan serves only where each size that is an extent is above 0."""
+    for size in type_.shape:
+        if type(size) is Extent and (size < 1 or typical(size) < 1):
+            operator.index(size)
+    return type_
 
 
 class _Primitive(NamedTuple):
@@ -50,6 +86,7 @@ class _Lowering:
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
         self._residuals = SavedResiduals(self.algebra)  # likewise
         self._pointwise_types: dict[Any, Any] = {}
+        self._numbers: dict[View, Number] = {}  # the scalars that are sizes
         self._bounds: dict[t.Tensor, int] = {}  # indices that are known to be from 0 to below this
 
     def program(self, program: Program, inputs: Sequence[View]) -> list[View]:
@@ -77,7 +114,9 @@ class _Lowering:
 
     def _instruction(self, instruction: Instruction, operands: list[View]) -> Sequence[View]:
         algebra, form = self.algebra, instruction.form
-        types = self._output_types(instruction, [view.shape for view in operands])
+        with checking(self._sizes):
+            types = list(map(_with_usable_sizes, self._output_types(instruction, [view.shape for view in operands])))
+            attributes = {} if isinstance(form, forms.Fill) else instruction.attributes(self._sizes)
         if form is None or instruction.finds_sizes:
             return self._on_host(instruction, operands, types)
         if isinstance(form, forms.Control):
@@ -88,12 +127,13 @@ class _Lowering:
         moves = isinstance(form, _MOVES)
         if not isinstance(form, self._reading_narrow):
             operands = [algebra.convert(view, dtypes.widened(view.dtype)) for view in operands]
-        primitive = _Primitive(
-            instruction, operands, shape, dtype if moves else dtypes.widened(dtype), instruction.attributes(self._sizes)
-        )
+        primitive = _Primitive(instruction, operands, shape, dtype if moves else dtypes.widened(dtype), attributes)
         return [algebra.convert(self._lower_form(form, primitive), dtype)]
 
     def _output_types(self, instruction: Instruction, shapes: list[Extents]) -> Any:
+        if isinstance(instruction.form, forms.Fill) or (instruction.form is None and is_symbolic(self._sizes)):
+            # A kernel's own rule, which may be a user's, is run on the real shapes when the kernel is.
+            return [output.type.substitute(self._sizes) for output in instruction.outputs]
         if not instruction.symbols or instruction.node.attributes or not isinstance(instruction.form, forms.Pointwise):
             return instruction.output_types(shapes, self._sizes)
         key = instruction.node.op, *shapes, *(value.type.dtype for value in instruction.inputs)
@@ -124,6 +164,12 @@ class _Lowering:
         scalars = [view.scalar for view in primitive.operands]
         if all(scalar is not None for scalar in scalars):
             return self._computed_now(primitive, list(map(np.asarray, scalars)))
+        if compare := _COMPARISONS.get(primitive.instruction.node.op.name):
+            numbers = [self._numbers.get(view.squeezed(), view.scalar) for view in primitive.operands]
+            if all(isinstance(number, Extent | int | np.integer) for number in numbers):
+                with checking(self._sizes):  # so that a branch on sizes is chosen now
+                    holds = compare(*(number if type(number) is Extent else int(number) for number in numbers))
+                return self.algebra.filled(primitive.shape, holds, dtypes.bool_)
         expression = form.expression
         if not isinstance(expression, str):
             expression = expression.get(dtypes.kind_of(primitive.operands[-1].dtype)) or expression["any"]
@@ -142,7 +188,24 @@ class _Lowering:
 
     @_lower.register
     def _fill(self, form: forms.Fill, primitive: _Primitive) -> View:
-        return self._computed_now(primitive, [])
+        size = primitive.instruction.node.attributes["size"]
+        if not any(is_extent(self._sizes.get(symbol)) for symbol in symbols_in(size)):
+            return self._computed_now(primitive._replace(attributes=primitive.instruction.attributes(self._sizes)), [])
+        return self._size(size)
+
+    def _size(self, size: Any) -> View:
+        """A dim in int64, or a formula of dims in float64."""
+        algebra = self.algebra
+        if isinstance(size, Formula):
+            operands = [algebra.convert(self._size(part), dtypes.float64) for part in size.arguments]
+            return algebra.map(_FORMULAS[size.function], dtypes.float64, (), operands)
+        if not isinstance(size, Dim):
+            return algebra.filled((), size, dtypes.float64)
+        with checking(self._sizes):
+            value = size.substitute(self._sizes)
+        view = algebra.number(value)
+        self._numbers[view] = value
+        return view
 
     @_lower.register
     def _iota(self, form: forms.Iota, primitive: _Primitive) -> View:
@@ -209,21 +272,21 @@ class _Lowering:
     def _checked(self, index: View, size: int, wrap: bool = True, message: str = "") -> View:
         """Indices that are safe to use at once: a bad one becomes 0, and the run stops before anything is stored."""
         algebra, unsigned = self.algebra, index.dtype == dtypes.uint64
-        bound = index.base.size if isinstance(index.base, t.Iota) else self._bounds.get(index.base)
-        if not index.size or (bound is not None and bound <= size):
+        bound = _iota_bound(index) if isinstance(index.base, t.Iota) else self._bounds.get(index.base)
+        if not index.size or (bound is not None and least(size - bound) >= 0):
             return algebra.convert(index, dtypes.int64)
         if (index, size, wrap) not in self._checks:
             ends = [algebra.reduce(end, index, range(len(index.shape))) for end in ("min", "max")]
             operands = tuple(algebra.convert(end, dtypes.int64) for end in ends)
             check = t.RangeCheck((), dtypes.bool_, operands, size, wrap and not unsigned, unsigned, message)
             self._checks[index, size, wrap] = algebra.fresh(check, pinned=True)
-        operands = algebra.convert(index, dtypes.int64), algebra.filled((), size, dtypes.int64)
+        operands = algebra.convert(index, dtypes.int64), algebra.number(size)
         safe = algebra.map(_IN_RANGE, dtypes.int64, index.shape, operands, 4)
         self._bounds[safe.base] = size
         return safe
 
     def _all_checked(self, x: View, indices: Sequence[View]) -> list[View]:
-        picked = np.broadcast_shapes(*(index.shape for index in indices))
+        picked: Any = broadcast_shapes(*(index.shape for index in indices))
         return [self._checked(index, size).broadcast(picked) for index, size in zip(indices, x.shape, strict=False)]
 
     @_lower.register
@@ -262,7 +325,8 @@ class _Lowering:
 
     def _scan(self, instruction: Instruction, operands: list[View], types: Any) -> list[View]:
         constants, first, sequences = split_loop_inputs(instruction, operands)
-        trips, reverse = scan_trips(instruction, [sequence.shape for sequence in sequences], self._sizes)
+        with checking(self._sizes):
+            trips, reverse = scan_trips(instruction, [sequence.shape for sequence in sequences], self._sizes)
         if not trips:
             return first + [self.algebra.filled(shape, 0, dtype) for dtype, shape in types[len(first) :]]
         residuals = self._residuals
@@ -306,6 +370,10 @@ class _Lowering:
         return self._results(
             self.algebra.fresh(t.Conditional((), dtypes.bool_, read, tuple(blocks), pairs), pinned=True), types
         )
+
+
+def _iota_bound(view: View) -> Number:
+    return view.starts[0] + 1 if len(view.starts) == 1 and not any(view.axis_strides) else view.base.size
 
 
 def _captured(block: Block) -> list[View]:

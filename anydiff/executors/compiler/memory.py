@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from anydiff.executors.compiler.extents import (
+    Extent,
+    Number,
+    maximum,
+    typical,
+)
 from anydiff.executors.compiler.overwriting import reads_before_writing
 from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Loop
 
 ALIGNMENT = 64
+_START = operator.attrgetter("start")
 
 
 def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buffer], int]:
@@ -17,20 +27,23 @@ def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buff
     lives = _LiveRanges(kind)
     lives.visit(launches)
     ending: dict[int, list[Buffer]] = defaultdict(list)
-    arena, freed_before = _Arena(), 0
+    arena, freed_before, regions = _Arena(), 0, dict[Buffer, _Region]()
     for buffer, (first, last) in lives.spans.items():  # in order of first use
         for moment in range(freed_before, first):
             for finished in ending.pop(moment, ()):
-                arena.free(finished.offset, _rounded(finished))
+                arena.free(regions[finished])
         freed_before = first
         old = next((old for old in ending[first] if _can_replace(lives.launches[first], buffer, old)), None)
         if old is None:
-            buffer.offset = arena.take(_rounded(buffer))
+            regions[buffer] = arena.take(_rounded(buffer))
         else:  # it is in the cache already
-            buffer.offset = old.offset
+            regions[buffer] = regions[old]
             ending[first].remove(old)
         ending[last].append(buffer)
-    return list(lives.spans), arena.size
+    size = arena.settle()
+    for buffer, region in regions.items():
+        buffer.offset = region.offset
+    return list(lives.spans), size
 
 
 def _can_replace(launch: Launch, new: Buffer, old: Buffer) -> bool:
@@ -41,7 +54,8 @@ def _can_replace(launch: Launch, new: Buffer, old: Buffer) -> bool:
 
 def _rounded(buffer: Buffer) -> int:
     # One line more, or arrays whose sizes are powers of two would all fall in the same cache sets.
-    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT + ALIGNMENT * (buffer.nbytes >= 4096 or not buffer.size)
+    is_spaced = typical(buffer.nbytes) >= 4096 or buffer.size == 0
+    return ((buffer.nbytes + ALIGNMENT - 1) // ALIGNMENT + is_spaced) * ALIGNMENT
 
 
 class _LiveRanges:
@@ -73,24 +87,52 @@ class _LiveRanges:
             self.spans[buffer] = self.spans.get(buffer, (self._now,))[0], self._now
 
 
-class _Arena:
-    def __init__(self) -> None:
-        self.size = 0
-        self._holes: list[tuple[int, int]] = []  # (offset, size), in order
+@dataclass(eq=False)
+class _Region:
+    start: int  # at the typical sizes
+    size: Number
+    below: list[_Region] = field(default_factory=list)  # those that were ever its lower neighbour
+    offset: Number = 0
 
-    def take(self, size: int) -> int:
+    @property
+    def end(self) -> int:
+        return self.start + typical(self.size)
+
+
+class _Arena:
+    """Finds the best fits at the typical sizes. At other sizes, the regions keep that order and move up or down."""
+
+    def __init__(self) -> None:
+        self._typical_size = 0
+        self._holes: list[tuple[int, int]] = []  # (offset, size), in order
+        self._live: list[_Region] = []  # in order
+        self._regions: list[_Region] = []
+
+    def take(self, size: Number) -> _Region:
+        region = _Region(self._fit(typical(size)), size)
+        index = bisect.bisect_left(self._live, region.start, key=_START)
+        region.below += self._live[max(index - 1, 0) : index]
+        for above in self._live[index : index + 1]:
+            above.below.append(region)
+        self._live.insert(index, region)
+        self._regions.append(region)
+        return region
+
+    def _fit(self, size: int) -> int:
         fitting = [hole for hole in self._holes if hole[1] >= size]
         if not fitting:
-            at_end = self._holes and sum(self._holes[-1]) == self.size
-            offset = self._holes.pop()[0] if at_end else self.size
-            self.size = offset + size
+            at_end = self._holes and sum(self._holes[-1]) == self._typical_size
+            offset = self._holes.pop()[0] if at_end else self._typical_size
+            self._typical_size = offset + size
             return offset
         offset, room = min(fitting, key=lambda hole: hole[1])
         index = bisect.bisect_left(self._holes, (offset, room))
         self._holes[index : index + 1] = [(offset + size, room - size)] if room > size else []
         return offset
 
-    def free(self, offset: int, size: int) -> None:
+    def free(self, region: _Region) -> None:
+        del self._live[bisect.bisect_left(self._live, region.start, key=_START)]
+        offset, size = region.start, region.end - region.start
         index = bisect.bisect_left(self._holes, (offset, size))
         if index < len(self._holes) and self._holes[index][0] == offset + size:
             size += self._holes.pop(index)[1]
@@ -98,3 +140,14 @@ class _Arena:
             index -= 1
             offset, size = self._holes[index][0], size + self._holes.pop(index)[1]
         self._holes.insert(index, (offset, size))
+
+    def settle(self) -> Number:
+        """Gives each region its offset. Returns the arena's size."""
+        is_symbolic = any(type(region.size) is Extent for region in self._regions)
+        ends: dict[_Region, Number] = {}
+        for region in sorted(self._regions, key=_START):
+            lowest = functools.reduce(maximum, (ends[other] for other in region.below), 0)
+            region.offset = lowest if is_symbolic else region.start
+            ends[region] = region.offset + region.size
+        covered = {other for region in self._regions for other in region.below}
+        return functools.reduce(maximum, (end for region, end in ends.items() if region not in covered), 0)

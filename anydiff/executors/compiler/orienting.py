@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anydiff.executors.compiler.extents import (
+    divides,
+    typical,
+    typical_product,
+)
 from anydiff.executors.compiler.plan import ContractionLaunch, StridedView
 from anydiff.executors.compiler.strides import coalesce, memory_order
 from anydiff.executors.compiler.tensors import Tensor
@@ -54,7 +58,7 @@ def oriented(
     rows = [dim for dim in range(rank) if not b.strides[dim]]
     columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
     # Packing in another order than memory's is slow, but with many rows the result's readers matter more.
-    if target or math.prod(a.shape[dim] for dim in rows) < math.prod(a.shape[rank:]):
+    if target or typical_product(a.shape[dim] for dim in rows) < typical_product(a.shape[rank:]):
         columns = memory_order(target or b, columns)
     return Oriented(a, b, batch, rows, columns, memory_order(a, range(rank, len(a.shape))))
 
@@ -63,11 +67,11 @@ def width_in_place(
     b: StridedView, columns: Sequence[int], inner: Sequence[int], rows: int, widths: Sequence[int]
 ) -> int:
     """The first of `widths` whose panels can be read from a convolution's windows, if packing would not pay. Or 0."""
-    if rows > _MAX_ROWS_IN_PLACE or len(columns) < 2 or len(inner) < 2:
+    if typical(rows) > _MAX_ROWS_IN_PLACE or len(columns) < 2 or len(inner) < 2:
         return 0
     (across,), (down,) = (coalesce([b.select(dims)])[0] for dims in (columns, inner))
     is_windows = len(across.shape) > 1 and len(down.shape) > 1 and across.strides[-1] == 1
-    return next((width for width in widths if is_windows and across.shape[-1] % width == 0), 0)
+    return next((width for width in widths if is_windows and divides(width, across.shape[-1])), 0)
 
 
 def _cost(
@@ -75,8 +79,8 @@ def _cost(
 ) -> float:
     """Cycles for each batch item, roughly, if vectors run along `b`'s own dims and `a`'s elements are broadcast."""
     columns = [dim for dim in range(rank) if not a.strides[dim] and b.strides[dim]]
-    rows = math.prod(a.shape[dim] for dim in range(rank) if not b.strides[dim])
-    width, depth = math.prod(a.shape[dim] for dim in columns), math.prod(a.shape[rank:])
+    rows = typical_product(a.shape[dim] for dim in range(rank) if not b.strides[dim])
+    width, depth = typical_product(a.shape[dim] for dim in columns), typical_product(a.shape[rank:])
     vectors = -(-width // lanes)
     arithmetic = rows * vectors * depth * (0.5 if vectors > 1 else 0.6)
     along, across = (any(b.strides[dim] == 1 for dim in dims) for dims in (columns, range(rank, len(b.shape))))

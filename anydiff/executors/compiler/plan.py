@@ -8,6 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from anydiff.executors.compiler.extents import (
+    typical_product,
+)
 from anydiff.executors.program import Bindings, Instruction
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
@@ -140,6 +143,9 @@ class ContractionLaunch(Launch):
 
     def extent(self, dims: range) -> int:
         return math.prod(self.reads[0].shape[dims.start : dims.stop])
+
+    def typical_extent(self, dims: range) -> int:
+        return typical_product(self.reads[0].shape[dims.start : dims.stop])
 
 
 @dataclass(eq=False)

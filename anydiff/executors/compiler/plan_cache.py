@@ -1,4 +1,4 @@
-"""A request's plans, one for each set of sizes, since every pass runs on concrete sizes."""
+"""What a back end runs for each set of sizes."""
 
 from __future__ import annotations
 

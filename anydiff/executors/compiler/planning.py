@@ -17,6 +17,7 @@ from anydiff.executors.compiler.layout import lay_out
 from anydiff.executors.compiler.lowering import lower
 from anydiff.executors.compiler.memory import allocate
 from anydiff.executors.compiler.plan import Plan
+from anydiff.executors.compiler.ranges import require_fresh
 from anydiff.executors.compiler.reassociation import factored
 from anydiff.executors.program import Bindings
 from anydiff.executors.requests import CompileRequest
@@ -32,10 +33,11 @@ def make_plan(
 ) -> Plan:
     """`vector_bytes` is the width of the target's vectors, which decides which way round contractions are done.
 
-        `rewrite` is the back end's own last pass, which may add buffers. With `narrow_contractions`, a contraction
-    reads float16 and bfloat16 as they are stored, and its result is float32.
+    `rewrite` is the back end's own last pass, which may add buffers. With `narrow_contractions`, a contraction reads
+    float16 and bfloat16 as they are stored, and its result is float32.
     """
     inputs, block = lower(request.program, sizes, narrow_contractions)
+    require_fresh(sizes)
     plan = lay_out(inputs, block, request, vector_bytes)
     plan.launches = factored(plan.launches)
     rewrite(plan)

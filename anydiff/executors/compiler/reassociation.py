@@ -8,6 +8,9 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.algebra import COMBINE
+from anydiff.executors.compiler.extents import (
+    typical,
+)
 from anydiff.executors.compiler.plan import (
     Buffer,
     Compute,
@@ -18,7 +21,7 @@ from anydiff.executors.compiler.plan import (
     StridedView,
     dense,
 )
-from anydiff.executors.compiler.strides import footprint
+from anydiff.executors.compiler.strides import typical_footprint
 from anydiff.ir import dtypes
 
 _MIN_REUSE = 8  # how often a contraction must use each element of an operand, for adding first to be cheaper
@@ -47,11 +50,13 @@ def _common_factor(makers: dict[Buffer, ContractionLaunch], side: int, result: B
     """Equal for contractions that differ only in the array on that side. None if that is not worth adding up."""
     contraction = makers[result]
     own, shared = contraction.reads[side], contraction.reads[1 - side]
-    is_whole = own.buffer.kind == "arena" and own.buffer.parent is None and footprint(own) >= own.buffer.size
+    is_whole = (
+        own.buffer.kind == "arena" and own.buffer.parent is None and typical_footprint(own) >= typical(own.buffer.size)
+    )
     if (
         not is_whole
         or dtypes.is_narrow(own.dtype)
-        or contraction.extent((contraction.columns, contraction.rows)[side]) < _MIN_REUSE
+        or contraction.typical_extent((contraction.columns, contraction.rows)[side]) < _MIN_REUSE
     ):
         return None
     return shared, own[1:], own.buffer.size, contraction.writes[0][1:]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.extents import Number, actual
 from anydiff.executors.profiling import KernelTime, list_names
 from anydiff.ir.printer import table
 from anydiff.ir.shapes import show
@@ -45,24 +46,27 @@ def owners(launch: p.Launch) -> tuple[str, ...]:
     return tuple(dict.fromkeys(instruction.origin.label for instruction in launch.origins))
 
 
-def kernel_time(launch: p.Launch, seconds: float) -> KernelTime:
-    return KernelTime(*describe(launch), owners(launch), seconds)
+def kernel_time(launch: p.Launch, seconds: float, value: Callable[[Number], int] = actual) -> KernelTime:
+    return KernelTime(*describe(launch, value), owners(launch), seconds)
 
 
-def describe(launch: p.Launch) -> tuple[str, str]:
+def describe(launch: p.Launch, value: Callable[[Number], int] = actual) -> tuple[str, str]:
+    """Its kind, and what it runs over. `value` gives an extent's number."""
     if launch.label is not None:
         return launch.label
     if isinstance(launch, p.FusedLoop):
-        count = sum(isinstance(value, p.Compute) and value.expression != "{0}" for value in launch.values)
+        count = sum(isinstance(each, p.Compute) and each.expression != "{0}" for each in launch.values)
         kind = "scatter" if launch.scatters else "reduce" if any(launch.reduced) else "map" if count else "copy"
-        return f"{kind} of {count} ops" if count else kind, show(launch.shape)
+        return f"{kind} of {count} ops" if count else kind, show(tuple(map(value, launch.shape)))
     if isinstance(launch, p.ContractionLaunch):
-        batch, rows, inner, columns = map(launch.extent, (launch.batch, launch.rows, launch.inner, launch.columns))
-        return "contraction", f"{batch} x " * (batch > 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
+        batch, rows, inner, columns = (
+            value(launch.extent(dims)) for dims in (launch.batch, launch.rows, launch.inner, launch.columns)
+        )
+        return "contraction", f"{batch} x " * (batch != 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
     if isinstance(launch, p.Loop):
-        return ("scan", f"{launch.trips} trips") if launch.flag is None else ("while", "")
+        return ("scan", f"{value(launch.trips)} trips") if launch.flag is None else ("while", "")
     if isinstance(launch, p.TileLoop):
-        return "tiles", f"{launch.count} of them"
+        return "tiles", f"{value(launch.count)} of them"
     if isinstance(launch, p.Interpret):
         return f"{launch.instruction.node.op.name} in Python", ""
-    return type(launch).__name__.removesuffix("Launch").lower(), show(launch.reads[0].shape)
+    return type(launch).__name__.removesuffix("Launch").lower(), show(tuple(map(value, launch.reads[0].shape)))

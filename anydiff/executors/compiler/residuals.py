@@ -7,6 +7,9 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
+from anydiff.executors.compiler.extents import (
+    typical,
+)
 from anydiff.executors.compiler.tensors import Tensor, View
 
 _MIN_COST = 12  # of computing an element, for saving it to be cheaper
@@ -36,7 +39,9 @@ class SavedResiduals:
             return list(results)
         chosen = self._worth_keeping(tensors, results)
         added = sum(tensor.size for tensor in chosen if self._originals[tensor] not in self._stacks)
-        if added > _MAX_GROWTH * (sum(item.size for item in items) + sum(view.size for view in results)):
+        if typical(added) > _MAX_GROWTH * typical(
+            sum(item.size for item in items) + sum(view.size for view in results)
+        ):
             return list(results)
         stand_ins = {tensor: self._algebra.input(tensor.shape, tensor.dtype) for tensor in chosen}
         for tensor, item in stand_ins.items():
@@ -86,7 +91,7 @@ class SavedResiduals:
         for tensor in (x for x in tensors if x in recomputed):
             cost = _cost(tensor) + sum(costs.get(base, 0) for base in {view.base for view in tensor.operands})
             min_cost = 1 if self._originals[tensor] in self._stacks else _MIN_COST
-            if tensor in needed and cost > min_cost * tensor.size:
+            if tensor in needed and cost > min_cost * typical(tensor.size):
                 chosen.append(tensor)
             else:
                 costs[tensor] = cost
@@ -95,5 +100,5 @@ class SavedResiduals:
 
 def _cost(tensor: Tensor) -> float:
     if isinstance(tensor, t.Map):
-        return tensor.cost * tensor.size
-    return 0 if isinstance(tensor, t.Reshaped) else max((view.size for view in tensor.operands), default=0)
+        return tensor.cost * typical(tensor.size)
+    return 0 if isinstance(tensor, t.Reshaped) else max((typical(view.size) for view in tensor.operands), default=0)

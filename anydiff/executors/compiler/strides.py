@@ -8,6 +8,11 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
+from anydiff.executors.compiler.extents import (
+    divides,
+    typical,
+    typical_product,
+)
 from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.tensors import AxisStride
 
@@ -28,11 +33,11 @@ def reshaped(view: StridedView, shape: Sequence[int]) -> StridedView | None:
     (merged,) = coalesce([view])[0]
     runs, strides = list(zip(merged.shape, merged.strides, strict=True)), []
     for size in reversed(shape):
-        length, stride = runs.pop() if size > 1 else (1, 0)
-        if length % size:
+        length, stride = runs.pop() if size != 1 else (1, 0)
+        if not divides(size, length):
             return None
         strides.append(stride)
-        runs += [(length // size, stride * size)] if length > size else []
+        runs += [(length // size, stride * size)] if length != size else []
     return StridedView(view.buffer, view.offset, tuple(shape), tuple(reversed(strides)))
 
 
@@ -61,11 +66,15 @@ def coalesce(
 def memory_order(view: StridedView, dims: Sequence[int] | None = None) -> list[int]:
     """The dims from outermost to innermost. Those that it does not move along come first."""
     dims = range(len(view.shape)) if dims is None else dims
-    return sorted(dims, key=lambda dim: -abs(view.strides[dim]) if view.strides[dim] else -math.inf)
+    return sorted(dims, key=lambda dim: -abs(typical(view.strides[dim])) if view.strides[dim] else -math.inf)
 
 
 def footprint(view: StridedView) -> int:
     return math.prod(itertools.compress(view.shape, view.strides))
+
+
+def typical_footprint(view: StridedView) -> int:
+    return typical_product(itertools.compress(view.shape, view.strides))
 
 
 def preferred_order(views: Sequence[StridedView], rank: int) -> list[int]:
@@ -74,15 +83,19 @@ def preferred_order(views: Sequence[StridedView], rank: int) -> list[int]:
     for view in views:
         if view.buffer.kind != "iota" and sum(map(bool, view.strides)) > 1:
             moving = iter(dim for dim in memory_order(view) if view.strides[dim])
-            votes[tuple(next(moving) if stride else dim for dim, stride in enumerate(view.strides))] += footprint(view)
+            votes[tuple(next(moving) if stride else dim for dim, stride in enumerate(view.strides))] += (
+                typical_footprint(view)
+            )
     return list(votes.most_common(1)[0][0]) if votes else list(range(rank))
 
 
 def with_long_inner_dim(views: Sequence[StridedView]) -> list[int]:
     """The dims in order, except that a very short last dim gives way to a long one with small strides, for vectors."""
-    shape = views[0].shape
+    shape = tuple(map(typical, views[0].shape))
     order = list(range(len(shape)))
     if shape and shape[-1] < _SHORT:
-        long = [dim for dim in order if shape[dim] >= _LONG and all(abs(p.strides[dim]) <= _LONG for p in views)]
+        long = [
+            dim for dim in order if shape[dim] >= _LONG and all(abs(typical(p.strides[dim])) <= _LONG for p in views)
+        ]
         order += [order.pop(dim) for dim in long[-1:]]
     return order

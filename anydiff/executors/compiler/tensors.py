@@ -1,7 +1,7 @@
-"""The compiler's graph: a few kinds of tensor with concrete shapes, read through views.
+"""The compiler's graph: a few kinds of tensor, read through views. Their sizes are ints or extents.
 
-A tensor has no dims of size 1. Views put those back, as they do every transpose, slice, broadcast and window, so that
-none of these stands in the way of fusing or merging.
+A tensor has no dims that are known to be of size 1. Views put those back, as they do every transpose, slice, broadcast
+and window, so that none of these stands in the way of fusing or merging.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from anydiff.executors.compiler.extents import (
+    Extent,
+)
 from anydiff.executors.program import Instruction
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner, IndexMap
@@ -85,7 +88,7 @@ class View(NamedTuple):
     @property
     def scalar(self) -> Any:
         """Its one value, if it is the same constant everywhere. Otherwise None."""
-        if isinstance(self.base, Constant) and not any(self.axis_strides):
+        if isinstance(self.base, Constant) and not any(self.axis_strides) and Extent not in map(type, self.starts):
             return self.base.array[self.starts]
         return None
 
@@ -97,7 +100,7 @@ class View(NamedTuple):
                 origin[stride[0]] += start * stride[1]
 
         def composed(size: int, stride: AxisStride) -> AxisStride:
-            inner = None if stride is None or size <= 1 else self.axis_strides[stride[0]]
+            inner = None if stride is None or size in (0, 1) else self.axis_strides[stride[0]]
             return None if inner is None or stride is None else (inner[0], inner[1] * stride[1])
 
         return View(self.base, tuple(shape), tuple(map(composed, shape, axis_strides)), tuple(origin))
@@ -107,7 +110,7 @@ class View(NamedTuple):
         base, own_shape, own_strides, starts = self
         sizes = [1 if dim is None else own_shape[dim] for dim in dims] if shape is None else shape
         axis_strides = [
-            None if dim is None or size <= 1 else own_strides[dim] for dim, size in zip(dims, sizes, strict=True)
+            None if dim is None or size in (0, 1) else own_strides[dim] for dim, size in zip(dims, sizes, strict=True)
         ]
         return View(base, tuple(sizes), tuple(axis_strides), starts)
 

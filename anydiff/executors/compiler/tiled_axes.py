@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.extents import (
+    divides,
+    gcd,
+    least,
+    surely_less,
+    typical,
+)
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView
-from anydiff.executors.compiler.strides import footprint
+from anydiff.executors.compiler.strides import typical_footprint
 
 MIN_UNITS = 8
 
@@ -55,13 +61,14 @@ class TiledAxis:
         therefore agree on which tile owns each element.
         """
         advance = self.advance(view)
-        if self.dim is None or advance <= 0 or view in self._gathered:
+        if self.dim is None or least(advance) <= 0 or view in self._gathered:
             return None
         low = high = view.offset % advance
         for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-            if dim != self.dim and stride % advance:
-                low, high = low + min((size - 1) * stride, 0), high + max((size - 1) * stride, 0)
-        return advance if low >= 0 and high < view.strides[self.dim] else None
+            if dim != self.dim and not divides(advance, stride):
+                reach = (size - 1) * stride
+                low, high = (low + reach, high) if stride < 0 else (low, high + reach)
+        return advance if least(low) >= 0 and surely_less(high, view.strides[self.dim]) else None
 
     @property
     def writes_are_disjoint(self) -> bool:
@@ -71,11 +78,15 @@ class TiledAxis:
     @property
     def tiled_bytes(self) -> int:
         views = (view for view in self.reads + self.writes if self.advance(view))
-        return sum({x.buffer: min(footprint(x), x.buffer.size) * x.dtype.itemsize for x in views}.values())
+        return sum(
+            {x.buffer: min(typical_footprint(x), typical(x.buffer.size)) * x.dtype.itemsize for x in views}.values()
+        )
 
     @property
     def invariant_bytes(self) -> int:
-        return sum(footprint(view) * view.dtype.itemsize for view in self.launch.reads if not self.advance(view))
+        return sum(
+            typical_footprint(view) * view.dtype.itemsize for view in self.launch.reads if not self.advance(view)
+        )
 
     def tile(self, units: int, of: int, moved: Callable[[TiledAxis, StridedView], StridedView]) -> Launch:
         """The launch for a tile that is `units / of` of the axis. `moved` redirects each view to that tile."""
@@ -128,7 +139,7 @@ def _can_be_tiled(launch: Launch) -> bool:
 def tiled_axes_of(launch: Launch, loop: p.Loop | None = None) -> list[TiledAxis]:
     """The axes along which the launch can be tiled. Those that need no partial reduction come first."""
     shape = launch.writes[0].shape if _can_be_tiled(launch) else ()
-    axes = (TiledAxis(launch, dim, loop) for dim, size in enumerate(shape) if size >= MIN_UNITS)
+    axes = (TiledAxis(launch, dim, loop) for dim, size in enumerate(shape) if typical(size) >= MIN_UNITS)
     return sorted((axis for axis in axes if axis.writes_are_disjoint), key=lambda axis: bool(axis.reductions))
 
 
@@ -140,7 +151,9 @@ def tiled_axes_following(
     for view in views if _can_be_tiled(launch) else ():
         period = periods.get(view.buffer.storage)
         for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-            if not period or not 0 < stride < period or period % stride or size * stride % period:
+            if not period or not 0 < typical(stride) < typical(period) or not divides(stride, period):
+                continue
+            if not divides(period, size * stride):
                 continue
             length = period // stride
             if (dim, length) not in tried:
@@ -206,8 +219,8 @@ class FusionGroup:
         shared = (
             buffer for buffer in periods if (buffer in written or buffer in self.written) and buffer not in reductions
         )
-        units = math.gcd(self.units, axis.length)
-        if units < MIN_UNITS or any(periods[buffer] is None for buffer in shared):
+        units = gcd(self.units, axis.length)
+        if typical(units) < MIN_UNITS or any(periods[buffer] is None for buffer in shared):
             return False
         self.units = units
         self.periods |= periods

@@ -10,10 +10,15 @@ How a reduction is split between tiles depends on the shapes alone, so results d
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Container, Sequence
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.extents import (
+    divides,
+    maximum,
+    most,
+    typical,
+)
 from anydiff.executors.compiler.fused_loops import FusedLoopBuilder
 from anydiff.executors.compiler.fusion_groups import CACHED_BYTES, MIN_TILES, GroupFinder, max_tiles
 from anydiff.executors.compiler.memory import allocate
@@ -38,13 +43,14 @@ class _Tiler:
     def __init__(self, group: FusionGroup, height: int, private: Container[Buffer]) -> None:
         self._group, self._height, self._private = group, height, private
         self._shared: dict[object, Buffer] = {}
-        self.count = -(-group.units // height)
+        self.count = (group.units + height - 1) // height
         self.windows: list[p.Window] = []
         self.combining: list[p.FusedLoop] = []
 
     def body(self, units: int) -> list[Launch]:
         """The launches for a tile of this height."""
         self._units, self._own = units, dict[Buffer, Buffer]()
+        self._room = units if type(units) is int else self._height
         return [self._member(member) for member in self._group.members] if units else []
 
     def _member(self, member: GroupMember) -> Launch:
@@ -77,13 +83,13 @@ class _Tiler:
         if buffer not in self._private:
             return view._replace(buffer=self._window(buffer, each * self._height))
         # A stride must not shrink to 1: that could choose a kernel which rounds differently.
-        period, share = self._group.periods[buffer], max(each * self._units, 2)
+        period, share = self._group.periods[buffer], maximum(each * self._room, 2)
         if buffer not in self._own:
             size = buffer.size if period is None else -(-buffer.size // period) * share
             self._own[buffer] = Buffer("private", buffer.dtype, size)
         if period is None:
             return view._replace(buffer=self._own[buffer])
-        strides = tuple(stride if stride % period else stride // period * share for stride in view.strides)
+        strides = tuple(stride // period * share if divides(period, stride) else stride for stride in view.strides)
         return StridedView(self._own[buffer], view.offset // period * share + view.offset % period, view.shape, strides)
 
     def _window(self, buffer: Buffer, step: int) -> Buffer:
@@ -118,8 +124,9 @@ class _Tiler:
 def _tiled(group: FusionGroup, height: int, private: Container[Buffer]) -> list[Launch] | None:
     """The tile loop, and the launches that combine its partial reductions. None if the private buffers do not fit."""
     tiler = _Tiler(group, height, private)
-    body, last = tiler.body(height), tiler.body(group.units % height)
-    private_bytes = max(allocate(launches, "private")[1] for launches in (body, last))
+    left = 0 if divides(height, group.units) else (group.units - 1) % height + 1
+    body, last = tiler.body(height), tiler.body(left)
+    private_bytes = max(most(allocate(launches, "private")[1]) for launches in (body, last))
     if private_bytes > PRIVATE_BYTES:
         return None
     # Tiles run in parallel, so every shared buffer is live throughout.
@@ -138,7 +145,7 @@ def _height(group: FusionGroup) -> int:
     axes = group.axes
     count = max(-(-max(axis.tiled_bytes for axis in axes) // CACHED_BYTES), MIN_TILES)
     count = int(min([count, *map(max_tiles, axes)]))
-    height = -(-group.units // (count + -count % 4))
+    height = -(-typical(group.units) // (count + -count % 4))
     if height > _MICROTILE_ROWS and any(axis.loop and isinstance(axis.launch, p.ContractionLaunch) for axis in axes):
         return round(height / _MICROTILE_ROWS) * _MICROTILE_ROWS
     return height + -height % 16 * (height > 32)  # whole vectors, and whole lines of the cache
@@ -155,7 +162,7 @@ def _tile_group(group: FusionGroup, finder: GroupFinder, threads: int) -> list[L
         return [launch for half in halves for launch in _tile_group(half, finder, threads)]
     tiles, *combining = found
     assert isinstance(tiles, p.TileLoop)
-    if tiles.count < threads and not combining and not any(launch.blocks for launch in launches):
+    if typical(tiles.count) < threads and not combining and not any(launch.blocks for launch in launches):
         # The launches themselves can keep more threads busy.
         return [dataclasses.replace(launch, is_in_one_part=True) for launch in launches]
     return found
@@ -164,6 +171,7 @@ def _tile_group(group: FusionGroup, finder: GroupFinder, threads: int) -> list[L
 def _tile_loop(group: FusionGroup, finder: GroupFinder, threads: int) -> list[Launch]:
     """A loop alone has no partial reductions, so its tiles may follow the threads: one for each."""
     loop = group.members[0].launch
-    height = math.ceil(group.units / max(min(threads, group.units // _MIN_LOOP_UNITS), 1))
+    count = max(min(threads, typical(group.units) // _MIN_LOOP_UNITS), 1)
+    height = (group.units + count - 1) // count
     scalars = {view.buffer for axis in group.axes if axis.dim is None for view in axis.writes}
     return _tiled(group, height, finder.only_inside(loop.blocks[1])) or _tiled(group, height, scalars) or [loop]

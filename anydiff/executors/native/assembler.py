@@ -5,15 +5,13 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.native import library
-from anydiff.executors.native.contraction_code import Packing, Tables, contraction_call, spare_microkernels
+from anydiff.executors.compiler.extents import Extent, Number, maximum, minimum
+from anydiff.executors.native.bytecode import Assembly
+from anydiff.executors.native.contraction_code import Packing, contraction_call, spare_microkernels
 from anydiff.executors.native.fused_loop_calls import fused_loop_call, spare_fused_loops
 from anydiff.executors.native.fused_loop_code import cumulative_call
 from anydiff.executors.native.kernels import (
@@ -22,17 +20,19 @@ from anydiff.executors.native.kernels import (
     SCRATCH_BYTES,
     KernelCall,
     Source,
+    Table,
     Workspace,
     from_file,
     threads_for,
     threads_header,
 )
 from anydiff.executors.native.prefetching import Prefetch, plan_prefetches
-from anydiff.executors.native.toolchain import CpuTarget, Toolchain
+from anydiff.executors.native.tables import Tables
+from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.support.machine import MAX_THREADS
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
-ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIRST_FREE_SLOT = range(5)
+ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIXED_TABLES_SLOT, TABLES_SLOT, FIRST_FREE_SLOT = range(7)
 # For the `Header` of runtime.c. They are passed by address, so building it needs no Python headers or library.
 _PYTHON_FUNCTIONS = ("PyObject_GetBuffer", "PyBuffer_Release", "PyEval_SaveThread", "PyEval_RestoreThread")
 
@@ -50,23 +50,11 @@ class Opcode(enum.IntEnum):
 
 
 @functools.cache
-def _runtime() -> Source:
+def runtime_source() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
     macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
     macros |= {"MAX_POINTERS": MAX_POINTERS, "MAX_THREADS": MAX_THREADS}
     return from_file("runtime.c", macros)._replace(needs=(threads_header(),))
-
-
-@dataclass(eq=False)
-class Bytecode:
-    words: np.ndarray[Any, Any]
-    run: Callable[[Any, Any, Any, Any], int]  # takes ctypes' parameters, since converting them slows a small call
-    preparation: int  # where its commands begin
-    slot_count: int
-    workspace_bytes: int
-    launches: dict[int, p.Launch]  # by the position of their commands
-    address: Callable[[p.StridedView], tuple[int, int]]
-    arrays: list[Any]  # whose addresses are in the words
 
 
 class Assembler:
@@ -75,16 +63,15 @@ class Assembler:
     ) -> None:
         self._target, self._declared, self._stored, self._feeds = target, declared, stored, feeds
         self._slot_count = FIRST_FREE_SLOT + feeds + results
-        self._words: list[int] = []
+        self._words: list[Number] = []
         self._kernels: dict[int, Source] = {}  # by the position of the word for its address
         self._launches: dict[int, p.Launch] = {}
         self._windows: dict[p.Buffer, int] = {}
-        self._arrays: list[Any] = []
-        self._tables = Tables()
+        self._tables = {FIXED_TABLES_SLOT: Tables(), TABLES_SLOT: Tables()}
         self._prefetches: dict[p.Launch, list[Prefetch]] = {}
         self._workspace_bytes = 0
 
-    def assemble(self, plan: p.Plan, toolchain: Toolchain, may_be_resized: bool) -> Bytecode:
+    def assemble(self, plan: p.Plan) -> Assembly:
         functions = (ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON_FUNCTIONS)
         self._words += [FIRST_FREE_SLOT, self._slot_count, *functions]
         self._block(plan.launches)
@@ -92,19 +79,20 @@ class Assembler:
         launches = dict(self._launches)
         self._block(plan.preparation)
         self._command(Opcode.END)
-        spares = self._spares() if may_be_resized else []
-        found = library.addresses(toolchain, [_runtime(), *self._kernels.values(), *spares])
-        for position, source in self._kernels.items():
-            self._words[position] = found[source]
-        run: Any = ctypes.PYFUNCTYPE(ctypes.c_int64)(found[_runtime()])  # it releases the GIL itself
-        run.argtypes = None
-        words = np.array(self._words, np.int64)
-        return Bytecode(
-            words, run, preparation, self._slot_count, self._workspace_bytes, launches, self._address, self._arrays
+        return Assembly(
+            self._words,
+            self._kernels,
+            preparation,
+            self._slot_count,
+            self._workspace_bytes,
+            launches,
+            self._address,
+            *self._tables.values(),
         )
 
-    def _spares(self) -> list[Source]:
-        """Kernels to compile with the rest, since starting the compiler again costs more than they do."""
+    def spares(self) -> list[Source]:
+        """Kernels that other ranges of size may need. They are compiled with the rest, since
+        starting the compiler again costs more than they do."""
         contractions = (launch for launch in self._launches.values() if isinstance(launch, p.ContractionLaunch))
         dtypes = dict.fromkeys(contraction.writes[0].dtype for contraction in contractions)
         return [
@@ -114,11 +102,12 @@ class Assembler:
             for x in spare(dtype, self._target)
         ]
 
-    def _address(self, view: p.StridedView | Workspace | np.ndarray[Any, Any]) -> tuple[int, int]:
+    def _address(self, view: p.StridedView | Workspace | Table) -> tuple[int, Number]:
         if isinstance(view, Workspace):
             return WORKSPACE_SLOT, view.offset
-        if isinstance(view, np.ndarray):
-            return ZERO_SLOT, view.ctypes.data
+        if isinstance(view, Table):
+            slot = TABLES_SLOT if Extent in map(type, view.shape + view.strides) else FIXED_TABLES_SLOT
+            return slot, 8 * self._tables[slot].start(view)
         buffer, offset = view.buffer.home, view.offset * view.dtype.itemsize
         if buffer.kind == "arena":
             return ARENA_SLOT, buffer.offset + offset
@@ -150,7 +139,7 @@ class Assembler:
             if isinstance(launch, p.FusedLoop):
                 self._call(fused_loop_call(launch, self._declared, self._target))
             elif isinstance(launch, p.ContractionLaunch | Packing):
-                self._call(contraction_call(launch, self._target, self._tables, self._prefetches.get(launch, ())))
+                self._call(contraction_call(launch, self._target, self._prefetches.get(launch, ())))
             elif isinstance(launch, p.CumulativeLaunch):
                 self._call(cumulative_call(launch))
             elif isinstance(launch, p.Loop):
@@ -167,11 +156,10 @@ class Assembler:
 
     def _call(self, call: KernelCall) -> None:
         assert len(call.pointers) <= MAX_POINTERS
-        self._arrays += [pointer for pointer in call.pointers if isinstance(pointer, np.ndarray)]
-        self._workspace_bytes = max(self._workspace_bytes, call.workspace_bytes)
-        threads = threads_for(call.work, min(self._target.threads, call.tasks))
+        self._workspace_bytes = maximum(self._workspace_bytes, call.workspace_bytes)
+        threads = minimum(threads_for(call.work, self._target.threads), call.tasks)
         addresses = [word for pointer in call.pointers for word in self._address(pointer)]
-        header = [0, call.tasks, threads, call.workspace_bytes > 0, len(call.pointers), *addresses]
+        header = [0, call.tasks, threads, call.workspace_bytes != 0, len(call.pointers), *addresses]
         start = self._command(Opcode.CALL, *header, *[0] * len(call.callees), *call.sizes)
         self._kernels[start] = call.source
         self._kernels.update(enumerate(call.callees, start + len(header)))
@@ -210,7 +198,7 @@ class Assembler:
             self._windows[buffer] = self._new_slot()
             start = self._address(p.StridedView(buffer.parent, offset, (), ()))
             windows += [*start, stride * buffer.dtype.itemsize]
-        threads = min(outer.threads, tile_loop.count)
+        threads = minimum(outer.threads, tile_loop.count)
         at = self._command(Opcode.TILES, 0, 0, 0, tile_loop.count, threads, first_slot, *windows)
         self._target = outer._replace(threads=1)
         self._prefetches = plan_prefetches(tile_loop)

@@ -5,6 +5,10 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from anydiff.executors.compiler.extents import (
+    divides,
+    typical,
+)
 from anydiff.executors.compiler.orienting import width_in_place
 from anydiff.executors.compiler.plan import ContractionLaunch
 from anydiff.executors.compiler.strides import coalesce
@@ -47,12 +51,12 @@ def width_by_table(launch: ContractionLaunch, target: CpuTarget) -> int:
     b = launch.reads[1]
     lanes = target.vector_bytes // b.dtype.itemsize
     widths = [vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2]
-    return width_in_place(b, launch.columns, launch.inner, launch.extent(launch.rows), widths)
+    return width_in_place(b, launch.columns, launch.inner, launch.typical_extent(launch.rows), widths)
 
 
 def panel_width(launch: ContractionLaunch, target: CpuTarget) -> int:
     lanes = target.vector_bytes // launch.reads[0].dtype.itemsize
-    needed = -(-launch.extent(launch.columns) // lanes)
+    needed = -(-launch.typical_extent(launch.columns) // lanes)
     return width_by_table(launch, target) or lanes * _vectors(needed, target.registers)
 
 
@@ -60,9 +64,13 @@ def step_in_place(launch: ContractionLaunch, target: CpuTarget) -> int:
     """The distance between B's rows if packing it would gain nothing, or else 0."""
     b, width = launch.reads[1], panel_width(launch, target)
     (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
-    if columns.strides != (1,) or columns.shape[0] * b.dtype.itemsize % target.vector_bytes or len(inner.shape) != 1:
+    if columns.strides != (1,) or len(inner.shape) != 1:
         return 0
-    return inner.strides[0] * (abs(inner.strides[0]) <= width or launch.extent(launch.rows) <= _MAX_ROWS + 3)
+    if not divides(target.vector_bytes, columns.shape[0] * b.dtype.itemsize):
+        return 0
+    return inner.strides[0] * (
+        abs(typical(inner.strides[0])) <= width or launch.typical_extent(launch.rows) <= _MAX_ROWS + 3
+    )
 
 
 def inner_parts_of(batches: int, m: int, n: int, k: int, work: float) -> int:
@@ -89,20 +97,20 @@ class CacheBlocks(NamedTuple):
 
 def blocks_of(launch: ContractionLaunch, target: CpuTarget, depth: int, looks_ahead: bool) -> CacheBlocks:
     """`depth` is that of one part of k."""
-    a, m, width = launch.reads[0], launch.extent(launch.rows), panel_width(launch, target)
-    itemsize, panels = a.dtype.itemsize, -(-launch.extent(launch.columns) // width)
+    a, m, width = launch.reads[0], launch.typical_extent(launch.rows), panel_width(launch, target)
+    itemsize, panels = a.dtype.itemsize, -(-launch.typical_extent(launch.columns) // width)
     lanes = target.vector_bytes // itemsize
     rows = microtile_rows(width // lanes, target.registers)
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
-    is_across = abs(a.strides[-1]) != 1
+    is_across = a.strides[-1] not in (1, -1)
     max_depth = MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     depth = -(-depth // (-(-depth // max_depth) * lanes)) * lanes
     block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
-    is_aliased = panels > 1 and m >= 2 * BLOCK_ROWS and not a.strides[-1] * itemsize % _ALIASING_BYTES
+    is_aliased = panels > 1 and m >= 2 * BLOCK_ROWS and divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
     if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
         return CacheBlocks(BLOCK_ROWS, block_width, depth, True)
     if block_width == width or panels == 1:
-        return CacheBlocks(m, block_width, depth, False)
+        return CacheBlocks(launch.extent(launch.rows), block_width, depth, False)
     return CacheBlocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
 
 

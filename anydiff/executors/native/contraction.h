@@ -108,8 +108,8 @@ static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restri
 }
 
 AD_KERNEL(KERNEL) {
-  const int64_t *microkernels = n; /* for a whole panel, and for the last */
-  n += 2;
+  const int64_t *microkernels = n; /* for a panel of 1 vector, of 2, and so on */
+  n += MAX_VECTORS;
   const int64_t batches = n[0], M = n[1], N = n[2], K = n[3], row_parts = n[4], column_parts = n[5], inner_parts = n[6];
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
@@ -169,7 +169,7 @@ AD_KERNEL(KERNEL) {
           if (packs_a) NAME(pack_rows)(&panel, packed_a, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_min(right - j, width);
-            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[j + width >= N];
+            void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[(columns - 1) / LANES];
             if (b_by_table) panel.b = b + b_columns[j];
             int along = 1;
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];

@@ -1,4 +1,4 @@
-"""Kernels for matrix products and convolutions: their sources, their tables of offsets, and their calls."""
+"""Kernels for matrix products and convolutions: their sources and their calls."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from anydiff.executors.compiler.expressions import stored_type
+from anydiff.executors.compiler.extents import (
+    least,
+    most,
+    typical,
+)
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
@@ -31,6 +34,7 @@ from anydiff.executors.native.kernels import (
     PACKING_BYTES,
     KernelCall,
     Source,
+    Table,
     Workspace,
     from_file,
 )
@@ -38,7 +42,6 @@ from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
 from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.ir.dtypes import DType
 
-_Table = np.ndarray[Any, Any]
 _LINE_BYTES = 64
 FEW_ROWS = 128  # up to here, fetching B from memory takes much of a contraction's time
 
@@ -98,34 +101,8 @@ def spare_microkernels(dtype: DType, target: CpuTarget) -> list[Source]:
     ]
 
 
-class Tables:
-    """Tables of offsets, shared between the contractions of a plan."""
-
-    def __init__(self) -> None:
-        self._made: dict[Any, _Table] = {}
-
-    def offsets(self, view: StridedView, dims: range) -> _Table:
-        key = view.select(dims)[2:]
-        if key not in self._made:
-            table = np.zeros(1, np.int64)
-            for size, stride in zip(*key, strict=True):
-                table = (table[:, None] + np.arange(size) * stride).ravel()
-            self._made[key] = table
-        return self._made[key]
-
-    def side_by_side(self, view: StridedView, dims: range, lanes: int) -> _Table:
-        """For each vector's worth of offsets, whether they are consecutive. A short last one counts back."""
-        key = view.select(dims)[2:], lanes
-        if key not in self._made:
-            offsets = self.offsets(view, dims)
-            breaks = np.append(0, np.cumsum(np.diff(offsets) != 1))
-            ends = np.minimum(np.arange(lanes, len(offsets) + lanes, lanes), len(offsets))
-            self._made[key] = (breaks[ends - 1] == breaks[np.maximum(ends - lanes, 0)]).astype(np.uint8)
-        return self._made[key]
-
-
 def contraction_call(
-    given: ContractionLaunch | Packing, target: CpuTarget, tables: Tables, prefetches: Sequence[Prefetch]
+    given: ContractionLaunch | Packing, target: CpuTarget, prefetches: Sequence[Prefetch]
 ) -> KernelCall:
     launch = given.contraction if isinstance(given, Packing) else given
     (a, b), (c,) = launch.reads, given.writes
@@ -133,40 +110,46 @@ def contraction_call(
     batches, m, n, k = map(launch.extent, (batch, rows, columns, inner))
     type_, itemsize, width = stored_type(a.dtype), a.dtype.itemsize, panel_width(launch, target)
     lanes = target.vector_bytes // itemsize
-    vectors, panels = width // lanes, -(-n // width)
+    vectors, panels = width // lanes, (n + width - 1) // width
     height, is_packed = microtile_rows(vectors, target.registers), isinstance(launch, PackedContraction)
     step = width if is_packed else step_in_place(launch, target)
     by_table = bool(width_by_table(launch, target))
     if isinstance(given, Packing):
         a, rows, m, step = b, range(0), 0, 0
-    work = batches * -(-n // lanes) * k * (m / 2 if m else lanes / 2)
-    inner_parts = inner_parts_of(batches, m, n, k, work) if m and not launch.is_in_one_part else 1
+    items, high, wide, deep = map(typical, (batches, m, n, k))
+    work = items * -(-wide // lanes) * deep * (high / 2 if m else lanes / 2)
+    inner_parts = inner_parts_of(items, high, wide, deep, work) if m and not launch.is_in_one_part else 1
+    inner_parts = min(inner_parts, max(least(k) // lanes, 1))  # none may be empty
     microtile, needs_no_packing = Microtile(height, vectors, lanes), bool(step) or by_table
-    shares = shares_of(batches * inner_parts, m, n, k, microtile, needs_no_packing, work, target.threads)
-    looks_ahead = is_packed and m <= FEW_ROWS and batches * n * k * itemsize > PACKING_BYTES
-    blocks = blocks_of(launch, target, -(-k // inner_parts), looks_ahead)
+    shares = shares_of(items * inner_parts, high, wide, deep, microtile, needs_no_packing, work, target.threads)
+    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > PACKING_BYTES
+    blocks = blocks_of(launch, target, -(-deep // inner_parts), looks_ahead)
 
-    def where(view: StridedView, *groups: range) -> list[_Table]:
-        return [tables.offsets(view, group) for group in groups]
+    def where(view: StridedView, *groups: range) -> list[Table]:
+        return [Table(*view.select(group)[2:]) for group in groups]
+
+    def side_by_side(view: StridedView, group: range) -> Table:
+        return Table(*view.select(group)[2:], lanes)
 
     pointers: list[Any] = [a, b, c, c, *where(a, batch, rows, inner), *where(b, batch, inner, columns)]
-    pointers += [tables.side_by_side(b, inner, lanes), tables.side_by_side(b, columns, lanes)]
+    pointers += [side_by_side(b, inner), side_by_side(b, columns)]
     workspace = 0
     if inner_parts > 1:
         partial = dense(Buffer("arena", c.dtype, 0), (batches, m, panels * width))
         groups = range(1), range(1, 2), range(2, 3)
         pointers[3], workspace = Workspace(0), inner_parts * batches * m * panels * width * itemsize
-        pointers += [*where(partial, *groups), tables.side_by_side(partial, groups[2], lanes)]
-    pointers += [*where(c, batch, rows, columns), tables.side_by_side(c, columns, lanes)]
+        pointers += [*where(partial, *groups), side_by_side(partial, groups[2])]
+    pointers += [*where(c, batch, rows, columns), side_by_side(c, columns)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
     sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
     sizes += [len(prefetches), len(pointers)]
-    microtile_count = batches * -(-m // height) * panels * -(-k // blocks.depth)
+    microtile_count = items * -(-high // height) * typical(panels) * -(-deep // blocks.depth)
     for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)
         sizes += [nbytes, min(-(-nbytes // microtile_count), blocks.depth * _LINE_BYTES // len(prefetches))]
-    microkernels = [
-        _microkernel(type_, lanes, target.registers, v, by_table) for v in (vectors, (n - 1) % width // lanes + 1)
-    ]
+    # One for each number of vectors that a panel may have. The last panel may be narrower.
+    last = (n - 1) % width // lanes + 1
+    possible = (v if least(last) <= v <= most(last) else vectors for v in range(1, MAX_VECTORS + 1))
+    microkernels = [_microkernel(type_, lanes, target.registers, v, by_table) for v in possible]
     tasks = batches * inner_parts * math.prod(shares)
     return KernelCall(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, microkernels)

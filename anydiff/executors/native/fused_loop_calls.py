@@ -9,6 +9,12 @@ import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
+from anydiff.executors.compiler.extents import (
+    least,
+    minimum,
+    typical,
+    typical_product,
+)
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
 from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature
 from anydiff.executors.native.kernels import (
@@ -38,7 +44,7 @@ def _access(view: StridedView, is_one_block: bool) -> Access:
 def _signature(fused: FusedLoop, declared: Container[int]) -> tuple[LoopSignature, list[int]]:
     """Also the strides that it leaves open."""
     *outer, extent = fused.shape or (1,)
-    is_declared = bool(outer) and 1 < extent <= BLOCK and extent in declared and not fused.combines_tiles
+    is_declared = bool(outer) and extent in declared and 1 < extent <= BLOCK and not fused.combines_tiles
     views = fused.reads + fused.writes
     accesses = tuple([_access(view, is_declared) for view in views])
     strides = [view.strides[-1] for view, access in zip(views, accesses, strict=True) if access.step is None]
@@ -77,7 +83,7 @@ def _driver() -> Source:
 def _table(fused: FusedLoop, dims: Sequence[int], blocks: int) -> list[int]:
     """For `fused_loop.h`. If there are several `blocks` of the innermost dim, they are its first dim."""
     views = fused.reads + fused.writes
-    steps = [(blocks, -1, BLOCK)] * (blocks > 1) + [(fused.shape[dim], dim, 1) for dim in reversed(dims)]
+    steps = [(blocks, -1, BLOCK)] * (blocks != 1) + [(fused.shape[dim], dim, 1) for dim in reversed(dims)]
     reach = nothing = [0] * len(views)
     table = [] if steps else [1, *nothing, *nothing]
     for count, dim, length in steps:
@@ -92,7 +98,7 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: CpuTarge
     signature, open_strides = _signature(fused, declared)
     kernel, cycles = _kernel(signature, target.vector_lanes)
     *outer, extent = fused.shape or (1,)
-    blocks, work = -(-extent // BLOCK), math.prod(fused.shape) * cycles
+    blocks, work = (extent + BLOCK - 1) // BLOCK, typical_product(fused.shape) * cycles
     counts, tables = [], []
     for is_reduced in (False, True):
         dims = [dim for dim in range(len(outer)) if fused.reduced[dim] == is_reduced]
@@ -101,10 +107,12 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: CpuTarge
         tables.append(_table(fused, dims, own_blocks))
     groups, runs = counts
     # How the runs are split changes the rounding, so it depends on the shapes alone and not on the threads.
-    is_split = groups < _MAX_PARTS and not fused.is_in_one_part
-    parts = 1 << min(max(int(work // MIN_SHARE), 1), runs, _MAX_PARTS).bit_length() - 1 if is_split else 1
-    shares = 1 if parts > 1 else min(task_count(work, target.threads), groups)
-    views, reductions, length = fused.reads + fused.writes, len(signature.reductions), min(extent, BLOCK)
+    is_split = typical(groups) < _MAX_PARTS and not fused.is_in_one_part
+    parts = (
+        1 << min(max(int(work // MIN_SHARE), 1), max(least(runs), 1), _MAX_PARTS).bit_length() - 1 if is_split else 1
+    )
+    shares = 1 if parts > 1 else min(task_count(work, target.threads), typical(groups))
+    views, reductions, length = fused.reads + fused.writes, len(signature.reductions), minimum(extent, BLOCK)
     inner_strides = [view.strides[-1] * view.buffer.dtype.itemsize if fused.shape else 0 for view in views]
     sizes = [len(views), reductions, signature.along, parts, shares, groups, runs, length, (extent - 1) % BLOCK + 1]
     starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)

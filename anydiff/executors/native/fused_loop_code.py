@@ -11,7 +11,6 @@ out the outer dims, so a new batch size seldom needs new code.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -23,6 +22,9 @@ from anydiff.executors.compiler.expressions import (
     register_type,
     render,
     stored_type,
+)
+from anydiff.executors.compiler.extents import (
+    typical_product,
 )
 from anydiff.executors.compiler.plan import Compute, CumulativeLaunch, Load, Offsets, Store
 from anydiff.executors.native.kernels import NAME, KernelCall, Source, from_file
@@ -242,5 +244,5 @@ def cumulative_call(launch: CumulativeLaunch) -> KernelCall:
 """
     pointers: list[Any] = [source, target]
     return KernelCall(
-        Source(text), pointers, [*source.shape[1:], *source.strides], source.shape[0], 4 * math.prod(source.shape)
+        Source(text), pointers, [*source.shape[1:], *source.strides], source.shape[0], 4 * typical_product(source.shape)
     )

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.tiling import PRIVATE_BYTES
@@ -43,9 +41,17 @@ class Workspace(NamedTuple):
     offset: int
 
 
+class Table(NamedTuple):
+    """The offset of each element of an array. With `lanes`, whether each vector's worth of those is consecutive."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    lanes: int = 0
+
+
 class KernelCall(NamedTuple):
     source: Source
-    pointers: list[StridedView | Workspace | np.ndarray[Any, Any]]
+    pointers: list[StridedView | Workspace | Table]
     sizes: Sequence[int]
     tasks: int = 1
     work: float = 0  # in cycles, roughly

@@ -7,6 +7,10 @@ from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.extents import (
+    Extent,
+    typical,
+)
 from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
 from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing
 from anydiff.executors.native.toolchain import CpuTarget
@@ -81,7 +85,7 @@ class _Packer:
                 return _using(launch, cached)
             if repeats and (source.storage in changing or _moves(source)):
                 return launch
-            if panels.nbytes > _MAX_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
+            if typical(panels.nbytes) > _MAX_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
                 return launch
             known = packed.setdefault(source.storage, {})
             if key in known and len(result) - known[key][1] < _NEARBY:
@@ -101,13 +105,15 @@ class _Packer:
     def _panels(self, contraction: p.ContractionLaunch) -> p.Buffer:
         width = panel_width(contraction, self._target)
         batches, n, k = map(contraction.extent, (contraction.batch, contraction.columns, contraction.inner))
-        return p.Buffer("arena", contraction.reads[1].dtype, batches * -(-n // width) * width * k)
+        return p.Buffer("arena", contraction.reads[1].dtype, batches * ((n + width - 1) // width) * width * k)
 
     def _cached_panels(self, contraction: p.ContractionLaunch, panels: p.Buffer) -> p.Buffer | None:
         source = contraction.reads[1].buffer
         if source.kind != "input" or source.index not in self._steady_inputs:
             return None
-        if contraction.extent(contraction.rows) > FEW_ROWS or panels.size > 2 * source.size:  # not worth the memory
+        if Extent in map(type, (panels.size, contraction.reads[1].offset)):  # each size would need its own
+            return None
+        if contraction.typical_extent(contraction.rows) > FEW_ROWS or panels.size > 2 * source.size:  # not worth it
             return None
         buffer = self._weight_cache.buffer((source.index, *_key(contraction)[1:]), panels)
         if buffer is not None:
@@ -122,7 +128,7 @@ def _moves(buffer: p.Buffer) -> bool:
 def _is_tall(contraction: p.ContractionLaunch) -> bool:
     """Then threads share out its rows, and each would pack all of the operand."""
     batches, m, n, k = map(
-        contraction.extent, (contraction.batch, contraction.rows, contraction.columns, contraction.inner)
+        contraction.typical_extent, (contraction.batch, contraction.rows, contraction.columns, contraction.inner)
     )
     return batches == 1 and m >= 2 * n and m >= k and n * k >= 8192
 

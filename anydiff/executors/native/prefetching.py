@@ -6,13 +6,16 @@ prefetch changes no value, and an address past an array's end does no harm.
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.strides import footprint
+from anydiff.executors.compiler.extents import (
+    typical,
+    typical_product,
+)
+from anydiff.executors.compiler.strides import typical_footprint
 
 MAX_PREFETCHES = 8
 _MIN_BYTES = 1 << 13
@@ -53,12 +56,13 @@ def _first_uses(body: Sequence[p.Launch]) -> Iterator[tuple[int, p.StridedView]]
 
 def _span(view: p.StridedView) -> int:
     """The elements from its first to its last. 0 if they are mostly gaps, or if it goes backwards."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    return length if min(view.strides, default=0) >= 0 and length <= 2 * footprint(view) else 0
+    strides = list(map(typical, view.strides))
+    length = 1 + sum((typical(size) - 1) * stride for size, stride in zip(view.shape, strides, strict=True))
+    return length if min(strides, default=0) >= 0 and length <= 2 * typical_footprint(view) else 0
 
 
 def _work(contraction: p.Launch) -> int:
-    return math.prod(contraction.reads[0].shape)
+    return typical_product(contraction.reads[0].shape)
 
 
 def _contractions_before(body: Sequence[p.Launch], position: int) -> list[int]:

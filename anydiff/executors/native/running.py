@@ -1,8 +1,9 @@
-"""Running a request as compiled code: one plan for each set of sizes, and one call for each run."""
+"""Running a request as compiled code: one plan for each range of sizes, and one call for each run."""
 
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import math
 import struct
@@ -15,15 +16,18 @@ import numpy as np
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.collector import collector_paused
+from anydiff.executors.compiler.extents import actual
 from anydiff.executors.compiler.memory import ALIGNMENT
 from anydiff.executors.compiler.plan_cache import PlanCache
 from anydiff.executors.compiler.planning import make_plan
+from anydiff.executors.compiler.ranges import PlansByRange, SymbolicSizes, planned_for_range, require_fresh, sizes_used
 from anydiff.executors.compiler.reassociation import accumulated
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.compiler.tiling import tile_launches
 from anydiff.executors.interpreter import NDArray
-from anydiff.executors.native import assembler
+from anydiff.executors.native import assembler, library
+from anydiff.executors.native.bytecode import Bytecode, Instance, helper_sources
 from anydiff.executors.native.kernels import PACKING_BYTES
 from anydiff.executors.native.library import BuildError
 from anydiff.executors.native.packing import PackedWeightCache, pack_ahead
@@ -59,92 +63,134 @@ def _plan(request: CompileRequest, sizes: Bindings, target: CpuTarget, weight_ca
 
 
 class _AssembledPlan:
+    """It serves a range of sizes."""
+
     def __init__(
         self,
         request: CompileRequest,
-        sizes: Bindings,
+        sizes: SymbolicSizes,
         toolchain: Toolchain,
         declared: frozenset[int],
         weight_cache: PackedWeightCache,
         backend: Backend,
     ) -> None:
-        self._backend, target = backend, CpuTarget.of(toolchain)
-        self.plan = _plan(request, sizes, target, weight_cache)
-        self._sizes, self._revision = sizes, request.revision if self.plan.preparation else None
-        self._prepared_at: int | None = None
-        types = (output.type.substitute(sizes) for output in request.program.outputs[: request.result_count])
-        self._results: list[Any] = [(shape, dtype) for dtype, shape in types]
-        result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._results)
-        require_memory(self.plan.arena_bytes + result_bytes)  # already, since the code's tables grow with the sizes
+        self.backend, target = backend, CpuTarget.of(toolchain)
+        plan = _plan(request, sizes, target, weight_cache)
+        self.revision = request.revision if plan.preparation else None
+        self.prepared_at: int | None = None
+        with sizes.space.checking():
+            self.results: list[Any] = [
+                x.type.substitute(sizes) for x in request.program.outputs[: request.result_count]
+            ]
+        self.result_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in self.results)
+        require_memory(actual(plan.arena_bytes + self.result_bytes))  # already, since tables grow with the sizes
         feeds = len(request.program.inputs) - len(request.stored)
         writer = assembler.Assembler(
             target, declared, dict(enumerate(request.stored, feeds)), feeds, request.result_count
         )
-        self._code = writer.assemble(self.plan, toolchain, may_be_resized=bool(sizes))
-        self._start = _pointer(self._code.words.ctypes.data)
-        self._fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + request.result_count}q").pack_into
-        self._slot_bytes = -(-8 * self._code.slot_count // ALIGNMENT) * ALIGNMENT
-        private = (launch.private_bytes for launch in self.plan.launches if isinstance(launch, p.TileLoop))
-        self._scratch_bytes = PACKING_BYTES + max(private, default=0)
-        self.memory_bytes = self._slot_bytes + self._scratch_bytes + self.plan.arena_bytes + self._code.workspace_bytes
-        require_memory(self.memory_bytes + result_bytes)
+        assembly = writer.assemble(plan)
+        require_fresh(sizes)
+        sources = [assembler.runtime_source(), *helper_sources(), *assembly.kernels.values()]
+        addresses = library.addresses(toolchain, sources + (writer.spares() if sizes else []))
+        self.code = Bytecode(assembly, addresses, sizes.space, len(sizes))
+        enter: Any = ctypes.PYFUNCTYPE(ctypes.c_int64)(addresses[sources[0]])  # it releases the GIL itself
+        enter.argtypes = None  # it is given ctypes' parameters, since converting them slows a small call
+        self.enter = enter
+        self.fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + request.result_count}q").pack_into
+        self.slot_bytes = -(-8 * assembly.slot_count // ALIGNMENT) * ALIGNMENT
+        private = (launch.private_bytes for launch in plan.launches if isinstance(launch, p.TileLoop))
+        self.scratch_bytes = PACKING_BYTES + max(private, default=0)
+        self.arena_bytes, self.fixed_tables = plan.arena_bytes, self.code.fixed_tables.ctypes.data
+        self._plan = plan  # its constants' addresses are in the code
+
+    def sized(self, sizes: Bindings) -> _SizedPlan | None:
+        instance = self.code.instance([*sizes.values()])
+        return None if instance is None else _SizedPlan(self, instance, sizes)
+
+
+class _SizedPlan:
+    def __init__(self, plan: _AssembledPlan, instance: Instance, sizes: Bindings) -> None:
+        self._plan, self._instance, self._sizes = plan, instance, sizes
+        assembly, value = plan.code.assembly, instance.value
+        self._results: list[Any] = [(tuple(map(value, shape)), dtype) for dtype, shape in plan.results]
+        self._arena = plan.slot_bytes + plan.scratch_bytes
+        self._workspace = self._arena + value(plan.arena_bytes)
+        self.memory_bytes = self._workspace + value(assembly.workspace_bytes)
+        require_memory(self.memory_bytes + value(plan.result_bytes) + 8 * value(assembly.tables.length))
+        self._tables = plan.code.tables(instance)
+        self._start, self._tables_address = _pointer(instance.start), self._tables.ctypes.data
 
     def run(self, feeds: Sequence[NDArray], memory: _Memory, spent: NDArray | None = None) -> list[NDArray]:
         """Each kernel's time is added to `spent`, if there is one."""
-        code, slots = self._code, memory.pointer
+        plan, slots, address = self._plan, memory.pointer, memory.address
         results = [*starmap(np.empty, self._results)]
-        scratch = memory.address + self._slot_bytes
-        arena = scratch + self._scratch_bytes
         # The runtime replaces each array object's address with that of its data.
-        self._fill_slots(
-            memory.view, 0, 0, scratch, arena, arena + self.plan.arena_bytes, *map(id, feeds), *map(id, results)
+        plan.fill_slots(
+            memory.view,
+            0,
+            0,
+            address + plan.slot_bytes,
+            address + self._arena,
+            address + self._workspace,
+            plan.fixed_tables,
+            self._tables_address,
+            *map(id, feeds),
+            *map(id, results),
         )
-        if self._revision is not None and self._prepared_at != (revision := self._revision()):
-            code.run(self._start, slots, _position(code.preparation), None)  # other threads write the same bytes
-            self._prepared_at = revision
+        if plan.revision is not None and plan.prepared_at != (revision := plan.revision()):
+            # Other threads write the same bytes.
+            plan.enter(self._start, slots, _position(plan.code.assembly.preparation), None)
+            plan.prepared_at = revision
         clock = None if spent is None else _pointer(spent.ctypes.data)
-        position = code.run(self._start, slots, _BEGINNING, clock)
+        position = plan.enter(self._start, slots, _BEGINNING, clock)
         while position >= 0:
             began = time.perf_counter()
-            self._attend(code.launches[position], memory.view[: self._slot_bytes].cast("q"))
+            self._attend(plan.code.assembly.launches[position], memory.view[: plan.slot_bytes].cast("q"))
             if spent is not None:
                 spent[position] += time.perf_counter() - began
-            position = code.run(self._start, slots, _position(position + int(code.words[position + 1])), clock)
+            following = position + int(self._instance.words[position + 1])
+            position = plan.enter(self._start, slots, _position(following), clock)
         return results
 
     def profile(self, feeds: Sequence[NDArray], memory: _Memory) -> list[KernelTime]:
-        spent = np.zeros(len(self._code.words))
+        spent = np.zeros(len(self._instance.words))
         self.run(feeds, memory, spent)
-        kernels = ((at, launch) for at, launch in self._code.launches.items() if not launch.blocks)
-        return [kernel_time(launch, float(spent[position])) for position, launch in kernels]
+        kernels = ((at, launch) for at, launch in self._plan.code.assembly.launches.items() if not launch.blocks)
+        return [kernel_time(launch, float(spent[position]), self._instance.value) for position, launch in kernels]
 
     def _array(self, view: p.StridedView, slots: Any) -> NDArray:
-        slot, offset = self._code.address(view)
-        first = (ctypes.c_char * view.dtype.itemsize).from_address(slots[slot] + offset)
-        raw = np.frombuffer(memoryview(first), f"u{view.dtype.itemsize}")
-        strides = [stride * view.dtype.itemsize for stride in view.strides]
-        return np.lib.stride_tricks.as_strided(raw, view.shape, strides).view(view.dtype)
+        value, itemsize = self._instance.value, view.dtype.itemsize
+        slot, offset = self._plan.code.assembly.address(view)
+        first = (ctypes.c_char * itemsize).from_address(slots[slot] + value(offset))
+        raw = np.frombuffer(memoryview(first), f"u{itemsize}")
+        shape, strides = [*map(value, view.shape)], [value(stride) * itemsize for stride in view.strides]
+        return np.lib.stride_tricks.as_strided(raw, shape, strides).view(view.dtype)
 
     def _attend(self, launch: p.Launch, slots: Any) -> None:
         """A while loop stops here too, only so that Python can raise KeyboardInterrupt."""
         if isinstance(launch, p.Check):
             least, greatest = (int(self._array(view, slots)) for view in launch.reads)
+            launch = dataclasses.replace(launch, limit=self._instance.value(launch.limit))
             raise launch.error(least, greatest, self._sizes)
         if isinstance(launch, p.Interpret):
             inputs = [np.array(self._array(view, slots)) for view in launch.reads]  # a kernel may keep its input
-            results = self._backend.interpreter(self._sizes).run_instruction(launch.instruction, inputs)
+            results = self._plan.backend.interpreter(self._sizes).run_instruction(launch.instruction, inputs)
             for view, result in zip(launch.writes, results, strict=True):
                 if result.size:
-                    self._array(view, slots)[...] = result.reshape(view.shape)
+                    array = self._array(view, slots)
+                    array[...] = result.reshape(array.shape)
 
 
+@dataclasses.dataclass
 class _Unbuilt:
     """Stands in for a plan whose kernels could not be built, as on a full disk."""
 
+    _interpreted: Interpreted
+    _sizes: Bindings
     memory_bytes = 0
 
-    def __init__(self, request: CompileRequest, sizes: Bindings) -> None:
-        self._interpreted, self._sizes = Interpreted(request), sizes
+    def sized(self, sizes: Bindings) -> _Unbuilt:
+        return _Unbuilt(self._interpreted, sizes)
 
     def run(self, feeds: Sequence[NDArray], memory: _Memory) -> list[NDArray]:
         return self._interpreted.run(feeds, self._sizes)
@@ -180,12 +226,14 @@ def _build(
 ) -> _AssembledPlan | _Unbuilt:
     try:
         with collector_paused():
-            return _AssembledPlan(request, sizes, toolchain, declared, weight_cache, backend)
+            return planned_for_range(
+                sizes, lambda extents: _AssembledPlan(request, extents, toolchain, declared, weight_cache, backend)
+            )
     except BuildError as error:
         if not backend.may_interpret:
             raise
         warn_of_numpy(str(error))
-        return _Unbuilt(request, sizes)
+        return _Unbuilt(Interpreted(request), sizes)
 
 
 class NativeExecutable:
@@ -194,9 +242,8 @@ class NativeExecutable:
     def __init__(self, request: CompileRequest, backend: Backend) -> None:
         self._request, self._toolchain = request, find_toolchain()
         declared = frozenset(_declared_sizes(request.program))
-        self._plans = PlanCache(
-            functools.partial(_build, request, self._toolchain, declared, PackedWeightCache(), backend)
-        )
+        build = functools.partial(_build, request, self._toolchain, declared, PackedWeightCache(), backend)
+        self._plans = PlanCache[Any](PlansByRange(request.program, build).sized)
         self._idle: list[_Memory] = []
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings, profiling: bool = False) -> Any:
@@ -217,4 +264,5 @@ class NativeExecutable:
         return list(self.run(feeds, sizes, profiling=True))
 
     def explain(self, sizes: Bindings) -> str:
-        return report(_plan(self._request, sizes, CpuTarget.of(self._toolchain), PackedWeightCache()))
+        target, sizes = CpuTarget.of(self._toolchain), sizes_used(self._request.program, sizes)
+        return report(planned_for_range(sizes, lambda x: _plan(self._request, x, target, PackedWeightCache())))

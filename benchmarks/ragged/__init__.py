@@ -1,0 +1,1 @@
+"""Workloads whose sizes differ in every step."""
