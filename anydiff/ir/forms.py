@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from anydiff.ir.scalars import Expression, picking
+
 Combiner: TypeAlias = Literal["add", "mul", "min", "max"]
 
 
@@ -19,17 +21,15 @@ class Form:
 
 @dataclass(frozen=True)
 class Pointwise(Form):
-    """One C expression an element, valid in CUDA too.
+    """One scalar expression for each element.
 
-    `{0}`, `{1}`, ... are the operands, `{T}` is the result's C type, and `{f}` is the suffix of
-    the C library's functions ("f" for float32). A mapping picks the expression by the last
-    operand's kind ("bool", "int", "uint", "float"), with "any" as the default.
+    A mapping picks the expression by the last operand's kind ("bool", "int", "uint", "float"), with "any" as the
+    default.
     """
 
-    expression: str | Mapping[str, str]
-    cost: int = 1  # in additions; a costly value is stored instead of being computed again
+    expression: Expression | Mapping[str, Expression]
     # Given each operand's value where it is one constant (else None): a cheaper expression, or None.
-    specialize: Callable[..., str | None] | None = None
+    specialize: Callable[..., Expression | None] | None = None
 
 
 class Convert(Form):
@@ -114,10 +114,10 @@ class Control(Form):
     kind: Literal["scan", "branch", "while"]
 
 
-def unless_constant(*rules: tuple[int, Any, str]) -> Callable[..., str | None]:
-    """A `Pointwise.specialize` from rules of (operand, its constant value, the expression then)."""
+def unless_constant(*rules: tuple[int, Any, int]) -> Callable[..., Expression | None]:
+    """A `Pointwise.specialize` from rules of (operand, its constant value, the operand that the result is then)."""
 
-    def specialize(*constants: Any) -> str | None:
-        return next((expression for at, value, expression in rules if constants[at] == value), None)
+    def specialize(*constants: Any) -> Expression | None:
+        return next((picking(result) for at, value, result in rules if constants[at] == value), None)
 
     return specialize

@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from numbers import Integral
 from typing import Any
 
-from anydiff.ir import ALL_DTYPES, NUMBERS, ArgumentError, Array, Builder, Variable, dtypes, shapes
+from anydiff.ir import ALL_DTYPES, NUMBERS, ArgumentError, Array, Builder, Variable, dtypes, scalars, shapes
 from anydiff.ir.forms import unless_constant
+from anydiff.ir.scalars import Expression, Scalar, call, calling, constant, picking, select
 from anydiff.ops.common.families import Declare, composite, pointwise, to_float
 
 
-def _without_zero_term(*terms: Any) -> str | None:
+def _without_zero_term(*terms: Any) -> Expression | None:
     """Of the floats, only -0.0 leaves every sum as it is: adding 0.0 turns -0.0 into 0.0."""
-    for term, other in zip(terms, ("{1}", "{0}"), strict=True):
+    for term, other in zip(terms, (1, 0), strict=True):
         if term == 0 and (isinstance(term, Integral) or math.copysign(1, term) < 0):
-            return other
+            return picking(other)
     return None
 
 
-@pointwise(
-    {"any": "{0} + {1}", "bool": "{0} | {1}"},
-    ALL_DTYPES,
-    specialize=_without_zero_term,
-)
+@pointwise(scalars.add, ALL_DTYPES, specialize=_without_zero_term)
 def add(xp: Any, a: Array, b: Array) -> Array:
     """`a + b`."""
     return a + b
 
 
-@pointwise("{0} - {1}", NUMBERS, specialize=lambda a, b: "{0}" if b == 0 and math.copysign(1, b) > 0 else None)
+@pointwise(operator.sub, NUMBERS, specialize=lambda a, b: picking(0) if b == 0 and math.copysign(1, b) > 0 else None)
 def subtract(xp: Any, a: Array, b: Array) -> Array:
     """`a - b`."""
     return a - b
 
 
-@pointwise("{0} * {1}", ALL_DTYPES, specialize=unless_constant((0, 1, "{1}"), (1, 1, "{0}")))
+@pointwise(operator.mul, ALL_DTYPES, specialize=unless_constant((0, 1, 1), (1, 1, 0)))
 def multiply(xp: Any, a: Array, b: Array) -> Array:
     """`a * b`."""
     return a * b
 
 
-@pointwise("{0} / {1}", cost=4, specialize=unless_constant((1, 1, "{0}")), promote=to_float)
+@pointwise(operator.truediv, specialize=unless_constant((1, 1, 0)), promote=to_float)
 def divide(xp: Any, a: Array, b: Array) -> Array:
     """`a / b`. Two integers give float64."""
     return a / b
@@ -49,12 +48,11 @@ def divide(xp: Any, a: Array, b: Array) -> Array:
 
 @pointwise(
     {
-        "float": "ad_floor_divide{f}({0}, {1})",
-        "int": "ad_floor_divide_int({0}, {1})",
-        "uint": "{1} ? {0} / {1} : 0",
+        "float": calling("floor_divide"),
+        "int": calling("floor_divide_int"),
+        "uint": lambda a, b: select(b.differs(0), a / b, 0),
     },
     NUMBERS,
-    cost=30,
     flat=True,
 )
 def floor_divide(xp: Any, a: Array, b: Array) -> Array:
@@ -63,30 +61,31 @@ def floor_divide(xp: Any, a: Array, b: Array) -> Array:
 
 
 @pointwise(
-    {"float": "ad_mod{f}({0}, {1})", "int": "ad_mod_int({0}, {1})", "uint": "{1} ? {0} % {1} : 0"},
+    {"float": calling("mod"), "int": calling("mod_int"), "uint": lambda a, b: select(b.differs(0), a % b, 0)},
     NUMBERS,
-    cost=30,
 )
 def mod(xp: Any, a: Array, b: Array) -> Array:
     """`a % b`, with the sign of `b`. An integer modulo 0 gives 0."""
     return xp.mod(a, b)
 
 
-def _small_power(base: str, exponent: Any) -> str | None:
+def _small_power(exponent: Any) -> Expression | None:
     """What can take the place of `pow`, where the exponent is a small whole number or a half."""
-    if exponent in (0.5, -0.5):  # unlike sqrt, pow is positive at -0 and at minus infinity
-        root = f"({base} == -AD_INFINITY ? AD_INFINITY : fabs{{f}}(sqrt{{f}}({base})))"
-        return root if exponent > 0 else f"1 / {root}"
-    if exponent not in (0, 1, 2, 3, 4):
-        return None
-    return " * ".join([base] * int(exponent)) or "1"
+
+    def root(x: Scalar) -> Scalar:  # unlike sqrt, pow is positive at -0 and at minus infinity
+        return select(x.equals(-math.inf), math.inf, call("abs", call("sqrt", x)))
+
+    if exponent in (0.5, -0.5):
+        return lambda x, *_: root(x) if exponent > 0 else 1 / root(x)
+    if exponent in (1, 2, 3, 4):
+        return lambda x, *_: functools.reduce(operator.mul, [x] * int(exponent))
+    return (lambda x, *_: constant(1, x.dtype)) if exponent == 0 else None
 
 
 @pointwise(
-    {"float": "pow{f}({0}, {1})", "int": "ad_power_int({0}, {1})", "uint": "ad_power_uint({0}, {1})"},
+    {"float": calling("pow"), "int": calling("power_int"), "uint": calling("power_uint")},
     NUMBERS,
-    cost=40,
-    specialize=lambda x, b: _small_power("{0}", b),
+    specialize=lambda x, b: _small_power(b),
 )
 def power(xp: Any, x: Array, b: Array) -> Array:
     """`x ** b`. With integers, a negative power is rounded toward zero."""
@@ -96,38 +95,40 @@ def power(xp: Any, x: Array, b: Array) -> Array:
     return xp.where((b < 0) & (x != 1) & (x != -1), 0, whole)
 
 
-def _small_scaled_power(c: Any, x: Any, b: Any) -> str | None:
+def _small_scaled_power(c: Any, x: Any, b: Any) -> Expression | None:
     if c == 0:
-        return "0"
-    factors = _small_power("{1}", b)
-    return None if c is None or factors is None else f"{{0}} * ({factors})"
+        return lambda c, x, b: constant(0, c.dtype)
+    powered = _small_power(b)
+    return None if c is None or powered is None else lambda c, x, b: c * powered(x)
 
 
-@pointwise("{0} == 0 ? 0 : {0} * pow{f}({1}, {2})", cost=40, specialize=_small_scaled_power, namespace="internal")
+@pointwise(
+    lambda c, x, b: select(c.equals(0), 0, c * call("pow", x, b)), specialize=_small_scaled_power, namespace="internal"
+)
 def scaled_power(xp: Any, c: Array, x: Array, b: Array) -> Array:
     """`c * x ** b`, and 0 wherever `c` is 0. Derivatives of `power` at any order are of this form."""
     return xp.where(c == 0, 0, c * xp.power(x, b + xp.zeros_like(x)))
 
 
-@pointwise("-{0}", NUMBERS)
+@pointwise(operator.neg, NUMBERS)
 def negative(xp: Any, x: Array) -> Array:
     """`-x`."""
     return -x
 
 
-@pointwise({"float": "fabs{f}({0})", "int": "{0} < 0 ? -{0} : {0}", "uint": "{0}"}, NUMBERS)
+@pointwise({"float": calling("abs"), "int": lambda x: select(x < 0, -x, x), "uint": picking(0)}, NUMBERS)
 def abs(xp: Any, x: Array) -> Array:
     """The absolute value. Its slope at 0 is 0."""
     return xp.abs(x)
 
 
-@pointwise("{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", NUMBERS, cost=3, flat=True)
+@pointwise(lambda x: select(x > 0, 1, select(x < 0, -1, select(x.equals(0), 0, x))), NUMBERS, flat=True)
 def sign(xp: Any, x: Array) -> Array:
     """-1, 0 or 1, and NaN for NaN."""
     return xp.sign(x)
 
 
-@pointwise("sqrt{f}({0})", cost=6)
+@pointwise(calling("sqrt"))
 def sqrt(xp: Any, x: Array) -> Array:
     """The square root."""
     return xp.sqrt(x)
@@ -151,13 +152,13 @@ def square(sd: Builder, x: Variable) -> Variable:
     return x * x
 
 
-@pointwise("({0} > {1}) | ({0} != {0}) ? {0} : {1}", ALL_DTYPES, cost=2)
+@pointwise(scalars.maximum, ALL_DTYPES)
 def maximum(xp: Any, a: Array, b: Array) -> Array:
     """The larger of the two, or NaN if either is. In a tie each gets half of the gradient."""
     return xp.maximum(a, b)
 
 
-@pointwise("({0} < {1}) | ({0} != {0}) ? {0} : {1}", ALL_DTYPES, cost=2)
+@pointwise(scalars.minimum, ALL_DTYPES)
 def minimum(xp: Any, a: Array, b: Array) -> Array:
     """The smaller of the two, or NaN if either is. In a tie each gets half of the gradient."""
     return xp.minimum(a, b)
@@ -174,7 +175,7 @@ def clip(sd: Builder, x: Variable, min: Variable | None = None, max: Variable | 
 
 
 def _rounding(function: str) -> Declare:
-    return pointwise({"float": function + "{f}({0})", "any": "{0}"}, NUMBERS, flat=True)
+    return pointwise({"float": calling(function), "any": picking(0)}, NUMBERS, flat=True)
 
 
 @_rounding("floor")

@@ -2,48 +2,58 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from anydiff.ir import INTEGERS, Array, Axes, Builder, Variable, dtypes, op
+from anydiff.ir.scalars import Scalar, constant, select
 from anydiff.ops.common.families import composite, pointwise
 
 _BITS = (dtypes.bool_, *INTEGERS)
-_IN_RANGE = "(uint64_t){1} < 8 * sizeof({T})"  # C leaves longer shifts undefined
 
 
-@pointwise("{0} & {1}", _BITS, namespace="bitwise")
+def _is_short(shift: Scalar) -> Scalar:
+    """C leaves other shifts undefined."""
+    return shift.astype(dtypes.uint64) < 8 * shift.dtype.itemsize
+
+
+@pointwise(operator.and_, _BITS, namespace="bitwise")
 def bitwise_and(xp: Any, a: Array, b: Array) -> Array:
     """`a & b`."""
     return a & b
 
 
-@pointwise("{0} | {1}", _BITS, namespace="bitwise")
+@pointwise(operator.or_, _BITS, namespace="bitwise")
 def bitwise_or(xp: Any, a: Array, b: Array) -> Array:
     """`a | b`."""
     return a | b
 
 
-@pointwise("{0} ^ {1}", _BITS, namespace="bitwise")
+@pointwise(operator.xor, _BITS, namespace="bitwise")
 def bitwise_xor(xp: Any, a: Array, b: Array) -> Array:
     """`a ^ b`."""
     return a ^ b
 
 
-@pointwise({"any": "~{0}", "bool": "{0} ^ 1"}, _BITS, namespace="bitwise")
+@pointwise(operator.invert, _BITS, namespace="bitwise")
 def bitwise_not(xp: Any, x: Array) -> Array:
     """`~x`."""
     return ~x
 
 
-@pointwise(_IN_RANGE + " ? (uint64_t){0} << {1} : 0", INTEGERS, namespace="bitwise")
+@pointwise(
+    lambda x, n: select(_is_short(n), (x.astype(dtypes.uint64) << n).astype(x.dtype), 0), INTEGERS, namespace="bitwise"
+)
 def left_shift(xp: Any, x: Array, shift: Array) -> Array:
     """`x << shift`. A negative shift, or one of the dtype's width or more, gives 0."""
     return xp.left_shift(x, shift)
 
 
-@pointwise(_IN_RANGE + " ? {0} >> {1} : {0} < 0 ? -1 : 0", INTEGERS, namespace="bitwise")
+@pointwise(
+    lambda x, n: select(_is_short(n), x >> n, select(x < 0, constant(-1, x.dtype), 0)), INTEGERS, namespace="bitwise"
+)
 def right_shift(xp: Any, x: Array, shift: Array) -> Array:
     """`x >> shift`, keeping the sign. A negative shift, or one of the dtype's width or more, leaves only that."""
     return xp.right_shift(x, shift)

@@ -6,40 +6,41 @@ import math
 from typing import Any
 
 from anydiff.ir import Array, Axes, Builder, Variable, core, shapes
+from anydiff.ir.scalars import calling
 from anydiff.ops.common.families import composite, pointwise
 
 
-@pointwise("ad_exp{f}({0})", cost=14)
+@pointwise(calling("exp"))
 def exp(xp: Any, x: Array) -> Array:
     """e to the power of `x`."""
     return xp.exp(x)
 
 
-@pointwise("ad_expm1{f}({0})", cost=16)
+@pointwise(calling("expm1"))
 def expm1(xp: Any, x: Array) -> Array:
     """`exp(x) - 1`, accurate near 0."""
     return xp.expm1(x)
 
 
-@pointwise("ad_log{f}({0})", cost=20)
+@pointwise(calling("log"))
 def log(xp: Any, x: Array) -> Array:
     """The natural logarithm."""
     return xp.log(x)
 
 
-@pointwise("ad_log1p{f}({0})", cost=26)
+@pointwise(calling("log1p"))
 def log1p(xp: Any, x: Array) -> Array:
     """`log(1 + x)`, accurate near 0."""
     return xp.log1p(x)
 
 
-@pointwise("log2{f}({0})", cost=40)
+@pointwise(calling("log2"))
 def log2(xp: Any, x: Array) -> Array:
     """The logarithm to base 2."""
     return xp.log2(x)
 
 
-@pointwise("log10{f}({0})", cost=40)
+@pointwise(calling("log10"))
 def log10(xp: Any, x: Array) -> Array:
     """The logarithm to base 10."""
     return xp.log10(x)

@@ -27,6 +27,7 @@ from anydiff.ir import (
     op,
     shapes,
 )
+from anydiff.ir.scalars import calling
 from anydiff.ir.variable import is_literal, stored_array
 from anydiff.ops.common.families import Declare, composite, pointwise
 from anydiff.ops.gathering import in_range, zeros_if_all
@@ -39,7 +40,7 @@ _MAX_TRIALS = 2**36  # of a binomial: beyond, differences of log-factorials lose
 _SMALL_MEAN = 10  # of a binomial: rejection needs at least this
 
 
-@pointwise("ad_threefry({0}, {1})", (dtypes.uint64,), cost=100, namespace="internal")
+@pointwise(calling("threefry"), (dtypes.uint64,), namespace="internal")
 def random_bits(xp: Any, key: Array, counter: Array) -> Array:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The low half of each number is its first word."""
     keys = [key.astype("uint32"), (key >> 32).astype("uint32")]

@@ -136,7 +136,7 @@ def sum_to(xp: Any, x: Array, shape: ShapeLike) -> Array:
     shapes=broadcast_rule,
     elementwise=True,
     namespace="internal",
-    form=forms.Pointwise("{0} + {1}"),
+    form=forms.Pointwise(lambda total, term: total + term.astype(total.dtype)),
 )
 def accumulate(xp: Any, total: Array, term: Array) -> Array:
     """`total + term` in float64. A cast between them would hide a loop's sum of products from the planner."""

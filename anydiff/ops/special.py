@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anydiff.ir import ArgumentError, Array, Builder, Variable, dtypes, shapes
+from anydiff.ir.scalars import calling
 from anydiff.ops.common.families import composite, pointwise, special
 
 # B2, B4, ..., B20.
@@ -15,19 +16,19 @@ SHIFT = 10  # from here on, the asymptotic series with those terms is exact to f
 _HIGHEST_ORDER = 100  # not far beyond, the coefficients overflow
 
 
-@pointwise("ad_erf{f}({0})", cost=30)
+@pointwise(calling("erf"))
 def erf(xp: Any, x: Array) -> Array:
     """The error function."""
     return special(xp).erf(x)
 
 
-@pointwise("erfc{f}({0})", cost=40)
+@pointwise(calling("erfc"))
 def erfc(xp: Any, x: Array) -> Array:
     """`1 - erf(x)`, accurate for large `x`."""
     return special(xp).erfc(x)
 
 
-@pointwise("lgamma{f}({0})", cost=60)
+@pointwise(calling("lgamma"))
 def lgamma(xp: Any, x: Array) -> Array:
     """The logarithm of the gamma function's absolute value. It is inf at 0 and at the negative integers."""
     # SciPy overflows on subnormal numbers, where the function is -log|x| to the last digit.

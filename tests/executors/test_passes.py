@@ -253,7 +253,7 @@ def test_other_batch_sizes_need_no_new_kernels(monkeypatch):
     monkeypatch.setattr(library, "addresses", lambda tools, sources: wanted.append({*sources}) or find(tools, sources))
     for batch in (64, 61, 32, 17, 256, 1000, 3001):
         step({"x": np.ones((batch, 300), "float32"), labels: np.zeros(batch, "int64")})
-    assert [len(sources - wanted[0]) for sources in wanted] == [0] * 7
+    assert [len(sources - wanted[0]) for sources in wanted] == [0] * 6  # 61 and 32 share a plan
 
 
 @pytest.mark.parametrize("is_enabled", [False, True])

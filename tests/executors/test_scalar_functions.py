@@ -1,21 +1,33 @@
-"""The inlined functions, in ulps over the whole range of float32."""
+"""The inlined functions, in ulps over the whole range of each precision."""
+
+import functools
 
 import ml_dtypes
+import mpmath
 import numpy as np
 import pytest
 import scipy.special
 
 import anydiff as ad
 
-# Every 4,099th bit pattern has all exponents and both signs, subnormals and NaNs included.
-EVERYWHERE = np.concatenate(
-    [
-        np.arange(0, 2**32, 4099).astype("uint32").view("float32"),
-        np.linspace(-110, 110, 200_001, dtype="float32"),
-        np.linspace(-2, 2, 200_001, dtype="float32"),
-        np.float32([0, -0.0, 1, -1, np.inf, -np.inf, 88.72283, 88.72284, -103.97, 1e-45, 3.4028235e38]),
-    ]
-)
+
+def everywhere(dtype):
+    """Evenly spaced bit patterns have all exponents and both signs, subnormals and NaNs included."""
+    facts, unsigned = np.finfo(dtype), np.dtype(f"u{np.dtype(dtype).itemsize}")
+    patterns = np.arange(2**18, dtype=unsigned) * unsigned.type(2 ** (facts.bits - 18) - 3)
+    steps = 1 + np.arange(-9, 10)[:, None] * facts.eps
+    limits = [0.5, 1, 2, np.log(facts.max), np.log(facts.max) + np.log(2), np.log(facts.smallest_subnormal)]
+    turns = np.concatenate([np.arange(8000), np.arange(8000, 3e6, 397)]) * (np.pi / 2)
+    special = [0, np.inf, np.nan, facts.max, facts.smallest_subnormal, *(steps * limits).ravel(), *turns]
+    spans = [np.linspace(0, end, 30_001) for end in (1, 7, 110, 750)]
+    positive = np.concatenate([special, *spans]).astype(dtype)
+    return np.concatenate([patterns.view(dtype), positive, -positive])
+
+
+EVERYWHERE = everywhere("float32")
+FUNCTIONS = ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"]
+FUNCTIONS += ["sinh", "cosh", "asinh", "acosh", "atanh"]
+MAX_ULPS = dict.fromkeys(FUNCTIONS, 3) | {"tan": 4}
 
 
 def natively(build, values):
@@ -24,16 +36,61 @@ def natively(build, values):
     return build(sd, x).eval({x: values})
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf"])
-def test_within_three_ulps(name):
-    got = natively(lambda sd, x: getattr(sd.math, name)(x), EVERYWHERE)
-    with np.errstate(all="ignore"):
-        exact = (scipy.special.erf if name == "erf" else getattr(np, name))(EVERYWHERE.astype("float64"))
-        rounded = exact.astype("float32")
-        finite = np.isfinite(rounded) & (np.abs(rounded) < np.finfo("float32").max)
+@functools.cache
+def computed(dtype):
+    """The arguments, and each function of them in vectors and, through a stride, in scalars."""
+    first = everywhere(dtype)
+    second = np.where(np.arange(first.size) % 2, np.random.default_rng(0).permutation(first), np.roll(first, 12345))
+    sd, outputs = ad.Graph(executor="native"), {}
+    feeds = {"x": first, "y": second, "pairs": np.stack([first, second], 1)}
+    x, y, pairs = (sd.placeholder(name, array.shape, dtype) for name, array in feeds.items())
+    for name in [*FUNCTIONS, "floor", "ceil", "trunc", "rint"]:
+        count = 2 if name == "atan2" else 1
+        outputs[name] = [getattr(sd.math, name)(*arguments[:count]) for arguments in ((x, y), sd.unstack(pairs, 1))]
+    forms = [sd.output(feeds, [pair[n] for pair in outputs.values()]).values() for n in (0, 1)]
+    return (first, second), dict(zip(outputs, zip(*forms, strict=True), strict=True))
+
+
+def exactly(name, arguments):
+    """As the sum of two float64 arrays."""
+    reference = scipy.special.erf if name == "erf" else getattr(np, name)
+    if arguments[0].dtype == "float32":
+        return reference(*(each.astype("float64") for each in arguments)), 0
+    high = reference(*arguments)
+    low, is_usual = np.zeros_like(high), np.isfinite([high, *arguments]).all(0) & np.all([high, *arguments], 0)
+    with mpmath.workprec(80):
+        for n in np.flatnonzero(is_usual):
+            low[n] = getattr(mpmath, name)(*(mpmath.mpf(each[n]) for each in arguments)) - mpmath.mpf(high[n])
+    return high, low
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+@np.errstate(all="ignore")
+def test_within_a_few_ulps(name, dtype):
+    arguments, results = computed(dtype)
+    arguments, (got, in_scalars) = arguments[: 1 + (name == "atan2")], results[name]
+    np.testing.assert_array_equal(got, in_scalars)
+    # NumPy's own results find the few for which the slow reference is needed.
+    rounded = (scipy.special.erf if name == "erf" else getattr(np, name))(*(a.astype("float64") for a in arguments))
+    rounded = rounded.astype(dtype)
+    finite = np.isfinite(rounded) & (np.abs(rounded) < np.finfo(dtype).max)
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
-    assert (np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= 3
     assert (np.signbit(got[finite]) == np.signbit(rounded[finite])).all()
+    ulp = np.spacing(np.abs(rounded))
+    doubtful = finite & ~(np.abs(got - rounded) <= ulp)
+    high, low = exactly(name, [each[doubtful] for each in arguments])
+    assert (np.abs(got[doubtful] - high - low) / ulp[doubtful]).max(initial=0) <= MAX_ULPS[name]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["floor", "ceil", "trunc", "rint"])
+@np.errstate(all="ignore")
+def test_rounding_is_exact(name, dtype):
+    (x, _), results = computed(dtype)
+    for got in results[name]:
+        np.testing.assert_array_equal(got, expected := getattr(np, name)(x))
+        assert (np.signbit(got) == np.signbit(expected))[~np.isnan(x)].all()
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("float16"), np.dtype(ml_dtypes.bfloat16)])

@@ -4,37 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import (
-    Number,
-    is_extent,
-    typical,
-)
+from anydiff.executors.compiler.extents import Number, is_extent, typical
 from anydiff.executors.compiler.tensors import Extents, Scope, Tensor, View, long_dims, shaped, squeeze
 from anydiff.executors.program import Instruction
-from anydiff.ir import dtypes
+from anydiff.ir import dtypes, scalars
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner, IndexMap
+from anydiff.ir.scalars import Expression, Scalar
 
 Made = TypeVar("Made", bound=Tensor)
 
-COMBINE: dict[str, str] = {
-    "add": "{0} + {1}",
-    "mul": "{0} * {1}",
-    "max": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-    "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
-}
-_CAST = "({T}){0}"
-_OPERAND = re.compile(r"\{(\d+)\}")
 _ORDERED = (t.Map, t.Gather, t.Contraction, t.Concat)
 _MAX_UNROLLED = 16
 _MAX_BYTES_COMPARED = 4096
+
+
+def is_sum(expression: Scalar) -> bool:
+    """Whether it is that of two different operands."""
+    return expression is scalars.operand(0, expression.dtype) + scalars.operand(1, expression.dtype)
 
 
 def identity_of(combiner: Combiner, dtype: DType) -> Any:
@@ -48,10 +41,11 @@ def identity_of(combiner: Combiner, dtype: DType) -> Any:
 
 
 @functools.lru_cache(4096)
-def _renumbered(expression: str, firsts: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+def _renumbered(expression: Scalar, firsts: tuple[int, ...]) -> tuple[Scalar, tuple[int, ...]]:
     """The expression of its distinct operands in order of use, and those. `firsts` has each operand's first equal."""
-    used = tuple(dict.fromkeys(firsts[int(number)] for number in _OPERAND.findall(expression)))
-    return _OPERAND.sub(lambda match: f"{{{used.index(firsts[int(match[1])])}}}", expression), used
+    numbers = [node.value for node in expression.nodes() if node.op == "operand"]
+    used = tuple(dict.fromkeys(firsts[number] for number in numbers))
+    return expression.renumbered({number: used.index(firsts[number]) for number in numbers}), used
 
 
 class Algebra:
@@ -95,29 +89,28 @@ class Algebra:
         if not is_extent(size):
             return self.filled((), size, dtypes.int64)
         if size < 0:
-            return self.map("-{0}", dtypes.int64, (), [self.number(-size)])
+            return self.map(Scalar.__neg__, (), [self.number(-size)])
         return self.iota((size + 2,)).reindex((), (), (size,))
 
     def iota(self, shape: Sequence[int]) -> View:
         return shaped(self._merged(t.Iota, squeeze(shape), dtypes.int64, ()), shape)
 
-    def map(self, expression: str, dtype: DType, shape: Sequence[int], operands: Sequence[View], cost: int = 1) -> View:
-        """An expression in which `{n}` is an operand. It is computed once along a dim that they all broadcast."""
+    def map(self, build: Expression, shape: Sequence[int], operands: Sequence[View]) -> View:
+        """An expression of the operands. It is computed once along a dim that they all broadcast."""
+        expression = build(*[scalars.operand(number, view.dtype) for number, view in enumerate(operands)])
         expression, used = _renumbered(expression, tuple(map(operands.index, operands)))
-        views = [self._unstored(operands[number]).broadcast(shape) for number in used]
-        if expression == "{0}" and views[0].dtype == dtype:
+        views, dtype = [self._unstored(operands[number]).broadcast(shape) for number in used], expression.dtype
+        if expression.op == "operand":
             return views[0]
-        if expression.isdigit():
-            return self.filled(shape, int(expression), dtype)
-        if expression == COMBINE["add"] and (merged := self._added_by_pieces(dtype, *views)):
+        if expression.op == "constant":
+            return self.filled(shape, expression.value, dtype)
+        if is_sum(expression) and (merged := self._added_by_pieces(dtype, *views)):
             return merged
         dims = _varying_dims(views)
         if dims == list(range(len(shape))):
-            return self._merged(t.Map, tuple(shape), dtype, tuple(views), expression, cost).whole
+            return self._merged(t.Map, tuple(shape), dtype, tuple(views), expression).whole
         core = tuple(view.select(dims) for view in views)
-        return self._merged(t.Map, tuple(shape[d] for d in dims), dtype, core, expression, cost).whole.spread(
-            dims, shape
-        )
+        return self._merged(t.Map, tuple(shape[d] for d in dims), dtype, core, expression).whole.spread(dims, shape)
 
     def _added_by_pieces(self, dtype: DType, a: View, b: View) -> View | None:
         """The sum of two strided convolutions' adjoints, if one has only some of the other's phases."""
@@ -133,12 +126,12 @@ class Algebra:
     def _unstored(self, view: View) -> View:
         """Moves a slice of a cheap map onto the map's operands, so that the map need not be written to memory."""
         base = view.base
-        if not isinstance(base, t.Map) or base.cost > 1 or typical(view.size) >= typical(base.size):
+        if not isinstance(base, t.Map) or base.expression.cost > 1 or typical(view.size) >= typical(base.size):
             return view
         if view.squeezed().axis_strides.count(None) or any(isinstance(v.base, t.Map | t.Gather) for v in base.operands):
             return view
         operands = [operand.reindex(*view[1:]) for operand in base.operands]
-        return self.map(base.expression, base.dtype, view.shape, operands, base.cost)
+        return self.map(lambda *_: base.expression, view.shape, operands)
 
     def convert(self, view: View, dtype: DType) -> View:
         source = view.dtype
@@ -148,19 +141,22 @@ class Algebra:
             with np.errstate(all="ignore"):
                 return self.constant(np.asarray(view.scalar).astype(dtype)).broadcast(view.shape)
         base = view.base
-        is_widened = isinstance(base, t.Map) and base.expression == _CAST and source == dtypes.float64
+        is_widened = isinstance(base, t.Map) and base.expression.op == "cast" and source == dtypes.float64
         if is_widened and base.operands[0].dtype == dtype == dtypes.float32:  # there and back changes nothing
             return base.operands[0].reindex(*view[1:])
         if dtypes.is_narrow(source):
-            return self.convert(self.map(f"ad_from_{source.name}({{0}})", dtypes.float32, view.shape, [view], 4), dtype)
+            return self.convert(self._called(f"from_{source.name}", view, dtypes.float32), dtype)
         if dtypes.is_narrow(dtype):
-            return self.map(f"ad_to_{dtype.name}({{0}})", dtype, view.shape, [self.convert(view, dtypes.float32)], 6)
-        return self.map("{0} != 0" if dtype == dtypes.bool_ else _CAST, dtype, view.shape, [view])
+            return self._called(f"to_{dtype.name}", self.convert(view, dtypes.float32), dtype)
+        return self.map(lambda x: x.astype(dtype), view.shape, [view])
+
+    def _called(self, function: str, view: View, dtype: DType) -> View:
+        return self.map(lambda x: scalars.call(function, x, dtype=dtype), view.shape, [view])
 
     def combine(self, combiner: str, views: Sequence[View]) -> View:
         while len(views) > 1:  # as a balanced tree
             pairs = [views[position : position + 2] for position in range(0, len(views), 2)]
-            views = [self.map(COMBINE[combiner], p[0].dtype, p[0].shape, p) if len(p) == 2 else p[0] for p in pairs]
+            views = [self.map(scalars.COMBINERS[combiner], p[0].shape, p) if len(p) == 2 else p[0] for p in pairs]
         return views[0]
 
     def reduce(self, combiner: Combiner, view: View, axes: Sequence[int]) -> View:

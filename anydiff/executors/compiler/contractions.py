@@ -8,10 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.extents import (
-    typical,
-    typical_product,
-)
+from anydiff.executors.compiler.extents import typical, typical_product
 from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap

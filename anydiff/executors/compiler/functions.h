@@ -1,108 +1,190 @@
-/* Transcendental functions of float32. They are included once for scalars and once for vectors, so both give
-   the same bits. The includer defines AD(name), which names that version of a function, the types AD_FLOAT,
-   AD_INT and AD_BITS, and AD_ALL(x), which puts a number in every lane.
+/* The functions of floats that expressions call. They are included for each precision, once for scalars and once for
+   vectors, so both give the same bits. Tests hold each to a few ulps.
 
-   The polynomials are least-squares fits at Chebyshev points. Tests hold each function to 3 ulps. */
+   expressions.py defines the precision's numbers and polynomials. The header before this one defines AD(name), which
+   names this version of a function; the types REAL, MASK and BITS; ALL(x), which puts a number in every lane; and
+   EACH and EACH_PAIR, which call the C library on every lane. */
 
-#define FMA(a, b, c) AD(ad_fma)(AD_ALL(a), AD_ALL(b), AD_ALL(c))
-#define SELECT(condition, a, b) AD(ad_select)(condition, AD_ALL(a), AD_ALL(b))
-#define AT_MOST(x, high) AD(ad_at_most)(x, AD_ALL(high)) /* these two keep NaN */
-#define CLAMP(x, low, high) AT_MOST(AD(ad_at_least)(x, AD_ALL(low)), high)
-#define SHIFTER 12582912.0f /* adding it rounds to an integer, found in the low bits */
+#define K(x) ((ELEMENT)(x))
+#define FMA(a, b, c) AD(fma)(ALL(a), ALL(b), ALL(c))
+#define SELECT(condition, a, b) AD(select)(condition, ALL(a), ALL(b))
+#define AT_MOST(x, high) AD(at_most)(x, ALL(high)) /* these two keep NaN */
+#define CLAMP(x, low, high) AT_MOST(AD(at_least)(x, ALL(low)), high)
+#define UNIT K(1ull << FRACTION_BITS) /* from here up, every number is whole */
+#define SHIFTER (K(1.5) * UNIT)       /* adding it rounds to an integer, found in the low bits */
+#define HALF_PI K(1.5707963267948966)
+#define INFINITE K(AD_INFINITY)
+#define NOT_A_NUMBER K(ad_real_float32(0x7fc00000u))
+#define OF_ONE(name) AD_INLINE REAL AD(name)(REAL x)
+#define OF_TWO(name) AD_INLINE REAL AD(name)(REAL x, REAL y)
+
+OF_ONE(log2) { return EACH(log2, x); }
+OF_ONE(log10) { return EACH(log10, x); }
+OF_ONE(erfc) { return EACH(erfc, x); }
+OF_ONE(lgamma) { return EACH(lgamma, x); }
+OF_TWO(pow) { return EACH_PAIR(pow, x, y); }
+OF_TWO(hypot) { return EACH_PAIR(hypot, x, y); }
+
+OF_ONE(rint) { return SELECT(AD(abs)(x) < UNIT, AD(copysign)(AD(abs)(x) + UNIT - UNIT, x), x); }
+OF_ONE(floor) { return SELECT(AD(rint)(x) > x, AD(rint)(x) - K(1), AD(rint)(x)); }
+OF_ONE(ceil) { return -AD(floor)(-x); }
+OF_ONE(trunc) { return AD(copysign)(AD(floor)(AD(abs)(x)), x); }
+
+/* Division that rounds toward minus infinity, with NumPy's results at zeros and infinities. */
+OF_TWO(mod) {
+  REAL rest = EACH_PAIR(fmod, x, y);
+  return SELECT(rest == K(0), AD(copysign)(rest, y), SELECT((rest < K(0)) ^ (y < K(0)), rest + y, rest));
+}
+
+OF_TWO(floor_divide) {
+  REAL rest = EACH_PAIR(fmod, x, y);
+  REAL whole = AD(rint)((x - rest) / y) - SELECT((rest != K(0)) & ((rest < K(0)) ^ (y < K(0))), K(1), K(0));
+  return SELECT(y == K(0), x / y, SELECT(whole == K(0), AD(copysign)(whole, x / y), whole));
+}
 
 /* 2^n, given n + SHIFTER. */
-AD_INLINE AD_FLOAT AD(ad_power_of_two)(AD_FLOAT shifted) { return AD(ad_float)((AD(ad_bits)(shifted) + 127) << 23); }
+OF_ONE(power_of_two) { return AD(real)((AD(bits)(x) + BIAS) << FRACTION_BITS); }
 
 /* x 2^n, where 2^n itself may be out of range. */
-AD_INLINE AD_FLOAT AD(ad_scaled)(AD_FLOAT x, AD_FLOAT shifted) {
-#ifdef AD_SCALE
-  return AD_SCALE(x, shifted - SHIFTER);
+AD_INLINE REAL AD(scaled)(REAL x, REAL shifted) {
+#ifdef SCALE
+  return SCALE(x, shifted - SHIFTER);
 #else
-  AD_BITS n = AD(ad_bits)(shifted), half = n >> 1;
-  return x * AD(ad_float)((half + 127) << 23) * AD(ad_float)((n - half + 127) << 23);
+  BITS n = AD(bits)(shifted), half = n >> 1;
+  return x * AD(real)((half + BIAS) << FRACTION_BITS) * AD(real)((n - half + BIAS) << FRACTION_BITS);
 #endif
 }
 
 /* Writes x as n ln 2 + r, and returns expm1(r). */
-AD_INLINE AD_FLOAT AD(ad_exp_split)(AD_FLOAT x, AD_FLOAT *shifted) {
-  *shifted = FMA(x, 1.44269504f, SHIFTER);
-  AD_FLOAT n = *shifted - SHIFTER, r = FMA(n, 2.12194440e-4f, FMA(n, -0.693359375f, x));
-  AD_FLOAT p = FMA(0.000198993192f, r, 0.00139336765f);
-  p = FMA(p, r, 0.00833329838f);
-  p = FMA(p, r, 0.041666463f);
-  p = FMA(p, r, 0.166666672f);
-  p = FMA(p, r, 0.5f);
-  return FMA(r * r, p, r);
+AD_INLINE REAL AD(exp_split)(REAL x, REAL *shifted) {
+  *shifted = FMA(x, K(1.4426950408889634), SHIFTER);
+  REAL n = *shifted - SHIFTER, r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x));
+  return FMA(r * r, EXP(r), r);
 }
 
-AD_INLINE AD_FLOAT AD(ad_expf)(AD_FLOAT x) {
-  AD_FLOAT shifted, p = AD(ad_exp_split)(CLAMP(x, -104.0f, 89.0f), &shifted);
-  return AD(ad_scaled)(p + 1.0f, shifted);
+OF_ONE(exp) {
+  REAL shifted, p = AD(exp_split)(CLAMP(x, EXP_LOWEST, EXP_HIGHEST), &shifted);
+  return AD(scaled)(p + K(1), shifted);
 }
 
-AD_INLINE AD_FLOAT AD(ad_expm1f)(AD_FLOAT x) {
-  AD_FLOAT shifted, p = AD(ad_exp_split)(CLAMP(x, -20.0f, 89.0f), &shifted), half = AD(ad_power_of_two)(shifted - 1.0f);
-  return AD(copysignf)(SELECT(shifted == SHIFTER, p, 2.0f * FMA(half, p, half - 0.5f)), x);
+OF_ONE(expm1) {
+  REAL shifted, p = AD(exp_split)(CLAMP(x, -SATURATED, EXP_HIGHEST - K(1)), &shifted);
+  REAL half = AD(power_of_two)(shifted - K(1));
+  return AD(copysign)(SELECT(shifted == SHIFTER, p, K(2) * FMA(half, p, half - K(0.5))), x);
 }
 
-AD_INLINE AD_FLOAT AD(ad_tanhf)(AD_FLOAT x) {
-  AD_FLOAT shifted, p = AD(ad_exp_split)(AT_MOST(2.0f * AD(fabsf)(x), 20.0f), &shifted);
-  AD_FLOAT scale = AD(ad_power_of_two)(shifted), t = FMA(scale, p, scale - 1.0f);
-  return AD(copysignf)(t / (t + 2.0f), x);
+OF_ONE(tanh) {
+  REAL shifted, p = AD(exp_split)(AT_MOST(K(2) * AD(abs)(x), SATURATED), &shifted);
+  REAL scale = AD(power_of_two)(shifted), t = FMA(scale, p, scale - K(1));
+  return AD(copysign)(t / (t + K(2)), x);
+}
+
+OF_ONE(cosh) {
+  REAL shifted, p = AD(exp_split)(AT_MOST(AD(abs)(x), EXP_HIGHEST), &shifted), half = AD(scaled)(p + K(1), shifted - K(1));
+  return half + K(0.25) / half;
+}
+
+OF_ONE(sinh) {
+  REAL shifted, p = AD(exp_split)(AT_MOST(AD(abs)(x), EXP_HIGHEST), &shifted), half = AD(scaled)(p + K(1), shifted - K(1));
+  REAL scale = AD(power_of_two)(shifted), t = FMA(scale, p, scale - K(1));
+  return AD(copysign)(SELECT(AD(abs)(x) < SATURATED, FMA(K(0.5), t, K(0.5) * (t / (t + K(1)))), half), x);
 }
 
 /* log(x) + extra, or its limit where x is not positive and finite. */
-AD_INLINE AD_FLOAT AD(ad_log_plus)(AD_FLOAT x, AD_FLOAT extra) {
-  AD_INT tiny = x < 1.17549435e-38f, bits = (AD_INT)AD(ad_bits)(AD(fabsf)(x) * SELECT(tiny, 8388608.0f, 1.0f));
-  AD_INT exponent = (bits - 0x3f3504f3) >> 23; /* leaves a factor from sqrt(1/2) to sqrt(2) */
-  AD_FLOAT f = AD(ad_float)((AD_BITS)(bits - exponent * 8388608)) - 1.0f;
-  AD_FLOAT k = AD(ad_converted)(exponent) - SELECT(tiny, 23.0f, 0.0f), p = FMA(0.0715135932f, f, -0.115730077f);
-  p = FMA(p, f, 0.116617613f);
-  p = FMA(p, f, -0.124108292f);
-  p = FMA(p, f, 0.14249891f);
-  p = FMA(p, f, -0.166684881f);
-  p = FMA(p, f, 0.200007096f);
-  p = FMA(p, f, -0.249999896f);
-  p = FMA(p, f, 0.333333313f);
-  p = FMA(p, f, -0.5f);
-  AD_FLOAT value = FMA(k, 0.693359375f, f + FMA(f * f, p, FMA(k, -2.12194440e-4f, extra)));
-  AD_FLOAT limit = SELECT(x == 0.0f, -AD_INFINITY, SELECT(x < 0.0f, ad_float(0x7fc00000u), x));
-  return SELECT((x > 0.0f) & (x < AD_INFINITY), value, limit);
+AD_INLINE REAL AD(log_plus)(REAL x, REAL extra) {
+  const MASK tiny = x < SMALLEST_NORMAL;
+  const BITS root = AD(bits)(ALL(K(0.7071067811865476))); /* x is 2^k (1 + f), with 1 + f from this to twice it */
+  const BITS bits = AD(bits)(AD(abs)(x) * SELECT(tiny, UNIT, K(1))) + (AD(bits)(ALL(K(1))) - root);
+  REAL f = AD(real)(bits - (bits >> FRACTION_BITS << FRACTION_BITS) + root) - K(1);
+  REAL k = AD(real)(bits >> FRACTION_BITS | AD(bits)(ALL(UNIT))) - SELECT(tiny, UNIT + K(BIAS + FRACTION_BITS), UNIT + K(BIAS));
+#if ELEMENT_BYTES == 4
+  REAL small = FMA(f * f, LOG(f), FMA(k, LN2_LOW, extra));
+#else /* log(1 + f) is 2 atanh(s) */
+  REAL s = f / (f + K(2)), z = s * s, half_square = K(0.5) * f * f;
+  REAL small = FMA(s, FMA(z, LOG(z), half_square), FMA(k, LN2_LOW, extra)) - half_square;
+#endif
+  REAL limit = SELECT(x == K(0), -INFINITE, SELECT(x < K(0), NOT_A_NUMBER, x));
+  return SELECT((x > K(0)) & (x < INFINITE), FMA(k, LN2_HIGH, f + small), limit);
 }
 
-AD_INLINE AD_FLOAT AD(ad_logf)(AD_FLOAT x) { return AD(ad_log_plus)(x, AD_ALL(0.0f)); }
+OF_ONE(log) { return AD(log_plus)(x, ALL(K(0))); }
 
-AD_INLINE AD_FLOAT AD(ad_log1pf)(AD_FLOAT x) {
-  AD_FLOAT u = 1.0f + x; /* what this sum rounds away is added back to first order */
-  return AD(copysignf)(AD(ad_log_plus)(u, (x - (u - 1.0f)) / u), x);
+OF_ONE(log1p) {
+  REAL u = K(1) + x; /* what this sum rounds away is added back to first order */
+  return AD(copysign)(AD(log_plus)(u, (x - (u - K(1))) / u), x);
 }
 
-AD_INLINE AD_FLOAT AD(ad_erff)(AD_FLOAT x) {
-  AD_FLOAT a = AD(fabsf)(x), s = a * a, t = AT_MOST(a, 4.0f) - 1.0f;
-  AD_FLOAT near = FMA(7.88249672e-05f, s, -0.000801885501f);
-  near = FMA(near, s, 0.00518931216f);
-  near = FMA(near, s, -0.0268543288f);
-  near = FMA(near, s, 0.112835974f);
-  near = FMA(near, s, -0.37612626f);
-  near = FMA(near, s, 0.128379166f);
-  AD_FLOAT log_rest = FMA(-1.95856737e-05f, t, 0.000278634543f); /* log(erfc(1 + t)) */
-  log_rest = FMA(log_rest, t, -0.00199137093f);
-  log_rest = FMA(log_rest, t, 0.0100285383f);
-  log_rest = FMA(log_rest, t, -0.0415560901f);
-  log_rest = FMA(log_rest, t, -0.843108416f);
-  log_rest = FMA(log_rest, t, -2.63896751f);
-  log_rest = FMA(log_rest, t, -1.84960556f);
-  AD_FLOAT shifted, p = AD(ad_exp_split)(log_rest, &shifted), far = 1.0f - (p + 1.0f) * AD(ad_power_of_two)(shifted);
-  return AD(copysignf)(SELECT(a < 1.0f, FMA(near, a, a), far), x);
+/* log1p(usual), or log(2 x) where x is too large to square. */
+AD_INLINE REAL AD(log1p_unless_huge)(REAL x, REAL usual) {
+  return AD(log1p)(SELECT(x > K(1e18), x, usual)) + SELECT(x > K(1e18), K(0.6931471805599453), K(0));
 }
 
-#undef FMA
-#undef SELECT
-#undef AT_MOST
-#undef CLAMP
-#undef SHIFTER
-#undef AD
-#undef AD_FLOAT
-#undef AD_INT
-#undef AD_BITS
-#undef AD_ALL
+OF_ONE(asinh) {
+  REAL a = AD(abs)(x);
+  return AD(copysign)(AD(log1p_unless_huge)(a, FMA(a, a / (K(1) + AD(sqrt)(FMA(a, a, K(1)))), a)), x);
+}
+
+OF_ONE(acosh) {
+  REAL t = x - K(1);
+  return SELECT(x < K(1), NOT_A_NUMBER, AD(log1p_unless_huge)(x, t + AD(sqrt)(FMA(t, t, t + t))));
+}
+
+OF_ONE(atanh) {
+  REAL a = AD(abs)(x);
+  return AD(copysign)(K(0.5) * AD(log1p)((a + a) / (K(1) - a)), x);
+}
+
+OF_ONE(erf) {
+  REAL a = AD(abs)(x), s = a * a, t = AT_MOST(a, ERF_SATURATED) - K(1);
+  REAL shifted, p = AD(exp_split)(LOG_ERFC(t), &shifted), far = K(1) - (p + K(1)) * AD(power_of_two)(shifted);
+  return AD(copysign)(SELECT(a < K(1), FMA(ERF(s), a, a), far), x);
+}
+
+/* sin(a + quarters pi / 2), for a from 0 to MAX_ANGLE. */
+AD_INLINE REAL AD(turned)(REAL a, int quarters) {
+  REAL shifted = FMA(a, K(0.6366197723675814), SHIFTER), n = shifted - SHIFTER;
+  REAL r = FMA(n, -HALF_PI_3, FMA(n, -HALF_PI_2, FMA(n, -HALF_PI_1, FMA(n, -HALF_PI_0, a)))), z = r * r;
+  REAL sine = FMA(r * z, SIN(z), r), cosine = FMA(z, FMA(z, COS(z), K(-0.5)), K(1));
+  BITS quadrant = AD(bits)(shifted) + quarters;
+  return AD(real)(AD(bits)(SELECT((quadrant & 1) == 0, sine, cosine)) ^ quadrant >> 1 << (8 * ELEMENT_BYTES - 1));
+}
+
+/* Larger angles need more digits of pi, which the C library has. */
+#define UNLESS(is_unusual, usual, unusual) (AD(any)(is_unusual) ? SELECT(is_unusual, unusual, usual) : (usual))
+#define PERIODIC(name, usual) OF_ONE(name) { REAL a = AD(abs)(x), y = usual; return UNLESS(a > MAX_ANGLE, y, EACH(name, x)); }
+PERIODIC(sin, AD(turned)(a, 0) * AD(copysign)(ALL(K(1)), x))
+PERIODIC(cos, AD(turned)(a, 1))
+PERIODIC(tan, AD(turned)(a, 0) / AD(turned)(a, 1) * AD(copysign)(ALL(K(1)), x))
+
+/* asin(|x|) up to 1/2, and acos(|x|) / 2 above, as `*first` plus the result. */
+AD_INLINE REAL AD(arc)(REAL x, REAL *first) {
+  REAL a = AD(abs)(x), z = SELECT(a > K(0.5), FMA(a, K(-0.5), K(0.5)), a * a);
+  *first = SELECT(a > K(0.5), AD(sqrt)(z), a);
+  return *first * z * ASIN(z);
+}
+
+OF_ONE(asin) {
+  REAL first, rest = AD(arc)(x, &first);
+  return AD(copysign)(SELECT(AD(abs)(x) > K(0.5), FMA(first, K(-2), HALF_PI) + FMA(rest, K(-2), HALF_PI_LOW), first + rest), x);
+}
+
+OF_ONE(acos) {
+  REAL first, rest = AD(arc)(x, &first), angle = AD(copysign)(first + rest, x);
+  return SELECT(x > K(0.5), K(2) * angle, SELECT(x < K(-0.5), K(2), K(1)) * (HALF_PI + (HALF_PI_LOW + SELECT(x < K(-0.5), angle, -angle))));
+}
+
+/* atan(rise / run) for those that are not negative, from the nearest of the angles 0, pi / 4 and pi / 2. */
+AD_INLINE REAL AD(slope)(REAL rise, REAL run) {
+  const MASK is_flat = rise + rise <= run, is_steep = rise > run + run;
+  REAL t = SELECT(is_flat, rise, SELECT(is_steep, -run, rise - run)) / SELECT(is_flat, run, SELECT(is_steep, rise, rise + run));
+  REAL z = t * t, quarters = SELECT(is_flat, K(0), SELECT(is_steep, K(1), K(0.5)));
+  return FMA(quarters, HALF_PI, t + FMA(t * z, ATAN(z), quarters * HALF_PI_LOW));
+}
+
+OF_ONE(atan) { return AD(copysign)(AD(slope)(AD(abs)(x), ALL(K(1))), x); }
+
+OF_TWO(atan2) {
+  REAL angle = AD(slope)(AD(abs)(x), AD(abs)(y)), size = AD(abs)(x) + AD(abs)(y);
+  angle = AD(copysign)(SELECT(y < K(0), K(2) * HALF_PI + (K(2) * HALF_PI_LOW - angle), angle), x);
+  return UNLESS((size == K(0)) | (size + size == INFINITE), angle, EACH_PAIR(atan2, x, y));
+}

@@ -49,7 +49,7 @@ class FusedLoopBuilder:
             else:
                 assert isinstance(tensor, t.Map)
                 operands = tuple(map(self.value, tensor.operands))
-                self._numbers[tensor] = self._number(Compute(tensor.expression, operands, tensor.dtype))
+                self._numbers[tensor] = self._number(Compute(tensor.expression, operands))
         return self._numbers[tensor]
 
     def note(self, tensor: Tensor) -> None:

@@ -14,9 +14,7 @@ from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import (
-    typical,
-)
+from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.tensors import Extents, Tensor, View
 
 _MAX_REPEATED_COST = 12
@@ -94,7 +92,7 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
     roots: dict[Tensor, _Expression] = {}
     inlined: dict[Tensor, _Expression] = {}
     for tensor in tensors:
-        own = _Expression(tensor.cost if isinstance(tensor, t.Map) else _MAX_REPEATED_COST)
+        own = _Expression(tensor.expression.cost if isinstance(tensor, t.Map) else _MAX_REPEATED_COST)
         for view, from_register in dict(reversed(operands[tensor])).items():
             if from_register and view.base in inlined:
                 part = inlined[view.base]

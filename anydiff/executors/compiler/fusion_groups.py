@@ -13,10 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import (
-    divides,
-    typical,
-)
+from anydiff.executors.compiler.extents import divides, typical
 from anydiff.executors.compiler.plan import Buffer, Launch
 from anydiff.executors.compiler.strides import typical_footprint
 from anydiff.executors.compiler.tiled_axes import (

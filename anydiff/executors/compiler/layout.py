@@ -16,9 +16,7 @@ import numpy as np
 from anydiff.executors.compiler import fused_loops
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import (
-    typical_product,
-)
+from anydiff.executors.compiler.extents import typical_product
 from anydiff.executors.compiler.fusion import FusedTensors, schedule
 from anydiff.executors.compiler.orienting import oriented
 from anydiff.executors.compiler.overwriting import commit
@@ -26,6 +24,7 @@ from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.strides import memory_order, preferred_order, reshaped, through
 from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.executors.requests import CompileRequest
+from anydiff.ir import scalars
 from anydiff.ir.forms import IndexMap
 
 _SHORT_ROW = 64
@@ -91,7 +90,7 @@ class _Layout:
             for position, (piece, where) in enumerate(zip(operands, concat.maps, strict=False)):
                 order = piece.permutation if self._can_move_in(piece.base, concat) else None
                 if order is None:
-                    copy = t.Map(piece.shape, piece.dtype, (piece,), "{0}", 0)
+                    copy = t.Map(piece.shape, piece.dtype, (piece,), scalars.operand(0, piece.dtype))
                     copy.scope, copy.origin = concat.scope, piece.base.origin or concat.origin
                     copies.setdefault(concat, []).append(copy)
                     operands[position], order = copy.whole, list(range(len(piece.shape)))

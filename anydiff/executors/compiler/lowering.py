@@ -13,29 +13,23 @@ import numpy as np
 from anydiff.executors.compiler import contractions
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.extents import (
-    Extent,
-    Number,
-    is_extent,
-    least,
-    typical,
-)
+from anydiff.executors.compiler.extents import Extent, Number, is_extent, least, typical
 from anydiff.executors.compiler.ranges import checking, is_symbolic
 from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
 from anydiff.executors.compiler.tensors import Block, Extents, Scope, View, shaped, squeeze
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
 from anydiff.executors.program import Bindings, Instruction, Program, Value
-from anydiff.ir import dtypes, forms
+from anydiff.ir import dtypes, forms, scalars
 from anydiff.ir.dims import Dim, Formula
 from anydiff.ir.dtypes import DType
 from anydiff.ir.node import symbols_in
+from anydiff.ir.scalars import Scalar
 from anydiff.ir.shapes import broadcast_shapes
 from anydiff.support.errors import Error
 
 # Forms that only move elements, and so work on float16 and bfloat16 as they are stored.
 _MOVES = (forms.Reshape, forms.View, forms.Place, forms.Gather, forms.Convert, forms.Fill)
-_IN_RANGE = "(uint64_t)({0} < 0 ? {0} + {1} : {0}) < (uint64_t){1} ? ({0} < 0 ? {0} + {1} : {0}) : 0"
 _COMPARISONS = {
     "equal": operator.eq,
     "not_equal": operator.ne,
@@ -43,13 +37,6 @@ _COMPARISONS = {
     "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
-}
-_FORMULAS = {
-    operator.add: "{0} + {1}",
-    operator.sub: "{0} - {1}",
-    operator.mul: "{0} * {1}",
-    operator.truediv: "{0} / {1}",
-    operator.pow: "pow{f}({0}, {1})",
 }
 
 
@@ -161,9 +148,9 @@ class _Lowering:
 
     @_lower.register
     def _pointwise(self, form: forms.Pointwise, primitive: _Primitive) -> View:
-        scalars = [view.scalar for view in primitive.operands]
-        if all(scalar is not None for scalar in scalars):
-            return self._computed_now(primitive, list(map(np.asarray, scalars)))
+        constants = [view.scalar for view in primitive.operands]
+        if all(constant is not None for constant in constants):
+            return self._computed_now(primitive, list(map(np.asarray, constants)))
         if compare := _COMPARISONS.get(primitive.instruction.node.op.name):
             numbers = [self._numbers.get(view.squeezed(), view.scalar) for view in primitive.operands]
             if all(isinstance(number, Extent | int | np.integer) for number in numbers):
@@ -171,12 +158,10 @@ class _Lowering:
                     holds = compare(*(number if type(number) is Extent else int(number) for number in numbers))
                 return self.algebra.filled(primitive.shape, holds, dtypes.bool_)
         expression = form.expression
-        if not isinstance(expression, str):
+        if not callable(expression):
             expression = expression.get(dtypes.kind_of(primitive.operands[-1].dtype)) or expression["any"]
-        cheaper = form.specialize(*scalars) if form.specialize else None
-        return self.algebra.map(
-            cheaper or expression, primitive.dtype, primitive.shape, primitive.operands, 2 if cheaper else form.cost
-        )
+        cheaper = form.specialize(*constants) if form.specialize else None
+        return self.algebra.map(cheaper or expression, primitive.shape, primitive.operands)
 
     def _computed_now(self, primitive: _Primitive, arrays: list[Any]) -> View:
         assert primitive.instruction.node.spec.kernel is not None
@@ -198,7 +183,7 @@ class _Lowering:
         algebra = self.algebra
         if isinstance(size, Formula):
             operands = [algebra.convert(self._size(part), dtypes.float64) for part in size.arguments]
-            return algebra.map(_FORMULAS[size.function], dtypes.float64, (), operands)
+            return algebra.map(scalars.calling("pow") if size.function is operator.pow else size.function, (), operands)
         if not isinstance(size, Dim):
             return algebra.filled((), size, dtypes.float64)
         with checking(self._sizes):
@@ -281,7 +266,7 @@ class _Lowering:
             check = t.RangeCheck((), dtypes.bool_, operands, size, wrap and not unsigned, unsigned, message)
             self._checks[index, size, wrap] = algebra.fresh(check, pinned=True)
         operands = algebra.convert(index, dtypes.int64), algebra.number(size)
-        safe = algebra.map(_IN_RANGE, dtypes.int64, index.shape, operands, 4)
+        safe = algebra.map(_in_range, index.shape, operands)
         self._bounds[safe.base] = size
         return safe
 
@@ -370,6 +355,11 @@ class _Lowering:
         return self._results(
             self.algebra.fresh(t.Conditional((), dtypes.bool_, read, tuple(blocks), pairs), pinned=True), types
         )
+
+
+def _in_range(index: Scalar, size: Scalar) -> Scalar:
+    wrapped = scalars.select(index < 0, index + size, index)
+    return scalars.select(wrapped.astype(dtypes.uint64) < size.astype(dtypes.uint64), wrapped, 0)
 
 
 def _iota_bound(view: View) -> Number:

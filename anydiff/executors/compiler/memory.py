@@ -9,12 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from anydiff.executors.compiler.extents import (
-    Extent,
-    Number,
-    maximum,
-    typical,
-)
+from anydiff.executors.compiler.extents import Extent, Number, maximum, typical
 from anydiff.executors.compiler.overwriting import reads_before_writing
 from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Loop
 

@@ -6,11 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anydiff.executors.compiler.extents import (
-    divides,
-    typical,
-    typical_product,
-)
+from anydiff.executors.compiler.extents import divides, typical, typical_product
 from anydiff.executors.compiler.plan import ContractionLaunch, StridedView
 from anydiff.executors.compiler.strides import coalesce, memory_order
 from anydiff.executors.compiler.tensors import Tensor

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from anydiff.executors.compiler.extents import (
-    typical_product,
-)
+from anydiff.executors.compiler.extents import typical_product
 from anydiff.executors.program import Bindings, Instruction
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
+from anydiff.ir.scalars import Scalar
 from anydiff.support.errors import Error, index_out_of_range
 
 
@@ -101,9 +100,12 @@ class Load(NamedTuple):
 
 
 class Compute(NamedTuple):
-    expression: str
+    expression: Scalar
     operands: tuple[int, ...]
-    dtype: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.expression.dtype
 
 
 class Store(NamedTuple):

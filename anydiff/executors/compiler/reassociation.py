@@ -7,10 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.algebra import COMBINE
-from anydiff.executors.compiler.extents import (
-    typical,
-)
+from anydiff.executors.compiler.algebra import is_sum
+from anydiff.executors.compiler.expressions import combination
+from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.plan import (
     Buffer,
     Compute,
@@ -66,7 +65,7 @@ def _adding(addends: Sequence[Buffer], owner: Launch) -> FusedLoop:
     dtype, shape = addends[0].dtype, (addends[0].size,)
     values: list[Load | Compute] = [Load(n, (), dtype) for n in range(len(addends))]
     for n in range(1, len(addends)):
-        values.append(Compute(COMBINE["add"], (len(values) - 1 if n > 1 else 0, n), dtype))
+        values.append(Compute(combination("add", dtype), (len(values) - 1 if n > 1 else 0, n)))
     reads, writes = [dense(addend, shape) for addend in addends], [dense(Buffer("arena", dtype, *shape), shape)]
     return FusedLoop(owner.origins, reads, writes, shape, (False,), values, [p.Store(len(values) - 1)])
 
@@ -150,7 +149,7 @@ def _terms(fused: FusedLoop) -> Iterator[tuple[int, StridedView]]:
     sums: dict[int, int] = {}
     for number, value in reversed(list(enumerate(fused.values))):
         outer = sums.get(users[number][0]) if len(users[number]) == 1 else None
-        if isinstance(value, Compute) and value.expression == COMBINE["add"]:
+        if isinstance(value, Compute) and is_sum(value.expression):
             sums[number] = number if outer is None else outer
         elif isinstance(value, Load) and outer is not None and not value.offsets:
             yield outer, fused.reads[value.read]

@@ -55,7 +55,7 @@ def describe(launch: p.Launch, value: Callable[[Number], int] = actual) -> tuple
     if launch.label is not None:
         return launch.label
     if isinstance(launch, p.FusedLoop):
-        count = sum(isinstance(each, p.Compute) and each.expression != "{0}" for each in launch.values)
+        count = sum(isinstance(each, p.Compute) and each.expression.op != "operand" for each in launch.values)
         kind = "scatter" if launch.scatters else "reduce" if any(launch.reduced) else "map" if count else "copy"
         return f"{kind} of {count} ops" if count else kind, show(tuple(map(value, launch.shape)))
     if isinstance(launch, p.ContractionLaunch):

@@ -7,9 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.extents import (
-    typical,
-)
+from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.tensors import Tensor, View
 
 _MIN_COST = 12  # of computing an element, for saving it to be cheaper
@@ -100,5 +98,5 @@ class SavedResiduals:
 
 def _cost(tensor: Tensor) -> float:
     if isinstance(tensor, t.Map):
-        return tensor.cost * typical(tensor.size)
+        return tensor.expression.cost * typical(tensor.size)
     return 0 if isinstance(tensor, t.Reshaped) else max((typical(view.size) for view in tensor.operands), default=0)

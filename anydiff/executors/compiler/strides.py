@@ -8,11 +8,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 
-from anydiff.executors.compiler.extents import (
-    divides,
-    typical,
-    typical_product,
-)
+from anydiff.executors.compiler.extents import divides, typical, typical_product
 from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.tensors import AxisStride
 

@@ -13,12 +13,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from anydiff.executors.compiler.extents import (
-    Extent,
-)
+from anydiff.executors.compiler.extents import Extent
 from anydiff.executors.program import Instruction
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner, IndexMap
+from anydiff.ir.scalars import Scalar
 
 Extents: TypeAlias = tuple[int, ...]
 # One dim of a view, as (axis of the base, stride along that axis), or None if it is broadcast.
@@ -159,8 +158,7 @@ class Iota(Tensor):
 class Map(Tensor):
     """An expression of operands of its own shape."""
 
-    expression: str
-    cost: int
+    expression: Scalar
 
 
 @dataclass(eq=False, repr=False)

@@ -7,13 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import (
-    divides,
-    gcd,
-    least,
-    surely_less,
-    typical,
-)
+from anydiff.executors.compiler.extents import divides, gcd, least, surely_less, typical
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView
 from anydiff.executors.compiler.strides import typical_footprint
 

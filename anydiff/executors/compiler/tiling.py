@@ -13,12 +13,7 @@ import dataclasses
 from collections.abc import Container, Sequence
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import (
-    divides,
-    maximum,
-    most,
-    typical,
-)
+from anydiff.executors.compiler.extents import divides, maximum, most, typical
 from anydiff.executors.compiler.fused_loops import FusedLoopBuilder
 from anydiff.executors.compiler.fusion_groups import CACHED_BYTES, MIN_TILES, GroupFinder, max_tiles
 from anydiff.executors.compiler.memory import allocate

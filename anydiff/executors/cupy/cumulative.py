@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from anydiff.executors.compiler.expressions import accumulator_type, identity_literal
+import functools
+
+from anydiff.executors.compiler.expressions import accumulator_type, combined, identity_literal
 from anydiff.executors.compiler.plan import CumulativeLaunch, StridedView
 from anydiff.executors.cupy.fused_loops import accumulator_dtype
 from anydiff.executors.cupy.subkernels import (
@@ -11,7 +13,6 @@ from anydiff.executors.cupy.subkernels import (
     Subkernel,
     SubkernelWriter,
     ceil_div,
-    combined,
     power_of_two,
     temporary,
 )
@@ -51,7 +52,8 @@ def _tiles(
     groups, identity = ceil_div(outer * inner, slots), identity_literal(launch.combiner, source.dtype)
     n_lanes, n_gap, n_run, n_length, n_inner, n_tiles = map(writer.number, (lanes, gap, run, length, inner, tiles))
     element = f"{writer.reading(source)}[{writer.offset('ijk', source.strides)}]"
-    add_element = f"{{ const auto next = {element}; acc = {combined(launch.combiner, 'acc', 'next')}; }}"
+    combine = functools.partial(combined, launch.combiner, source.dtype)
+    add_element = f"{{ const auto next = {element}; acc = {combine('acc', 'next')}; }}"
     writer.lines += [
         f"const int me = threadIdx.x, lane = me / {n_gap} % {n_lanes};",
         writer.located("block", ["group", "tile"], [groups, tiles]),
@@ -66,7 +68,7 @@ def _tiles(
         "sums[me] = acc;",
         f"for (int back = 1; back < {n_lanes}; back *= 2) {{",
         "__syncthreads();",
-        f"if (lane >= back) acc = {combined(launch.combiner, f'sums[me - back * {n_gap}]', 'acc')};",
+        f"if (lane >= back) acc = {combine(f'sums[me - back * {n_gap}]', 'acc')};",
         "__syncthreads();",
         "sums[me] = acc;",
         "}",
@@ -77,7 +79,7 @@ def _tiles(
     writer.lines += ["__syncthreads();", f"acc = lane ? sums[me - {n_gap}] : ({type_}){identity};"]
     if carries is not None:
         carry = f"{writer.reading(carries)}[tile_at - {n_inner}]"
-        writer.lines.append(f"if (is_inside && tile) acc = {combined(launch.combiner, carry, 'acc')};")
+        writer.lines.append(f"if (is_inside && tile) acc = {combine(carry, 'acc')};")
     store = f"{writer.writing(result)}[(i * {n_length} + j) * {n_inner} + k] = acc;"
     writer.lines.append(f"for (I j = first; j < end; j++) {{ {add_element} {store} }}")
     return writer.subkernel(groups * tiles, 8 * THREADS)

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from anydiff.executors.compiler.expressions import (
     accumulator_type,
+    c_text,
+    combined,
     identity_literal,
     register_type,
-    render,
     stored_type,
 )
 from anydiff.executors.compiler.fused_loops import FusedLoopBuilder
@@ -22,7 +23,6 @@ from anydiff.executors.cupy.subkernels import (
     Subkernel,
     SubkernelWriter,
     ceil_div,
-    combined,
     power_of_two,
     temporary,
 )
@@ -102,7 +102,7 @@ class CudaLoopWriter(SubkernelWriter):
                 text = self._loaded(number, value)
             else:
                 operands = [f"v{operand}" for operand in value.operands]
-                text = render(value.expression, operands, [values[n].dtype for n in value.operands], value.dtype)
+                text = c_text(value.expression, operands)
             lines.append(f"const {register_type(value.dtype)} v{number} = {text};")
         return lines
 
@@ -208,13 +208,7 @@ def _reduction(writer: CudaLoopWriter, target: GpuTarget) -> list[Subkernel]:
         f"for (I run = part * lanes + lane; run < {writer.number(length)}; run += {writer.number(parts * lanes)}) {{"
     )
     writer.locate("run", reduced)
-    accumulators = {n: f"acc{n}[{each}]" for n in reductions}
-    writer.compute(
-        [
-            f"{accumulators[n]} = {combined(reductions[n], accumulators[n], f'v{fused.stores[n].value}')};"
-            for n in reductions
-        ]
-    )
+    writer.compute([_accumulating(fused, n, f"acc{n}[{each}]", f"v{fused.stores[n].value}") for n in reductions])
     lines.append("} }")
     writer.forget(reduced)
     shared_bytes = _combine_lanes(writer, reductions, width, "1" if is_along else "slots")
@@ -236,6 +230,10 @@ def _reduction(writer: CudaLoopWriter, target: GpuTarget) -> list[Subkernel]:
     ]
 
 
+def _accumulating(fused: FusedLoop, store: int, accumulator: str, value: str) -> str:
+    return f"{accumulator} = {combined(fused.stores[store].combiner, fused.writes[store].dtype, accumulator, value)};"
+
+
 def _combine_lanes(writer: CudaLoopWriter, reductions: Mapping[int, Combiner], width: int, gap: str) -> int:
     """Leaves the results in lane 0, by a tree in shared memory. Returns the bytes that this takes."""
     accumulators = [(n, f"acc{n}[{q}]") for n in reductions for q in range(width)]
@@ -244,7 +242,7 @@ def _combine_lanes(writer: CudaLoopWriter, reductions: Mapping[int, Combiner], w
         for row, (n, acc) in enumerate(accumulators[first : first + _MAX_ACCUMULATORS_AT_ONCE]):
             tree = f"(({accumulator_type(writer.fused.writes[n].dtype)} *)(shared + {8 * THREADS * row}))"
             stores.append(f"{tree}[me] = {acc};")
-            steps.append(f"{tree}[me] = {acc} = {combined(reductions[n], acc, f'{tree}[me + half * {gap}]')};")
+            steps.append(f"{tree}[me] = {_accumulating(writer.fused, n, acc, f'{tree}[me + half * {gap}]')}")
         writer.lines += ["__syncthreads(); /* the rows are used again */"] * bool(first) + stores
         writer.lines += ["for (int half = lanes / 2; half > 0; half /= 2) {", "__syncthreads();"]
         writer.lines += ["if (lane < half) {", *steps, "} }"]

@@ -10,7 +10,7 @@ typedef unsigned long long uint64_t;
 
 #define AD_INLINE static __device__ __forceinline__
 #define AD_INFINITY __int_as_float(0x7f800000)
-#define AD_FMA fmaf
+#define AD_FMA(function, a, b, c) function(a, b, c)
 #define AD_THREADS 256
 #define AD_SUBKERNEL AD_INLINE void
 #define AD_KERNEL extern "C" __global__ void __launch_bounds__(AD_THREADS, 2)

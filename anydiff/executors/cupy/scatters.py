@@ -5,7 +5,7 @@ A pick is one position of the indices. It updates a row of the result, whose col
 
 from __future__ import annotations
 
-from anydiff.executors.compiler.expressions import register_type
+from anydiff.executors.compiler.expressions import combined, register_type
 from anydiff.executors.compiler.plan import FusedLoop, StridedView
 from anydiff.executors.cupy.fused_loops import CudaLoopWriter, accumulator_dtype
 from anydiff.executors.cupy.subkernels import (
@@ -14,7 +14,6 @@ from anydiff.executors.cupy.subkernels import (
     Subkernel,
     SubkernelWriter,
     ceil_div,
-    combined,
     temporary,
 )
 from anydiff.ir import dtypes
@@ -68,7 +67,7 @@ class _ScatterWriter:
 
     def _updated(self, writer: CudaLoopWriter, start: str, key: str, value: str) -> str:
         old, new = (f"{array(self._result)}[{start} + {key}]" for array in (writer.reading, writer.writing))
-        return f"{new} = {combined(self._store.combiner, old, value)};"
+        return f"{new} = {combined(self._store.combiner, self._result.dtype, old, value)};"
 
     def in_order(self) -> Subkernel:
         writer = self._writer()
@@ -132,7 +131,9 @@ class _ScatterWriter:
                 lines += [*writer.values(), f"const auto next = v{self._store.value};"]
             else:
                 lines.append(f"const auto next = {writer.reading(updates)}[at * {width} + column];")
-            lines.append(f"acc = at == first ? next : ({combined(self._store.combiner, 'acc', 'next')});")
+            lines.append(
+                f"acc = at == first ? next : ({combined(self._store.combiner, self._result.dtype, 'acc', 'next')});"
+            )
             lines.append(f"}} while (++at % {_CHUNK} && at < {writer.number(count)} && key_at(at) == key);")
             if count > _CHUNK:
                 updates = temporary(dtype, ceil_div(count, _CHUNK), self._columns)

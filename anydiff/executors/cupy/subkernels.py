@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anydiff.executors.compiler.algebra import COMBINE
 from anydiff.executors.compiler.expressions import stored_type
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.report import describe
@@ -65,10 +64,6 @@ def power_of_two(at_least: int, at_most: int) -> int:
 
 def temporary(dtype: DType, *shape: int) -> StridedView:
     return dense(Buffer("arena", dtype, math.prod(shape)), shape)
-
-
-def combined(combiner: str | None, old: str, new: str) -> str:
-    return COMBINE[combiner].format(old, new) if combiner else new
 
 
 class SubkernelWriter:

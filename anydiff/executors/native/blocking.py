@@ -5,10 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from anydiff.executors.compiler.extents import (
-    divides,
-    typical,
-)
+from anydiff.executors.compiler.extents import divides, typical
 from anydiff.executors.compiler.orienting import width_in_place
 from anydiff.executors.compiler.plan import ContractionLaunch
 from anydiff.executors.compiler.strides import coalesce

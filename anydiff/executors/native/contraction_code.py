@@ -9,11 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anydiff.executors.compiler.expressions import stored_type
-from anydiff.executors.compiler.extents import (
-    least,
-    most,
-    typical,
-)
+from anydiff.executors.compiler.extents import least, most, typical
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,

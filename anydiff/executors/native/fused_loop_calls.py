@@ -9,12 +9,7 @@ import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
-from anydiff.executors.compiler.extents import (
-    least,
-    minimum,
-    typical,
-    typical_product,
-)
+from anydiff.executors.compiler.extents import least, minimum, typical, typical_product
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
 from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature
 from anydiff.executors.native.kernels import (
@@ -28,7 +23,7 @@ from anydiff.executors.native.kernels import (
     task_count,
 )
 from anydiff.executors.native.toolchain import CpuTarget
-from anydiff.executors.native.vector_code import VectorLoopWriter, suits_vectors
+from anydiff.executors.native.vector_code import VectorLoopWriter, vector_dtype
 from anydiff.ir.dtypes import DType
 
 _MAX_PARTS = 16
@@ -65,11 +60,11 @@ def _signature(fused: FusedLoop, declared: Container[int]) -> tuple[LoopSignatur
 
 
 @functools.lru_cache(4096)
-def _kernel(signature: LoopSignature, lanes: int) -> tuple[Source, float]:
-    """Its source, and roughly its cycles for one element."""
-    writer = VectorLoopWriter(signature, lanes) if lanes and suits_vectors(signature) else CLoopWriter(signature)
-    expressions = (value.expression for value in signature.values if isinstance(value, Compute))
-    cost = sum(1 + len(expression) // 16 + 12 * ("{f}(" in expression) for expression in expressions)
+def _kernel(signature: LoopSignature, vector_bytes: int) -> tuple[Source, float]:
+    """Its source, and roughly its cycles for one element. `vector_bytes` is 0 if there is no `vector.h`."""
+    real = vector_dtype(signature) if vector_bytes else None
+    writer = CLoopWriter(signature) if real is None else VectorLoopWriter(signature, real, vector_bytes)
+    cost = sum(value.expression.cost for value in signature.values if isinstance(value, Compute))
     return writer.source(), 0 if signature.scatters else (cost + 3 * len(signature.accesses)) / 24
 
 
@@ -96,7 +91,7 @@ def _table(fused: FusedLoop, dims: Sequence[int], blocks: int) -> list[int]:
 def fused_loop_call(fused: FusedLoop, declared: Container[int], target: CpuTarget) -> KernelCall:
     """The outer dims that are not reduced count the *groups*, each with its accumulators. The rest count its *runs*."""
     signature, open_strides = _signature(fused, declared)
-    kernel, cycles = _kernel(signature, target.vector_lanes)
+    kernel, cycles = _kernel(signature, target.vector_bytes * target.has_vector_functions)
     *outer, extent = fused.shape or (1,)
     blocks, work = (extent + BLOCK - 1) // BLOCK, typical_product(fused.shape) * cycles
     counts, tables = [], []
@@ -129,4 +124,4 @@ def spare_fused_loops(dtype: DType, target: CpuTarget) -> list[Source]:
         )
         for along, result in ((False, Access(dtype, 1, True, False)), (True, Access(dtype, 0, False, False)))
     )
-    return [_kernel(signature, target.vector_lanes)[0] for signature in outlines]
+    return [_kernel(signature, target.vector_bytes * target.has_vector_functions)[0] for signature in outlines]

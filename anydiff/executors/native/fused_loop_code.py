@@ -15,17 +15,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from anydiff.executors.compiler.algebra import COMBINE
 from anydiff.executors.compiler.expressions import (
     accumulator_type,
+    c_text,
+    combined,
     identity_literal,
     register_type,
-    render,
     stored_type,
 )
-from anydiff.executors.compiler.extents import (
-    typical_product,
-)
+from anydiff.executors.compiler.extents import typical_product
 from anydiff.executors.compiler.plan import Compute, CumulativeLaunch, Load, Offsets, Store
 from anydiff.executors.native.kernels import NAME, KernelCall, Source, from_file
 from anydiff.ir.dtypes import DType
@@ -73,11 +71,6 @@ class LoopSignature(NamedTuple):
             else:
                 found.append(max(found[operand] for operand in value.operands))
         return found
-
-
-def combined(store: Store, left: str, right: str) -> str:
-    assert store.combiner is not None
-    return COMBINE[store.combiner].format(left, right)
 
 
 class CLoopWriter:
@@ -145,8 +138,7 @@ class CLoopWriter:
             if isinstance(value, Load):
                 text = self._element(value.read, value.offsets)
             else:
-                operands = [f"v{operand}" for operand in value.operands]
-                text = render(value.expression, operands, [values[n].dtype for n in value.operands], value.dtype)
+                text = c_text(value.expression, [f"v{operand}" for operand in value.operands])
             self._lines.append(f"const {register_type(value.dtype)} v{number} = {text};")
 
     def _inner_loop(self, simd: bool = True) -> Any:
@@ -167,11 +159,15 @@ class CLoopWriter:
                 value = f"v{store.value}"
                 if n in self._reductions:
                     self._lines.append(
-                        f"partial{n}[j] = {value if signature.along else combined(store, f'partial{n}[j]', value)};"
+                        f"partial{n}[j] = {value if signature.along else self._combined(n, f'partial{n}[j]', value)};"
                     )
                 else:
                     target = self._element(signature.written(n), store.offsets)
-                    self._lines.append(f"{target} = {combined(store, target, value) if store.combiner else value};")
+                    self._lines.append(f"{target} = {self._combined(n, target, value)};")
+
+    def _combined(self, n: int, old: str, new: str) -> str:
+        signature = self._signature
+        return combined(signature.stores[n].combiner, signature.accesses[signature.written(n)].dtype, old, new)
 
     def _each_reduction(self) -> Iterator[tuple[int, Store, DType, str]]:
         for n in self._reductions:
@@ -197,7 +193,7 @@ class CLoopWriter:
 
     def _accumulate(self, n: int, value: str) -> None:
         acc = f"acc{n}[row * acc_step]"
-        self._lines.append(f"{acc} = {combined(self._signature.stores[n], acc, value)};")
+        self._lines.append(f"{acc} = {self._combined(n, acc, value)};")
 
     def _reduce_across(self) -> None:
         self._lines.append(f"const int64_t length = {self._signature.extent or 'usual_length'};")
@@ -225,7 +221,7 @@ class CLoopWriter:
 def _reduction_functions(combiner: Combiner, dtype: DType) -> str:
     macros = {"NAME(x)": f"ad_{combiner}_{dtype.name}_##x", "IDENTITY": identity_literal(combiner, dtype)}
     macros |= {"STORED": stored_type(dtype), "PARTIAL": register_type(dtype), "ACCUMULATOR": accumulator_type(dtype)}
-    return from_file("reduction.h", macros | {"COMBINED(a, b)": f"({COMBINE[combiner].format('a', 'b')})"}).text
+    return from_file("reduction.h", macros | {"COMBINED(a, b)": combined(combiner, dtype, "a", "b")}).text
 
 
 def cumulative_call(launch: CumulativeLaunch) -> KernelCall:
@@ -238,7 +234,7 @@ def cumulative_call(launch: CumulativeLaunch) -> KernelCall:
       {type_} *y = ({type_} *)p[1] + i * n[0] * n[1] + k;
       {acc} acc = {identity_literal(launch.combiner, source.dtype)};
       for (int64_t j = 0; j < n[0]; j++)
-        y[j * n[1]] = acc = {COMBINE[launch.combiner].format("acc", "x[j * n[3]]")};
+        y[j * n[1]] = acc = {combined(launch.combiner, source.dtype, "acc", "x[j * n[3]]")};
     }}
 }}
 """

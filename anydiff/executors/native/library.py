@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from anydiff.executors.compiler import cache
-from anydiff.executors.compiler.expressions import functions
+from anydiff.executors.compiler.expressions import float_functions, functions
 from anydiff.executors.native.kernels import NAME, Source
 from anydiff.executors.native.toolchain import Toolchain
 from anydiff.support.errors import DeviceError
@@ -44,7 +44,7 @@ def _prelude() -> str:
 
 
 def _vector_functions() -> str:
-    return f"#if defined(__AVX2__) && defined(__FMA__)\n{functions(Path(__file__).with_name('vector.h'))}#endif\n"
+    return f"#ifdef AD_VECTOR_BYTES\n{float_functions(Path(__file__).with_name('vector.h').read_text())}#endif\n"
 
 
 def _digest(data: bytes) -> str:

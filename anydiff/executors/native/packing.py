@@ -7,10 +7,7 @@ from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import (
-    Extent,
-    typical,
-)
+from anydiff.executors.compiler.extents import Extent, typical
 from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
 from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing
 from anydiff.executors.native.toolchain import CpuTarget

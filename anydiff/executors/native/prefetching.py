@@ -11,10 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import (
-    typical,
-    typical_product,
-)
+from anydiff.executors.compiler.extents import typical, typical_product
 from anydiff.executors.compiler.strides import typical_footprint
 
 MAX_PREFETCHES = 8

@@ -5,9 +5,17 @@
 #define AD_INLINE static inline __attribute__((always_inline))
 #define AD_INFINITY __builtin_inff()
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-#define AD_FMA __builtin_fmaf
+#define AD_FMA(function, a, b, c) function(a, b, c)
 #else
-#define AD_FMA(a, b, c) ((a) * (b) + (c))
+#define AD_FMA(function, a, b, c) ((a) * (b) + (c))
+#endif
+
+#if defined(__AVX512F__) && defined(__FMA__)
+#define AD_VECTOR_BYTES 64
+#elif defined(__AVX2__) && defined(__FMA__)
+#define AD_VECTOR_BYTES 32
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#define AD_VECTOR_BYTES 16
 #endif
 
 /* A kernel does tasks `first` to `last` of its work, on the arrays `p` with the sizes `n`. If its tasks

@@ -102,7 +102,9 @@ def _described(compiler: _Compiler, flags: tuple[str, ...]) -> Toolchain:
     identity = hashlib.sha256(repr((compiler.name, flags, sorted(macros.splitlines()))).encode()).hexdigest()[:24]
     vector_bytes = 64 if "__AVX512F__" in macros else 32 if "__AVX__" in macros else 16
     registers = 32 if vector_bytes == 64 or "__aarch64__" in macros else 16
-    has_functions = "__AVX2__" in macros and "__FMA__" in macros
+    has_functions = ("__AVX2__" in macros and "__FMA__" in macros) or (
+        "__aarch64__" in macros and "__ARM_NEON" in macros
+    )
     return Toolchain(
         (*compiler.command, *flags), compiler.environment, identity, vector_bytes, registers, has_functions
     )

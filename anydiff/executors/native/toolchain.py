@@ -22,11 +22,6 @@ class CpuTarget(NamedTuple):
     has_vector_functions: bool
     threads: int
 
-    @property
-    def vector_lanes(self) -> int:
-        """Of the vectors of vector.h, or 0."""
-        return self.vector_bytes // 4 * self.has_vector_functions
-
     @classmethod
     def of(cls, toolchain: Toolchain) -> CpuTarget:
         return cls(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())

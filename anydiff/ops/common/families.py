@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from anydiff.ir import FLOATS, DType, Op, Shape, dtypes, forms, kernel_op, op, shapes
+from anydiff.ir.scalars import Expression
 
 Declare = Callable[[Callable[..., Any]], Op]
 
@@ -27,19 +28,18 @@ def broadcast_rule(*operands: Shape) -> list[Shape]:
 
 
 def pointwise(
-    expression: str | Mapping[str, str],
+    expression: Expression | Mapping[str, Expression],
     accepts: tuple[DType, ...] = FLOATS,
     *,
     result: str = "T",
-    cost: int = 1,
-    specialize: Callable[..., str | None] | None = None,
+    specialize: Callable[..., Expression | None] | None = None,
     flat: bool = False,
     namespace: str = "math",
     **options: Any,
 ) -> Declare:
     """An elementwise primitive: its operands are all of type T, and its result is `y`.
 
-    The decorated function is the array kernel and `expression` is the C form. `flat` says that the
+    The decorated function is the array kernel and `expression` is the compiled form. `flat` says that the
     result is constant between jumps, so that no operand has a gradient.
     """
 
@@ -53,7 +53,7 @@ def pointwise(
             no_gradient=operands if flat or result != "T" else (),
             elementwise=True,
             namespace=namespace,
-            form=forms.Pointwise(expression, cost, specialize),
+            form=forms.Pointwise(expression, specialize),
             **options,
         )(kernel)
 
