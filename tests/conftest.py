@@ -9,6 +9,8 @@ import pytest
 import anydiff as ad
 from anydiff.executors.native import library
 
+os.environ["ANYDIFF_VERIFY"] = "1"
+
 TESTS = Path(__file__).parent
 ABOUT_COMPILING = [TESTS / "executors", TESTS / "long", TESTS / "test_compilers.py"]
 

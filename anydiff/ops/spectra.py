@@ -12,14 +12,14 @@ from anydiff.ops.diagonals import on_diagonal, symmetric_from_lower
 from anydiff.ops.factorizations import complement
 
 # Exact ties are common, as in [1, -1], and rounding must not be what breaks them.
-_NEAR_TIE = 0.99
+NEAR_TIE = 0.99
 
 
 def _column_signs(xp: Any, vectors: Array) -> Array:
     if not vectors.size:
         return xp.ones(())
     sizes = xp.abs(vectors)
-    leading = (sizes >= _NEAR_TIE * sizes.max(-2, keepdims=True)).argmax(-2, keepdims=True)
+    leading = (sizes >= NEAR_TIE * sizes.max(-2, keepdims=True)).argmax(-2, keepdims=True)
     return xp.sign(xp.take_along_axis(vectors, leading, -2))
 
 

@@ -11,6 +11,9 @@ from anydiff.ir.node import Function, Position, positions
 from anydiff.ir.variable import producer
 from anydiff.ops import control as ops
 from anydiff.ops.conversion import identity
+from anydiff.ops.gathering import scatter_at
+from anydiff.ops.reshaping import transpose
+from anydiff.ops.scattering import scatter, scatter_nd
 
 Gradients = list[Variable | None]
 
@@ -45,6 +48,14 @@ def _is_handed_on(body: Function, parameter: int, result: int) -> bool:
     while (node := producer(value)) is not None and node.op is identity:  # as imported loops write it
         (value,) = node.inputs
     return value is body.parameters[parameter]
+
+
+def _is_scattered(value: Variable) -> bool:
+    """Then no guard would get further, and applying one would cost a pass over all of it."""
+    node = producer(value)
+    while node is not None and node.op is transpose:
+        node = producer(node.inputs[0])
+    return node is not None and node.op in (scatter_at, scatter, scatter_nd)
 
 
 def _given(gradients: Sequence[Variable | None], first: int = 0) -> dict[int, Variable]:
@@ -107,7 +118,9 @@ def scan_bp(
         for n in needed.intersection(carries) - fixed:
             # If nothing uses the final carry, the last trip's NaN there must not reach a gradient.
             result = results[n - carries.start]
-            seeds.append((result if n in final else sd.where(has_begun, result, 0), carried[n]))
+            seeds.append(
+                (result if n in final or _is_scattered(result) else sd.where(has_begun, result, 0), carried[n])
+            )
         found = _gradients_at(sd, seeds, inputs, needed)
         found = {n: sd.zeros_like(inputs[n]) if gradient is None else gradient for n, gradient in found.items()}
         found |= {n: core(sd).ops.accumulate(carried[n], found[n]) for n in needed & fixed}

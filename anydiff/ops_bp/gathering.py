@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from anydiff.ir import FLOATS, INTEGERS, Builder, Variable, core, derivative, derived_from_body, dims, no_derivative
+from anydiff.ir import (
+    FLOATS,
+    INTEGERS,
+    Builder,
+    Shape,
+    Variable,
+    core,
+    derivative,
+    derived_from_body,
+    dims,
+    no_derivative,
+)
 from anydiff.ops import gathering as ops
 from anydiff.ops.cumulative import shifted
 from anydiff.ops_bp.common.families import summed_to
 
+_FEW = 64
 _DTYPES = {"T": FLOATS, "I": INTEGERS}
 
 no_derivative(ops.check_index, ops.true_positions, ops.nonzero)
@@ -36,6 +48,17 @@ def _product_of_the_others(sd: Builder, places: Variable, rows: Variable) -> Var
     return others[core(sd).ops.stable_order(order, 0)]
 
 
+def _is_last(sd: Builder, indexed: Shape, indices: list[Variable], picked: Shape) -> Variable:
+    """Whether no later index is of the same place."""
+    own, count = core(sd).ops, dims.product(picked)
+    turn = own.iota(picked)
+    if isinstance(count, int) and count <= _FEW:  # comparing them all takes no array as large as the target
+        places, turns = own.gather_at(own.iota(indexed), indices), turn.flatten()
+        return ~((places[..., None] == places.flatten()) & (turn[..., None] < turns)).any(-1)
+    is_last: Variable = own.gather_at(own.scatter_at(sd.zeros(indexed, "int64"), indices, turn, "max"), indices) == turn
+    return is_last
+
+
 @derivative(
     ops.scatter_at,
     inputs={"x": "T", "indices": "I*", "updates": "T", "y": "T", "dy": "T"},
@@ -59,9 +82,7 @@ def scatter_at_bp(
     if mode == "add":
         dx, dupdates = dy, arriving
     elif mode == "set":  # of the updates to one place, only the last has any effect
-        turn = core(sd).ops.iota(picked)
-        is_last = gather(scatter(sd.zeros(indexed, "int64"), indices, turn, "max"), indices) == turn
-        dx = scatter(dy, indices, 0, "set")
+        is_last, dx = _is_last(sd, indexed, indices, picked), scatter(dy, indices, 0, "set")
         dupdates = sd.where(is_last.reshape(picked + (1,) * len(trailing)), arriving, 0)
     elif mode == "mul":
         rows = sd.broadcast_to(updates, arriving.shape).reshape((dims.product(picked), *trailing))

@@ -15,6 +15,7 @@ from anydiff.ir.cloning import expand
 from anydiff.ir.node import Node, Position, Slots, map_slots, positions, upstream
 from anydiff.ir.record import spec, with_lists
 from anydiff.ir.variable import describe, is_literal, producer, serial_of
+from anydiff.support.collector import collector_paused
 from anydiff.support.errors import ArgumentError, GradientError
 from anydiff.transforms.rules import apply_rule
 from anydiff.transforms.usage import Usage, anywhere
@@ -25,6 +26,7 @@ class _Flow(NamedTuple):
     live: Variable | None  # broadcasts to the gradient's shape; None is live everywhere
 
 
+@collector_paused()
 def backpropagate(
     sd: Builder, seeds: Sequence[tuple[Variable, Variable]], wrt: Sequence[Variable]
 ) -> list[Variable | None]:

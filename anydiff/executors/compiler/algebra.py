@@ -30,6 +30,12 @@ def is_sum(expression: Scalar) -> bool:
     return expression is scalars.operand(0, expression.dtype) + scalars.operand(1, expression.dtype)
 
 
+def is_widening_sum(expression: Scalar) -> bool:
+    """The same, or a total in float64 and a narrower term."""
+    a = scalars.operand(0, expression.dtype)
+    return is_sum(expression) or expression is a + scalars.operand(1, dtypes.float32).astype(a.dtype)
+
+
 def identity_of(combiner: Combiner, dtype: DType) -> Any:
     """What a reduction of nothing gives."""
     if combiner in ("add", "mul"):
@@ -269,10 +275,19 @@ class Algebra:
             (x.squeezed(), updates.squeezed(), *spread),
             (everything,),
             mode,
-            rows.axis_strides,
+            IndexMap(rows.axis_strides, rows.starts),
             tuple(a for a, _ in moving),
         )
         return shaped(self._merged(t.Scatter, squeeze(x.shape), x.dtype, *fields), x.shape)
+
+    def update(self, x: View, part: View, like: Tensor, mode: str) -> View:
+        """A copy of `x`, with `part` where `like`, a scatter or a concat of one piece, has its own."""
+        assert isinstance(like, t.Concat)
+        where, axes = (like.where, like.index_axes) if isinstance(like, t.Scatter) else (like.maps[0], ())
+        everything = IndexMap(like.whole.axis_strides, like.whole.starts)
+        return self._merged(
+            t.Scatter, x.shape, x.dtype, (x, part, *like.operands[2:]), (everything,), mode, where, axes
+        ).whole
 
     def output(self, view: View) -> t.Concat:
         core = view.squeezed()

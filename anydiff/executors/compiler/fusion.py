@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from anydiff.executors.compiler import tensors as t
@@ -68,10 +68,15 @@ def uses(tensor: Tensor) -> list[tuple[View, bool]]:
     ]
 
 
-def schedule(tensors: Sequence[Tensor], late: Container[Tensor]) -> list[Tensor | FusedTensors]:
-    """Kernels in the order to run them. `tensors` are in topological order; those in `late` wait if they can."""
-    expressions = _find_roots(tensors)
-    kernels = _FusionScheduler(expressions, late).run()
+def schedule(
+    tensors: Sequence[Tensor], late: Container[Tensor], stored: Iterable[Tensor], fuses: bool
+) -> list[Tensor | FusedTensors]:
+    """Kernels in the order to run them. `tensors` are in topological order; those in `late` wait if they can.
+
+    Those in `stored` are roots, whatever they cost.
+    """
+    expressions = _find_roots(tensors, set(stored))
+    kernels = _FusionScheduler(expressions, late, _MAX_VALUES * fuses).run()
     homes = {root: kernel for kernel in kernels if isinstance(kernel, FusedTensors) for root in kernel.roots}
     for root, expression in expressions.items():
         elsewhere = (near for near in expression.near if homes[near] is not homes[root])
@@ -81,9 +86,9 @@ def schedule(tensors: Sequence[Tensor], late: Container[Tensor]) -> list[Tensor 
     return kernels
 
 
-def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
+def _find_roots(tensors: Sequence[Tensor], in_memory: set[Tensor]) -> dict[Tensor, _Expression]:
     users: dict[Tensor, set[Tensor]] = defaultdict(set)
-    in_memory, operands = set(), {tensor: uses(tensor) for tensor in tensors}
+    operands = {tensor: uses(tensor) for tensor in tensors}
     for tensor in tensors:
         for view, from_register in operands[tensor]:
             users[view.base].add(tensor)
@@ -109,16 +114,15 @@ def _find_roots(tensors: Sequence[Tensor]) -> dict[Tensor, _Expression]:
 
 
 def _calls_python(tensor: Tensor) -> bool:
-    blocks = [tensor.body, tensor.test] if isinstance(tensor, t.ScanOrWhile) else getattr(tensor, "blocks", ())
-    inside = (inner for block in blocks if block is not None for inner in t.reachable(block)[0])
+    inside = (inner for block in t.blocks_of(tensor) for inner in t.reachable(block)[0])
     return isinstance(tensor, t.HostCall) or any(map(_calls_python, inside))
 
 
 class _FusionScheduler:
     """Runs first whatever cannot be fused, or is small, so that large kernels find as much ready as possible."""
 
-    def __init__(self, roots: dict[Tensor, _Expression], late: Container[Tensor]) -> None:
-        self._roots, self._late = roots, late
+    def __init__(self, roots: dict[Tensor, _Expression], late: Container[Tensor], max_values: int) -> None:
+        self._roots, self._late, self._max_values = roots, late, max_values
         self._waiting = {root: {need for need in own.near | own.far if need in roots} for root, own in roots.items()}
         # Python is called in the program's order at every size, or ranks that exchange arrays would not meet.
         for earlier, later in itertools.pairwise(filter(_calls_python, roots)):
@@ -187,7 +191,7 @@ class _FusionScheduler:
             if isinstance(root, t.Reduce) and kernel.axes not in (None, root.axes):
                 continue
             streams = touched | {view.base for view in own.streams} | {root}
-            if members and (values + own.values > _MAX_VALUES or len(streams) > _MAX_STREAMS):
+            if members and (values + own.values > self._max_values or len(streams) > _MAX_STREAMS):
                 break
             kernel.axes = root.axes if isinstance(root, t.Reduce) else kernel.axes
             kernel.roots.append(root)

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.algebra import Algebra
+from anydiff.executors.compiler.algebra import Algebra, is_widening_sum
 from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.tensors import Tensor, View
-from anydiff.ir import dtypes
-from anydiff.ir.scalars import operand
 
-_SUMS = {operand(0, a) + operand(1, b).astype(a) for a in dtypes.NUMBERS for b in dtypes.NUMBERS if a in (b, "float64")}
 _MAX_TERMS = 16
 _MAX_GROWTH = 4  # the largest operand that may be stacked, over what a trip reads and stacks already
 
@@ -43,7 +40,7 @@ def _terms(result: View, carry: View) -> list[View]:
     while pending and len(terms) + len(pending) <= _MAX_TERMS:
         view = pending.pop()
         base = view.base
-        if isinstance(base, t.Map) and base.scope is scope and base.expression in _SUMS:
+        if isinstance(base, t.Map) and base.scope is scope and is_widening_sum(base.expression):
             pending += [each.reindex(*view[1:]) for each in base.operands]
         else:
             terms.append(view)

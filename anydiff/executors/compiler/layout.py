@@ -21,19 +21,21 @@ from anydiff.executors.compiler.fusion import FusedTensors, schedule
 from anydiff.executors.compiler.orienting import oriented
 from anydiff.executors.compiler.overwriting import commit
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
+from anydiff.executors.compiler.sparse_updates import read_before_updates
 from anydiff.executors.compiler.strides import memory_order, preferred_order, reshaped, through
 from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.executors.requests import CompileRequest
-from anydiff.ir import scalars
 from anydiff.ir.forms import IndexMap
 
 _SHORT_ROW = 64
 _MAX_NESTED = 100  # concats inside each other, since finding a piece's view recurses through them
 
 
-def lay_out(inputs: Sequence[t.Input], block: Block, request: CompileRequest, vector_bytes: int) -> p.Plan:
+def lay_out(
+    inputs: Sequence[t.Input], block: Block, request: CompileRequest, vector_bytes: int, *, fuses: bool
+) -> p.Plan:
     stored = inputs[len(inputs) - len(request.stored) :]
-    layout = _Layout(vector_bytes, request.steady_inputs, range(len(inputs) - len(stored), len(inputs)))
+    layout = _Layout(vector_bytes, request.steady_inputs, range(len(inputs) - len(stored), len(inputs)), fuses)
     for index, tensor in enumerate(inputs):
         layout.strided_views[tensor] = dense(Buffer("input", tensor.dtype, tensor.size, index), tensor.shape)
     for index, output in enumerate(block.outputs[: request.result_count]):
@@ -49,7 +51,10 @@ def _temporary(tensor: Tensor, order: Sequence[int] | None = None) -> StridedVie
 
 
 class _Layout:
-    def __init__(self, vector_bytes: int, steady_inputs: Container[int], stored_inputs: Container[int]) -> None:
+    def __init__(
+        self, vector_bytes: int, steady_inputs: Container[int], stored_inputs: Container[int], fuses: bool
+    ) -> None:
+        self._fuses = fuses
         self.strided_views: dict[Tensor, StridedView] = {}
         self._vector_bytes, self._steady_inputs, self._stored_inputs = vector_bytes, steady_inputs, stored_inputs
         self._homes: dict[Tensor, tuple[t.Concat, IndexMap]] = {}  # of tensors that are computed inside a concat
@@ -65,8 +70,11 @@ class _Layout:
         tensors = t.reachable(block)[0]
         for loop in (tensor for tensor in tensors if isinstance(tensor, t.ScanOrWhile)):
             self._assign_carries(loop)
+        tensors, stored = read_before_updates(tensors)
         tensors = self._claim_pieces(tensors, block.outputs)
-        for kernel in schedule(tensors, {view.base for output, _ in updates for view in output.operands}):
+        late = {view.base for output, _ in updates for view in output.operands}
+        late.update(x.operands[0].base for x in tensors if isinstance(x, t.Scatter))  # each one's copy
+        for kernel in schedule(tensors, late, stored if self._fuses else tensors, self._fuses):
             self._emit(kernel)
         commit(self._launches, [(output, self.strided_views[output], target) for output, target in updates], atomic)
         launches, self._launches = self._launches, outer
@@ -90,8 +98,7 @@ class _Layout:
             for position, (piece, where) in enumerate(zip(operands, concat.maps, strict=False)):
                 order = piece.permutation if self._can_move_in(piece.base, concat) else None
                 if order is None:
-                    copy = t.Map(piece.shape, piece.dtype, (piece,), scalars.operand(0, piece.dtype))
-                    copy.scope, copy.origin = concat.scope, piece.base.origin or concat.origin
+                    copy = t.copy_of(piece, concat)
                     copies.setdefault(concat, []).append(copy)
                     operands[position], order = copy.whole, list(range(len(piece.shape)))
                 axis_strides = tuple(where.axis_strides[dim] for dim in order)
@@ -208,7 +215,7 @@ class _Layout:
         combiner = "max" if tensor.mode == "add" and tensor.dtype == bool else tensor.mode
         store = p.Store(builder.value(updates), None if combiner == "set" else combiner, offsets)  # type: ignore[arg-type]
         builder.note(tensor)
-        builder.store(through(strided, updates.shape, tensor.axis_strides, (0,) * len(tensor.shape)), store)
+        builder.store(through(strided, updates.shape, *tensor.where), store)
         self._launches.append(builder.finish(range(len(updates.shape)), scatters=True))
 
     @_emit.register
@@ -245,7 +252,7 @@ class _Layout:
     @_emit.register
     def _host_call(self, tensor: t.HostCall) -> None:
         reads = [self._in_memory(view, tensor) for view in tensor.operands]
-        self._add(p.Interpret, tensor, reads, self._assign_results(tensor.results), tensor.instruction)
+        self._add(p.Interpret, tensor, reads, self._assign_results(tensor.results), tensor.instruction, tensor.shapes)
 
     @_emit.register
     def _loop(self, loop: t.ScanOrWhile) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import singledispatchmethod
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from anydiff.executors.compiler.extents import Extent, Number, is_extent, least,
 from anydiff.executors.compiler.ranges import checking, is_symbolic
 from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
+from anydiff.executors.compiler.sparse_updates import as_piece, as_scatter
 from anydiff.executors.compiler.tensors import Block, Extents, Scope, View, shaped, squeeze
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
 from anydiff.executors.program import Bindings, Instruction, Program, Value
@@ -40,8 +41,10 @@ _COMPARISONS = {
 }
 
 
-def lower(program: Program, sizes: Bindings, narrow_contractions: bool) -> tuple[list[t.Input], Block]:
-    lowering = _Lowering(sizes, narrow_contractions)
+def lower(
+    program: Program, sizes: Bindings, narrow_contractions: bool, skipped: Container[str]
+) -> tuple[list[t.Input], Block]:
+    lowering = _Lowering(sizes, narrow_contractions, skipped)
     with checking(sizes):
         types: Any = [_with_usable_sizes(value.type.substitute(sizes)) for value in program.inputs]
     inputs = [lowering.algebra.input(type_.shape, type_.dtype) for type_ in types]
@@ -66,8 +69,8 @@ class _Primitive(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, sizes: Bindings, narrow_contractions: bool) -> None:
-        self.algebra = Algebra()
+    def __init__(self, sizes: Bindings, narrow_contractions: bool, skipped: Container[str]) -> None:
+        self.algebra, self._skipped = Algebra(), skipped
         self._reading_narrow = (*_MOVES, forms.MatMul, forms.Convolution) if narrow_contractions else _MOVES
         self._sizes, self._lower_form = sizes, self._lower  # finding such a method takes longer than most calls
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
@@ -131,7 +134,11 @@ class _Lowering:
     def _on_host(self, instruction: Instruction, operands: list[View], types: Any) -> list[View]:
         self.algebra.origin = instruction
         return self._results(
-            self.algebra.fresh(t.HostCall((), dtypes.bool_, tuple(operands), instruction), pinned=True), types
+            self.algebra.fresh(
+                t.HostCall((), dtypes.bool_, tuple(operands), instruction, tuple(shape for _, shape in types)),
+                pinned=True,
+            ),
+            types,
         )
 
     def _control(self, form: forms.Control, instruction: Instruction, operands: list[View], types: Any) -> list[View]:
@@ -161,7 +168,9 @@ class _Lowering:
         if not callable(expression):
             expression = expression.get(dtypes.kind_of(primitive.operands[-1].dtype)) or expression["any"]
         cheaper = form.specialize(*constants) if form.specialize else None
-        return self.algebra.map(cheaper or expression, primitive.shape, primitive.operands)
+        arguments = cheaper or expression, primitive.shape, primitive.operands
+        scatter = None if "sparse_updates" in self._skipped else as_scatter(self.algebra, *arguments)
+        return scatter or self.algebra.map(*arguments)
 
     def _computed_now(self, primitive: _Primitive, arrays: list[Any]) -> View:
         assert primitive.instruction.node.spec.kernel is not None
@@ -207,7 +216,8 @@ class _Lowering:
     @_lower.register
     def _view(self, form: forms.View, primitive: _Primitive) -> View:
         (x,) = primitive.operands
-        return x.reindex(primitive.shape, *form.index_map(x.shape, **primitive.attributes))
+        view = x.reindex(primitive.shape, *form.index_map(x.shape, **primitive.attributes))
+        return view if "sparse_updates" in self._skipped else as_piece(view)
 
     @_lower.register
     def _concat(self, form: forms.Place, primitive: _Primitive) -> View:
@@ -318,7 +328,7 @@ class _Lowering:
         with self._inner_scope():
             scan = Scan(self.algebra, first, sequences, trips)
             results = self.program(instruction.bodies[0], constants + scan.arguments)
-            scan.close(results, list(self._checks.values()), residuals)
+            scan.close(results, list(self._checks.values()), residuals, self._skipped)
         loop, results = scan.finish(reverse, residuals)
         if loop.body.checks:  # they must be made even if no result needs the loop
             self._checks[loop] = loop

@@ -181,6 +181,7 @@ class Interpret(Launch):
     """An instruction with no generated form, which the array library runs."""
 
     instruction: Instruction
+    shapes: Sequence[tuple[int, ...]]  # of the results
 
     @property
     def can_fail(self) -> bool:

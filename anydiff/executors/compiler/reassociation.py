@@ -26,9 +26,9 @@ from anydiff.ir import dtypes
 _MIN_REUSE = 8  # how often a contraction must use each element of an operand, for adding first to be cheaper
 
 
-def factored(launches: Sequence[Launch]) -> list[Launch]:
-    """With `a @ b + a @ c` as `a @ (b + c)`."""
-    return _factored(_factored(launches, 1), 0)
+def factor_contractions(plan: p.Plan) -> None:
+    """Makes `a @ b + a @ c` into `a @ (b + c)`."""
+    plan.launches = _factored(_factored(plan.launches, 1), 0)
 
 
 def _factored(launches: Sequence[Launch], side: int) -> list[Launch]:
@@ -70,8 +70,9 @@ def _adding(addends: Sequence[Buffer], owner: Launch) -> FusedLoop:
     return FusedLoop(owner.origins, reads, writes, shape, (False,), values, [p.Store(len(values) - 1)])
 
 
-def accumulated(launches: Sequence[Launch]) -> list[Launch]:
+def accumulate_contractions(plan: p.Plan) -> None:
     """Has contractions whose results are only added together accumulate into one buffer, as GEMM does with beta = 1."""
+    launches = plan.launches
     # Whether a launch with `is_in_one_part` is tiled depends on the threads, and the rounding must not.
     makers = {x.writes[0].buffer: x for x in launches if isinstance(x, ContractionLaunch) and not x.is_in_one_part}
     order = {buffer: n for n, buffer in enumerate(makers)}
@@ -80,7 +81,7 @@ def accumulated(launches: Sequence[Launch]) -> list[Launch]:
         for result in others:
             _add_onto(makers[result], first)
         _drop_terms(fused, others)
-    return _sharing_partials(launches)
+    plan.launches = _sharing_partials(launches)
 
 
 def _add_onto(contraction: Launch, buffer: Buffer) -> None:
@@ -125,7 +126,7 @@ def _alike_terms(
 ) -> Iterator[tuple[FusedLoop, list[Buffer]]]:
     """Candidates of one kind that a fused loop adds together, element by element, and that nothing else uses."""
     uses: Counter[Buffer] | None = None
-    for fused in (x for x in launches if isinstance(x, FusedLoop) and not x.is_in_one_part):  # see `accumulated`
+    for fused in (x for x in launches if isinstance(x, FusedLoop) and not x.is_in_one_part):  # as above
         if sum(view.buffer in candidates for view in fused.reads) < 2:
             continue
         uses = uses or p.count_uses(launches)

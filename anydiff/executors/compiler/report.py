@@ -1,10 +1,12 @@
-"""A plan as text."""
+"""Tensors and plans as text."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler import tensors as t
+from anydiff.executors.compiler.expressions import c_text
 from anydiff.executors.compiler.extents import Number, actual
 from anydiff.executors.profiling import KernelTime, list_names
 from anydiff.ir.printer import table
@@ -12,7 +14,8 @@ from anydiff.ir.shapes import show
 
 
 def report(plan: p.Plan) -> str:
-    numbers = {buffer: number for number, buffer in enumerate(plan.buffers)}
+    temporaries = plan.buffers or [buffer for buffer in p.count_uses(plan.launches) if buffer.kind == "arena"]
+    numbers = {buffer: number for number, buffer in enumerate(temporaries)}
     kernels = [("kernel", "over", "reads", "writes", "for"), *_rows(plan.launches, numbers, "")]
     buffers = [("buffer", "type", "offset")]
     buffers += [(f"t{number}", f"{b.dtype.name}[{b.size}]", str(b.offset)) for b, number in numbers.items()]
@@ -22,6 +25,18 @@ def report(plan: p.Plan) -> str:
         f"({unshared:,} if no buffers shared any)"
     )
     return "\n\n".join([table(kernels), table(buffers), summary])
+
+
+def tensors_report(block: t.Block) -> str:
+    def rows(block: t.Block, indent: str) -> Iterator[tuple[str, ...]]:
+        for x in t.reachable(block)[0]:
+            operands = [f"%{view.base.serial}{'' if view.is_whole else show(view.shape)}" for view in x.operands]
+            text = c_text(x.expression, operands) if isinstance(x, t.Map) else ", ".join(operands)
+            yield f"{indent}%{x.serial}", type(x).__name__, f"{x.dtype.name}{show(x.shape)}", text
+            for inner in t.blocks_of(x):
+                yield from rows(inner, indent + "  ")
+
+    return table([("tensor", "kind", "type", "of"), *rows(block, "")])
 
 
 def _rows(launches: Sequence[p.Launch], numbers: dict[p.Buffer, int], indent: str) -> Iterator[tuple[str, ...]]:

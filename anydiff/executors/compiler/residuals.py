@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.tensors import Tensor, View
+from anydiff.ir.attributes import key_of
 
 _MIN_COST = 12  # of computing an element, for saving it to be cheaper
 _MAX_GROWTH = 2  # of what the later scan reads and stacks in each trip
-_COMPUTED = (t.Map, t.Gather, t.Reduce, t.Contraction, t.Reshaped, t.Cumulative, t.Concat)
+_COMPUTED = (t.Map, t.Gather, t.Reduce, t.Contraction, t.Reshaped, t.Cumulative, t.Concat, t.HostCall, t.Result)
 
 
 class SavedResiduals:
@@ -33,7 +35,7 @@ class SavedResiduals:
         for tensor in tensors:
             if isinstance(tensor, _COMPUTED):
                 self._originals[tensor] = self._by_recipe.setdefault(self._recipe(tensor), tensor)
-        if any(isinstance(tensor, t.Compound) for tensor in tensors):  # its own blocks read these tensors too
+        if any(map(t.blocks_of, tensors)):  # those read these tensors too
             return list(results)
         chosen = self._worth_keeping(tensors, results)
         added = sum(tensor.size for tensor in chosen if self._originals[tensor] not in self._stacks)
@@ -78,6 +80,12 @@ class SavedResiduals:
 
     def _recipe(self, tensor: Tensor) -> Hashable:
         operands = tuple(view._replace(base=self._originals.get(view.base, view.base)) for view in tensor.operands)
+        if isinstance(tensor, t.Result):
+            return operands, tensor.operands[0].base.results.index(tensor)  # type: ignore[attr-defined]
+        if isinstance(tensor, t.HostCall):
+            node = tensor.instruction.node
+            is_pure = node.spec.builtin and not node.regions and not node.spec.traits.runs_programs
+            return (node.op, operands, key_of(tuple(node.attributes.values()))) if is_pure else tensor
         names = (field.name for field in dataclasses.fields(tensor) if field.init and field.name != "operands")
         return type(tensor), operands, *(getattr(tensor, name) for name in names)
 
@@ -88,15 +96,24 @@ class SavedResiduals:
         costs, chosen = dict[Tensor, float](), list[Tensor]()
         for tensor in (x for x in tensors if x in recomputed):
             cost = _cost(tensor) + sum(costs.get(base, 0) for base in {view.base for view in tensor.operands})
+            if isinstance(tensor, t.Gather | t.Map):  # saving a few elements may make the whole's stack needless
+                cost += sum(typical(x.base.size) for x in tensor.operands if _is_mostly_unread(x, tensor))
             min_cost = 1 if self._originals[tensor] in self._stacks else _MIN_COST
-            if tensor in needed and cost > min_cost * typical(tensor.size):
+            if tensor in needed and not isinstance(tensor, t.HostCall) and cost > min_cost * typical(tensor.size):
                 chosen.append(tensor)
             else:
                 costs[tensor] = cost
         return chosen
 
 
+def _is_mostly_unread(view: View, reader: Tensor) -> bool:
+    is_item = isinstance(view.base, t.Input) and view.base.scope is reader.scope
+    return is_item and typical(view.base.size) > _MIN_COST * typical(reader.size)
+
+
 def _cost(tensor: Tensor) -> float:
+    if isinstance(tensor, t.HostCall):
+        return math.inf
     if isinstance(tensor, t.Map):
         return tensor.expression.cost * typical(tensor.size)
     return 0 if isinstance(tensor, t.Reshaped) else max((typical(view.size) for view in tensor.operands), default=0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from anydiff.executors.compiler import hoisting
 from anydiff.executors.compiler import tensors as t
@@ -27,11 +27,14 @@ class Scan:
             for item, view in zip(inputs[len(first) :], sequences, strict=True)
         }
 
-    def close(self, results: Sequence[View], checks: list[Tensor], residuals: SavedResiduals) -> None:
+    def close(
+        self, results: Sequence[View], checks: list[Tensor], residuals: SavedResiduals, skipped: Container[str]
+    ) -> None:
         """`results` are the next carries, and then the values to stack."""
         count = len(self._first)
-        self._results = results = residuals.reuse(results, checks, self._items)
-        self._sums = hoisting.summed_terms(self.arguments[:count], results, checks, sum(x.size for x in self._items))
+        self._results = results = results if "residuals" in skipped else residuals.reuse(results, checks, self._items)
+        carries = [] if "hoisting" in skipped else self.arguments[:count]
+        self._sums = hoisting.summed_terms(carries, results, checks, sum(x.size for x in self._items))
         self._kept = [n for n in range(count) if n not in self._sums]
         factors = [view.base.whole for terms in self._sums.values() for term in terms for view in term.base.operands]
         wanted = [v for v in (*results[count:], *factors) if v.base.scope is self._scope and v.base not in self._items]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Instruction, Program, Value
-from anydiff.executors.requests import CompileRequest, Executable, Stopwatch, finish
+from anydiff.executors.requests import CompileRequest, Executable, Stopwatch
 from anydiff.ir.printer import printable
 
 
@@ -30,8 +31,8 @@ class Backend:
         return self.xp.asarray(array, order="C")
 
     def interpreter(self, sizes: Bindings, kind: type[Interpreter] = Interpreter) -> Any:
-        """For instructions with no generated form. On the host, it is quicker to interpret their bodies too."""
-        return kind(sizes, xp=self.xp, run_inner=self._run_inner, compiles_bodies=self.xp is not np)
+        """For instructions with no generated form. Their bodies are compiled."""
+        return kind(sizes, xp=self.xp, run_inner=self._run_inner, compiles_bodies=True)
 
     def _run_inner(self, program: Program, arrays: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
         if self not in program.compiled:
@@ -54,67 +55,64 @@ def _is_graph_break(instruction: Instruction) -> bool:
 
 @dataclass
 class _Stage:
-    program: Program
-    executable: Executable
+    fed: Sequence[Value]
+    results: Sequence[Value]
+    executable: Executable | None
     graph_break: Instruction | None  # runs after it
 
 
 class _Staged:
+    """The last stage gives the request's results and stores its updates."""
+
     def __init__(self, request: CompileRequest, backend: Backend) -> None:
         self._request, self._backend, self._stages = request, backend, list[_Stage]()
-        instructions = request.program.instructions
+        instructions, inputs = request.program.instructions, request.program.inputs
+        self._stored = dict(zip(inputs[len(inputs) - len(request.stored) :], request.stored, strict=True))
         breaks = [index for index, instruction in enumerate(instructions) if _is_graph_break(instruction)]
-        needed = dict.fromkeys(request.program.outputs)
-        for start, end in reversed(
-            list(zip([0, *(graph_break + 1 for graph_break in breaks)], [*breaks, len(instructions)], strict=True))
-        ):
-            graph_break = instructions[end] if end < len(instructions) else None
+        needed = dict[Value, None]()
+        for start, end in reversed(list(itertools.pairwise([-1, *breaks, len(instructions)]))):
+            own, graph_break = instructions[start + 1 : end], instructions[end] if end < len(instructions) else None
             needed |= dict.fromkeys(graph_break.inputs if graph_break else ())
-            made = {value for instruction in instructions[start:end] for value in instruction.outputs}
-            read = (value for instruction in instructions[start:end] for value in instruction.inputs)
-            inputs = dict.fromkeys(value for value in read if value not in made and value.constant is None)
-            program = Program(tuple(inputs), instructions[start:end], tuple(value for value in needed if value in made))
-            self._stages.insert(
-                0, _Stage(program, backend.compile_request(CompileRequest(program, (), ()), backend), graph_break)
-            )
-            needed |= inputs
+            made = {value for instruction in own for value in instruction.outputs}
+            outputs = tuple(value for value in needed if value in made) if graph_break else request.program.outputs
+            read = (*(value for instruction in own for value in instruction.inputs), *outputs)
+            fed = dict.fromkeys(x for x in read if x not in made and x.constant is None and x not in self._stored)
+            program, updated = Program((*fed, *self._stored), own, outputs), () if graph_break else request.updated
+            part = CompileRequest(program, request.stored, updated, None if request.updated else request.revision)
+            executable = backend.compile_request(part, backend) if outputs else None
+            self._stages.insert(0, _Stage(list(fed), outputs, executable, graph_break))
+            needed |= fed
 
     def run(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[NDArray]:
-        return finish(
-            self._request,
-            self._outputs(feeds, self._backend.interpreter(sizes), lambda stage, *given: stage.run(*given)),
-        )
+        return self._results(feeds, self._backend.interpreter(sizes), lambda stage, *given: stage.run(*given))
 
     def profile(self, feeds: Sequence[NDArray], sizes: Bindings) -> list[KernelTime]:
         stopwatch, times = self._backend.interpreter(sizes, Stopwatch), list[KernelTime]()
 
         def run(stage: Executable, arrays: Sequence[NDArray], known: Bindings) -> list[NDArray]:
             times.extend(stage.profile(arrays, known))
-            return stage.run(arrays, known)
+            return [] if stage is self._stages[-1].executable else stage.run(arrays, known)
 
-        self._outputs(feeds, stopwatch, run)
+        self._results(feeds, stopwatch, run)
         return [*times, *stopwatch.times()]
 
-    def _outputs(self, feeds: Sequence[NDArray], interpreter: Interpreter, run: Callable[..., Any]) -> list[NDArray]:
-        arrays = dict(zip(self._request.program.inputs, [*feeds, *self._request.stored], strict=True))
-
-        def arrays_of(values: Sequence[Value]) -> list[NDArray]:
-            return [
-                self._backend.plain(arrays[value] if value.constant is None else value.constant) for value in values
-            ]
-
+    def _results(self, feeds: Sequence[NDArray], interpreter: Interpreter, run: Callable[..., Any]) -> list[NDArray]:
+        arrays = dict(zip(self._request.program.inputs, feeds, strict=False)) | self._stored
         for stage in self._stages:
-            if stage.program.instructions:
-                results = run(stage.executable, arrays_of(stage.program.inputs), dict(interpreter.sizes))
-                arrays.update(zip(stage.program.outputs, results, strict=True))
+            fed = [arrays[value] for value in stage.fed]
+            results: list[NDArray] = run(stage.executable, fed, dict(interpreter.sizes)) if stage.executable else []
             if stage.graph_break is not None:
-                results = interpreter.run_instruction(stage.graph_break, arrays_of(stage.graph_break.inputs))
-                arrays.update(zip(stage.graph_break.outputs, results, strict=True))
-        return arrays_of(self._request.program.outputs)
+                arrays.update(zip(stage.results, results, strict=True))
+                plain, given = self._backend.plain, stage.graph_break.inputs
+                found = interpreter.run_instruction(
+                    stage.graph_break, [arrays[x] if x.constant is None else plain(x.constant) for x in given]
+                )
+                arrays.update(zip(stage.graph_break.outputs, map(plain, found), strict=True))
+        return results
 
     def explain(self, sizes: Bindings) -> str:
         breaks = ", ".join(
             f'"{printable(stage.graph_break.origin.label)}"' for stage in self._stages if stage.graph_break
         )
-        first = self._stages[0].executable.explain(sizes)
+        first = self._stages[0].executable.explain(sizes) if self._stages[0].executable else "0 kernels"
         return f"{first}\n\nThe rest is planned after {breaks}, whose shapes depend on data."

@@ -17,7 +17,7 @@ from anydiff.executors.compiler.extents import Extent
 from anydiff.executors.program import Instruction
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner, IndexMap
-from anydiff.ir.scalars import Scalar
+from anydiff.ir.scalars import Scalar, operand
 
 Extents: TypeAlias = tuple[int, ...]
 # One dim of a view, as (axis of the base, stride along that axis), or None if it is broadcast.
@@ -209,7 +209,7 @@ class Scatter(Concat):
     """A copy of the first operand, with the second combined in at the indices that the others hold."""
 
     mode: str
-    axis_strides: tuple[AxisStride, ...]  # where each dim of the updates goes
+    where: IndexMap  # of the updates, at indices of 0
     index_axes: Extents
 
     def __post_init__(self) -> None:
@@ -250,6 +250,7 @@ class Result(Tensor):
 @dataclass(eq=False, repr=False)
 class HostCall(Compound):
     instruction: Instruction
+    shapes: tuple[Extents, ...]  # of the results, with their dims of size 1
 
 
 @dataclass(eq=False, repr=False)
@@ -272,6 +273,18 @@ class Conditional(Compound):
 
     blocks: tuple[Block, ...]
     inputs: list[tuple[Input, View]]  # stand-ins for outer values, so that no work moves out of a branch
+
+
+def copy_of(view: View, reader: Tensor) -> Map:
+    copy = Map(view.shape, view.dtype, (view,), operand(0, view.dtype))
+    copy.scope, copy.origin = reader.scope, view.base.origin or reader.origin
+    return copy
+
+
+def blocks_of(tensor: Tensor) -> Sequence[Block]:
+    if isinstance(tensor, ScanOrWhile):
+        return [tensor.body] if tensor.test is None else [tensor.test, tensor.body]
+    return tensor.blocks if isinstance(tensor, Conditional) else ()
 
 
 def reachable(block: Block) -> tuple[list[Tensor], list[Tensor]]:

@@ -10,7 +10,7 @@ How a reduction is split between tiles depends on the shapes alone, so results d
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.extents import divides, maximum, most, typical
@@ -26,10 +26,10 @@ _MIN_LOOP_UNITS = 8
 _MICROTILE_ROWS = 6  # a contraction in a loop has so few rows that a partly filled microtile wastes much
 
 
-def tile_launches(launches: Sequence[Launch], threads: int) -> list[Launch]:
-    finder = GroupFinder(launches)
+def tile_launches(plan: p.Plan, threads: int) -> None:
+    finder = GroupFinder(plan.launches)
     items = (_tile_group(x, finder, threads) if isinstance(x, FusionGroup) else [x] for x in finder.items)
-    return [launch for item in items for launch in item]
+    plan.launches = [launch for item in items for launch in item]
 
 
 class _Tiler:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anydiff.executors.compiler import plan as p
+from anydiff.executors.compiler.passes import Pass
 from anydiff.executors.compiler.planning import make_plan
 from anydiff.executors.cupy.contractions import contraction_launches
 from anydiff.executors.cupy.cumulative import cumulative_subkernels
@@ -59,7 +60,9 @@ def plan_for(request: CompileRequest, sizes: Bindings, target: GpuTarget) -> Dev
                 launches += copy_subkernels(None, p.dense(source, [source.size]), p.dense(copy, [source.size]), target)
         plan.launches = fuse_horizontally(launches, target)
 
-    return DevicePlan(make_plan(request, sizes, _WARP_BYTES, rewrite, narrow_contractions=True), checks, host_copies)
+    return DevicePlan(
+        make_plan(request, sizes, _WARP_BYTES, [Pass("cuda", rewrite)], narrow_contractions=True), checks, host_copies
+    )
 
 
 def _lowered(launches: Sequence[p.Launch], target: GpuTarget, checks: list[p.Check]) -> list[p.Launch]:

@@ -27,6 +27,7 @@ from anydiff.executors.native.kernels import (
     threads_header,
 )
 from anydiff.executors.native.prefetching import Prefetch, plan_prefetches
+from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.tables import Tables
 from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.support.machine import MAX_THREADS
@@ -47,6 +48,7 @@ class Opcode(enum.IntEnum):
     WHILE = 6
     HOST = 7
     TILES = 8
+    TRY = 9
 
 
 @functools.cache
@@ -152,15 +154,19 @@ class Assembler:
                 least, greatest = map(self._address, launch.reads)
                 self._command(Opcode.CHECK, *least, *greatest, -launch.limit * launch.wrap, launch.limit)
             else:
+                assert isinstance(launch, p.Interpret)
+                if call := routine_call(launch):
+                    self._call(call, Opcode.TRY)
+                    self._launches[len(self._words)] = launch
                 self._command(Opcode.HOST)
 
-    def _call(self, call: KernelCall) -> None:
+    def _call(self, call: KernelCall, opcode: Opcode = Opcode.CALL) -> None:
         assert len(call.pointers) <= MAX_POINTERS
         self._workspace_bytes = maximum(self._workspace_bytes, call.workspace_bytes)
         threads = minimum(threads_for(call.work, self._target.threads), call.tasks)
         addresses = [word for pointer in call.pointers for word in self._address(pointer)]
         header = [0, call.tasks, threads, call.workspace_bytes != 0, len(call.pointers), *addresses]
-        start = self._command(Opcode.CALL, *header, *[0] * len(call.callees), *call.sizes)
+        start = self._command(opcode, *header, *[0] * len(call.callees), *call.sizes)
         self._kernels[start] = call.source
         self._kernels.update(enumerate(call.callees, start + len(header)))
 

@@ -8,6 +8,7 @@ import functools
 import math
 import struct
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any
@@ -15,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.collector import collector_paused
 from anydiff.executors.compiler.extents import actual
 from anydiff.executors.compiler.memory import ALIGNMENT
+from anydiff.executors.compiler.passes import Pass
 from anydiff.executors.compiler.plan_cache import PlanCache
 from anydiff.executors.compiler.planning import make_plan
 from anydiff.executors.compiler.ranges import PlansByRange, SymbolicSizes, planned_for_range, require_fresh, sizes_used
-from anydiff.executors.compiler.reassociation import accumulated
+from anydiff.executors.compiler.reassociation import accumulate_contractions
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.compiler.tiling import tile_launches
@@ -32,11 +33,13 @@ from anydiff.executors.native.kernels import PACKING_BYTES
 from anydiff.executors.native.library import BuildError
 from anydiff.executors.native.packing import PackedWeightCache, pack_ahead
 from anydiff.executors.native.probe import find_toolchain
+from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.toolchain import CpuTarget, Toolchain
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.requests import CompileRequest, Interpreted
 from anydiff.support.alignment import aligned_empty
+from anydiff.support.collector import collector_paused
 from anydiff.support.machine import require_memory
 from anydiff.support.source import warn
 
@@ -55,11 +58,16 @@ class _Memory:
 
 
 def _plan(request: CompileRequest, sizes: Bindings, target: CpuTarget, weight_cache: PackedWeightCache) -> p.Plan:
-    def rewrite(plan: p.Plan) -> None:
-        plan.launches = accumulated(tile_launches(plan.launches, target.threads))
-        pack_ahead(plan, target, request.steady_inputs, weight_cache)
-
-    return make_plan(request, sizes, target.vector_bytes, rewrite)
+    passes = [
+        Pass("tiling", lambda plan: tile_launches(plan, target.threads)),
+        Pass("accumulation", accumulate_contractions),
+        Pass("packing", lambda plan: pack_ahead(plan, target, request.steady_inputs, weight_cache)),
+    ]
+    plan = make_plan(request, sizes, target.vector_bytes, passes)
+    for launch in p.all_launches(plan.launches):
+        if isinstance(launch, p.Interpret) and routine_call(launch):
+            launch.label = launch.instruction.node.op.name, ""
+    return plan
 
 
 class _AssembledPlan:
@@ -155,8 +163,10 @@ class _SizedPlan:
     def profile(self, feeds: Sequence[NDArray], memory: _Memory) -> list[KernelTime]:
         spent = np.zeros(len(self._instance.words))
         self.run(feeds, memory, spent)
-        kernels = ((at, launch) for at, launch in self._plan.code.assembly.launches.items() if not launch.blocks)
-        return [kernel_time(launch, float(spent[position]), self._instance.value) for position, launch in kernels]
+        seconds: dict[p.Launch, float] = defaultdict(float)
+        for position, launch in self._plan.code.assembly.launches.items():
+            seconds[launch] += float(spent[position])
+        return [kernel_time(x, each, self._instance.value) for x, each in seconds.items() if not x.blocks]
 
     def _array(self, view: p.StridedView, slots: Any) -> NDArray:
         value, itemsize = self._instance.value, view.dtype.itemsize

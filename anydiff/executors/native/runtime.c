@@ -161,21 +161,25 @@ static void run_tiles(char *const *given, const int64_t *command, int64_t first,
    HOST, a failed CHECK, or a WHILE that has run long enough to look for Ctrl-C. Each command is its opcode, its
    length, and its arguments. Unless `spent` is null, each kernel's time is added to it, at the command's position. */
 static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, double *spent) {
-  char *pointers[MAX_POINTERS];
+  char *pointers[MAX_POINTERS + 1];
   double began = 0;
   for (;;) {
     const int64_t *arguments = code + position + 2;
     int64_t next = position + code[position + 1];
     switch (code[position]) {
+      case TRY: /* a CALL with one more pointer, to a flag. Unless the kernel sets it, the HOST after it is skipped */
       case CALL: { /* kernel, tasks, threads, whether to combine, pointer count, addresses, sizes */
         Kernel kernel = (Kernel)(intptr_t)arguments[0];
         const int64_t *sizes = arguments + 5 + 2 * arguments[4];
         char *scratch = (char *)(intptr_t)slots[SCRATCH_SLOT];
         for (int64_t i = 0; i < arguments[4]; i++) pointers[i] = ADDRESS(arguments + 5 + 2 * i);
+        char failed = 0;
+        pointers[arguments[4]] = &failed;
         if (spent) spent[position] -= ad_seconds();
         share_out(kernel, pointers, sizes, arguments[1], arguments[2], scratch);
         if (arguments[3]) kernel(pointers, sizes, -1, 0, scratch);
         if (spent) spent[position] += ad_seconds();
+        if (code[position] == TRY && !failed) next += 2;
         break;
       }
       case TILES:

@@ -1,6 +1,7 @@
-"""Pausing Python's collector of cycles while a plan is made.
+"""Pausing Python's collector of cycles while a plan or a gradient is made.
 
-A plan is tens of thousands of new objects. They would set off passes over the whole heap that free next to nothing.
+Either may be tens of thousands of new objects. They would set off passes over the whole heap that free
+next to nothing.
 """
 
 from __future__ import annotations
@@ -27,12 +28,14 @@ in_forked_child(_resume)
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """One that the program turned off stays off. Of pauses that overlap, the first to end ends all."""
+    """One that the program turned off stays off. A pause that begins within another ends when that one does."""
     global _is_paused_here
+    if not gc.isenabled():
+        yield
+        return
     try:
-        if gc.isenabled():
-            _is_paused_here = True
-            gc.disable()
+        _is_paused_here = True
+        gc.disable()
         yield
     finally:
         _resume()
