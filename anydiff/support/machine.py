@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use."""
+"""The cores, their caches and the memory that this process may use."""
 
 from __future__ import annotations
 
@@ -23,6 +23,18 @@ def thread_count() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     limits += [int(asked)] if asked.isdecimal() and int(asked) else []
     return min(limits + cpu_quotas(*_CGROUPS))
+
+
+@functools.cache
+def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> tuple[int, int]:
+    """A core's first and second data caches, in bytes. Only Linux is asked; elsewhere they are typical ones."""
+    found = {"1": 32 << 10, "2": 1 << 20}
+    for cache in folder.glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and int(size.removesuffix("K")):
+                found[level] = int(size.removesuffix("K")) << 10
+    return found["1"], found["2"]
 
 
 @functools.cache

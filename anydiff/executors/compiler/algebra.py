@@ -137,7 +137,7 @@ class Algebra:
         if view.squeezed().axis_strides.count(None) or any(isinstance(v.base, t.Map | t.Gather) for v in base.operands):
             return view
         operands = [operand.reindex(*view[1:]) for operand in base.operands]
-        return self.map(lambda *_: base.expression, view.shape, operands)
+        return self.like(base, operands)
 
     def convert(self, view: View, dtype: DType) -> View:
         source = view.dtype
@@ -288,6 +288,18 @@ class Algebra:
         return self._merged(
             t.Scatter, x.shape, x.dtype, (x, part, *like.operands[2:]), (everything,), mode, where, axes
         ).whole
+
+    def like(self, tensor: Tensor, operands: Sequence[View]) -> View:
+        """A map, a reduction or a contraction, of other operands."""
+        if isinstance(tensor, t.Map):
+            return self.map(lambda *_: tensor.expression, operands[0].shape, operands)
+        if isinstance(tensor, t.Reduce):
+            return self.reduce(tensor.combiner, operands[0], tensor.axes)
+        return self.contraction(operands[0], operands[1], len(operands[0].shape) - len(tensor.shape))
+
+    def as_tensor(self, view: View) -> Tensor:
+        """`view` has no dims of size 1."""
+        return view.base if view.is_whole else self._merged(t.Reshaped, view.shape, view.dtype, (view,))
 
     def output(self, view: View) -> t.Concat:
         core = view.squeezed()

@@ -113,19 +113,13 @@ def _find_roots(tensors: Sequence[Tensor], in_memory: set[Tensor]) -> dict[Tenso
     return roots
 
 
-def _calls_python(tensor: Tensor) -> bool:
-    inside = (inner for block in t.blocks_of(tensor) for inner in t.reachable(block)[0])
-    return isinstance(tensor, t.HostCall) or any(map(_calls_python, inside))
-
-
 class _FusionScheduler:
     """Runs first whatever cannot be fused, or is small, so that large kernels find as much ready as possible."""
 
     def __init__(self, roots: dict[Tensor, _Expression], late: Container[Tensor], max_values: int) -> None:
         self._roots, self._late, self._max_values = roots, late, max_values
         self._waiting = {root: {need for need in own.near | own.far if need in roots} for root, own in roots.items()}
-        # Python is called in the program's order at every size, or ranks that exchange arrays would not meet.
-        for earlier, later in itertools.pairwise(filter(_calls_python, roots)):
+        for earlier, later in itertools.pairwise(filter(t.calls_python, roots)):  # see `t.predecessors`
             self._waiting[later].add(earlier)
         self._risks = {root for root in roots if isinstance(root, t.RangeCheck | t.HostCall)}
         self._dependents: dict[Tensor, list[Tensor]] = defaultdict(list)

@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import divides, typical
+from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.plan import Buffer, Launch
-from anydiff.executors.compiler.strides import typical_footprint
 from anydiff.executors.compiler.tiled_axes import (
     FusionGroup,
     GroupMember,
@@ -23,22 +21,13 @@ from anydiff.executors.compiler.tiled_axes import (
     tiled_axes_following,
     tiled_axes_of,
 )
+from anydiff.executors.compiler.tiling_costs import MIN_TILES, TilingCosts
 from anydiff.ir import dtypes
 
 LaunchOrGroup: TypeAlias = Launch | FusionGroup
 _Test: TypeAlias = Callable[[TiledAxis], bool]
 
-CACHED_BYTES = 1 << 18  # the most that one launch should touch in a tile
-MIN_TILES = 8
-_MIN_BYTES = 1 << 22  # of one launch, or of a long group: less stays in the caches without tiling
-_MIN_MEMBER_BYTES, _MIN_MEMBERS = 1 << 17, 16  # a long group's first launch, and its length
-_MIN_LOOP_BYTES = 1 << 17  # over all of its trips
-_MIN_ROWS = 48  # of a contraction in a tile, since each tile reads all of the other operand
-_MIN_LOOP_ROWS = 12  # the same in a loop, if that operand stays in the first cache
-_FIRST_CACHE_BYTES = 1 << 15
-_MIN_RUN = 1024  # elements in a large array's inner dim, or tiling that dim leaves fragments
 _TYPICAL_TILES = 32
-_PARTIAL_OVERHEAD = 3  # how often a partial reduction passes through the cache
 _MAX_PASSED_OVER = 100
 _ORDER = Buffer("constant", dtypes.bool_, 0)  # stands for the order of failures and of updates
 
@@ -63,53 +52,9 @@ class _Effects:
         )
 
 
-def max_tiles(axis: TiledAxis) -> float:
-    """The most tiles that leave a contraction enough rows in each to pay for reading its other operand."""
-    launch = axis.launch
-    if not isinstance(launch, p.ContractionLaunch):
-        return math.inf
-    role = next(dims for dims in (launch.batch, launch.rows, launch.columns, launch.inner) if axis.dim in dims)
-    if role is launch.batch:
-        return launch.typical_extent(role)
-    if axis.loop is None or axis.invariant_bytes > 2 * CACHED_BYTES:
-        return launch.typical_extent(role) // _MIN_ROWS
-    return launch.typical_extent(role) // (_MIN_LOOP_ROWS * (1 if axis.invariant_bytes <= _FIRST_CACHE_BYTES else 2))
-
-
-def _pays(axis: TiledAxis, tiles: int) -> bool:
-    """Whether tiling saves more traffic than its partial reductions add, given about this many `tiles`."""
-    launch = axis.launch
-    if (
-        _PARTIAL_OVERHEAD * tiles * sum(typical_footprint(x) * x.dtype.itemsize for x in axis.reductions)
-        > axis.tiled_bytes
-    ):
-        return False
-    if not isinstance(launch, p.ContractionLaunch):
-        return True
-    # Weights that are split between tiles could not stay packed.
-    splits_weights = axis.dim in launch.columns and launch.reads[1].buffer.kind == "input"
-    return not splits_weights and max_tiles(axis) >= MIN_TILES
-
-
-def _pays_beside_a_loop(axis: TiledAxis) -> bool:
-    """Fragmented access is accepted here: in a [trips, rows, ...] array, a tile of rows is never contiguous."""
-    return _pays(axis, MIN_TILES)
-
-
-def _pays_with_no_loop(axis: TiledAxis, tiles: int) -> bool:
-    def is_fragmented(view: p.StridedView) -> bool:
-        advance, is_large = axis.advance(view), typical_footprint(view) * view.dtype.itemsize > _MIN_MEMBER_BYTES
-        return (
-            is_large
-            and 0 < typical(advance) < _MIN_RUN
-            and any(step and divides(advance, step) for step in view.strides)
-        )
-
-    return _pays(axis, tiles) and not any(map(is_fragmented, axis.reads + axis.writes))
-
-
 class GroupFinder:
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[Launch], costs: TilingCosts) -> None:
+        self._costs = costs
         self._uses = p.count_uses(launches)
         self._effects: dict[Launch, _Effects] = {}
         self._tried: set[Launch] = set()
@@ -131,13 +76,13 @@ class GroupFinder:
         while pending:
             item = pending.pop()
             group = self._with_loop(FusionGroup(), item) if isinstance(item, p.Loop) else None
-            if group is None or not _loop_pays(group):
+            if group is None or not self._costs.loop_pays(group):
                 done.append(item)
                 continue
-            if _can_share_a_group(group.members[0]):
-                pending += self._grow(group, done, _pays_beside_a_loop, backwards=True)
-                before = self._grow(group, pending, _pays_beside_a_loop)
-                pending += [*self._grow(group, before, _pays_beside_a_loop, backwards=True), group, *reversed(before)]
+            if self._costs.can_share_a_group(group.members[0]):
+                pending += self._grow(group, done, self._costs.pays, backwards=True)
+                before = self._grow(group, pending, self._costs.pays)
+                pending += [*self._grow(group, before, self._costs.pays, backwards=True), group, *reversed(before)]
             else:
                 done.append(group)
         return done
@@ -156,12 +101,12 @@ class GroupFinder:
     def _group_from(
         self, first: Launch, pending: list[LaunchOrGroup]
     ) -> tuple[list[LaunchOrGroup], FusionGroup] | None:
-        if sum(typical(view.buffer.nbytes) for view in first.reads + first.writes) < _MIN_MEMBER_BYTES:
+        if sum(typical(view.buffer.nbytes) for view in first.reads + first.writes) < self._costs.min_bytes:
             return None
         for axis in () if self._effects_of(first).updates else tiled_axes_of(first):
-            is_large = axis.tiled_bytes >= _MIN_BYTES
-            pays = functools.partial(_pays_with_no_loop, tiles=_TYPICAL_TILES if is_large else MIN_TILES)
-            if not (is_large or (axis.tiled_bytes >= _MIN_MEMBER_BYTES and first not in self._tried)):
+            is_large = axis.tiled_bytes >= self._costs.target.uncached_bytes
+            pays = functools.partial(self._costs.pays_with_no_loop, tiles=_TYPICAL_TILES if is_large else MIN_TILES)
+            if not (is_large or (axis.tiled_bytes >= self._costs.min_bytes and first not in self._tried)):
                 continue
             group = FusionGroup([GroupMember(first, [axis])])
             # The others follow its choice of dim, so that had better be the outermost.
@@ -170,7 +115,7 @@ class GroupFinder:
             rest = list(pending)
             before = self._grow(group, rest, pays)
             self._tried.update(member.launch for member in group.members)
-            if not (len(group.members) > 1 if is_large else _is_long(group)):
+            if not (len(group.members) > 1 if is_large else self._costs.is_long(group)):
                 return None
             pending[:] = rest
             return before, group
@@ -209,7 +154,7 @@ class GroupFinder:
         if isinstance(item, p.Loop):
             shares_data = any(group.periods.get(view.buffer.storage) for view in views)
             longer = self._with_loop(group, item) if shares_data else None
-            if longer is None or not _can_share_a_group(longer.members[-1]):
+            if longer is None or not self._costs.can_share_a_group(longer.members[-1]):
                 return False
             member = longer.members[-1]
             group.units, group.periods, group.written = longer.units, longer.periods, longer.written
@@ -246,29 +191,3 @@ class GroupFinder:
             axes.append(axis)
         group.members.append(GroupMember(loop, axes))
         return group if any(axis.length for axis in axes) else None
-
-
-def _loop_pays(group: FusionGroup) -> bool:
-    """With large weights and few rows, it is better that each thread keeps a part of the weights in its cache."""
-    axes = group.axes
-    if any(axis.invariant_bytes > 2 * CACHED_BYTES and max_tiles(axis) < 2 for axis in axes):
-        return False
-    loop = group.members[0].launch
-    assert isinstance(loop, p.Loop)
-    each_trip = (x for axis in axes for x in axis.launch.reads + axis.launch.writes if axis.advance(x))
-    return typical(loop.trips) * sum(typical_footprint(x) * x.dtype.itemsize for x in each_trip) >= _MIN_LOOP_BYTES
-
-
-def _can_share_a_group(loop: GroupMember) -> bool:
-    """Whether the loop allows enough tiles to be grouped with other launches.
-
-    A group's partial reductions fix its number of tiles, however many threads there are. So few tiles are acceptable
-    only if the work is light.
-    """
-    weight_bytes = max(axis.invariant_bytes for axis in loop.axes)
-    min_tiles = MIN_TILES // 2 if weight_bytes <= _FIRST_CACHE_BYTES else MIN_TILES
-    return weight_bytes <= 2 * CACHED_BYTES and min(map(max_tiles, loop.axes)) >= min_tiles
-
-
-def _is_long(group: FusionGroup) -> bool:
-    return len(group.members) >= _MIN_MEMBERS and sum(axis.tiled_bytes for axis in group.axes) >= _MIN_BYTES

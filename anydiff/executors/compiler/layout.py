@@ -23,6 +23,7 @@ from anydiff.executors.compiler.overwriting import commit
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.sparse_updates import read_before_updates
 from anydiff.executors.compiler.strides import memory_order, preferred_order, reshaped, through
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.executors.requests import CompileRequest
 from anydiff.ir.forms import IndexMap
@@ -31,11 +32,9 @@ _SHORT_ROW = 64
 _MAX_NESTED = 100  # concats inside each other, since finding a piece's view recurses through them
 
 
-def lay_out(
-    inputs: Sequence[t.Input], block: Block, request: CompileRequest, vector_bytes: int, *, fuses: bool
-) -> p.Plan:
+def lay_out(inputs: Sequence[t.Input], block: Block, request: CompileRequest, target: Target, *, fuses: bool) -> p.Plan:
     stored = inputs[len(inputs) - len(request.stored) :]
-    layout = _Layout(vector_bytes, request.steady_inputs, range(len(inputs) - len(stored), len(inputs)), fuses)
+    layout = _Layout(target.vector_bytes, request.steady_inputs, range(len(inputs) - len(stored), len(inputs)), fuses)
     for index, tensor in enumerate(inputs):
         layout.strided_views[tensor] = dense(Buffer("input", tensor.dtype, tensor.size, index), tensor.shape)
     for index, output in enumerate(block.outputs[: request.result_count]):
@@ -169,7 +168,7 @@ class _Layout:
     def _in_memory(self, view: View, owner: Tensor) -> StridedView:
         """Writes an iota to memory, for kernels that cannot compute its values."""
         strided = self._locate(view)
-        return self._dense_copy(strided, owner) if strided.buffer.kind == "iota" else strided
+        return self._dense_copy(strided, owner) if strided.buffer.storage.kind == "iota" else strided
 
     def _dense_copy(self, source: StridedView, owner: Tensor) -> StridedView:
         target = dense(Buffer("arena", source.dtype, math.prod(source.shape)), source.shape)
@@ -268,7 +267,7 @@ class _Layout:
             windows.append(p.Window(buffer, last, -step) if loop.reverse else p.Window(buffer, array.offset, step))
             return item._replace(buffer=buffer, offset=0)
 
-        sequences = [self._in_memory(view, loop) for view in loop.operands[count : count + len(loop.items)]]
+        sequences = [self._locate(view) for view in loop.operands[count : count + len(loop.items)]]
         self.strided_views.update(zip(loop.items, map(moving, sequences), strict=True))
         stacks = self._assign_results(loop.results[count:])
         for output, stack in zip(loop.body.outputs[count:], stacks, strict=True):
@@ -286,6 +285,30 @@ class _Layout:
             loop.body, [(loop.body.outputs[n], carries[n]) for n in range(count) if n not in loop.with_history]
         )
         self._add(p.Loop, loop, sequences, carries + stacks, windows, body, loop.trips, test, flag)
+
+    @_emit.register
+    def _tiles(self, tiles: t.Tiles) -> None:
+        levels = [list[p.Window]() for _ in tiles.counts]
+
+        def moving(array: StridedView) -> StridedView:
+            for windows in levels:
+                step, array = array.strides[0], array.select(range(1, len(array.shape)))
+                if step:
+                    windows.append(p.Window(Buffer("window", array.dtype, 0, parent=array.buffer), 0, step))
+                    array = array._replace(buffer=windows[-1].buffer)
+            return array
+
+        reads, results = (
+            list(map(self._locate, tiles.operands[: len(tiles.items)])),
+            self._assign_results(tiles.results),
+        )
+        self.strided_views.update(zip(tiles.items, map(moving, reads), strict=True))
+        self.strided_views.update(zip(tiles.body.outputs, map(moving, map(self._locate, tiles.places)), strict=True))
+        body = self.block(tiles.body)
+        for count, windows in reversed(list(zip(tiles.counts, levels, strict=True))):
+            origins = [] if tiles.origin is None else [tiles.origin]
+            body = [p.Loop(origins, reads, results, windows, body, count, [], None, is_parallel=True)]
+        self._launches += body
 
     @_emit.register
     def _conditional(self, conditional: t.Conditional) -> None:

@@ -18,6 +18,7 @@ from anydiff.executors.compiler.ranges import checking, is_symbolic
 from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
 from anydiff.executors.compiler.sparse_updates import as_piece, as_scatter
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.tensors import Block, Extents, Scope, View, shaped, squeeze
 from anydiff.executors.interpreter import scan_trips, split_loop_inputs
 from anydiff.executors.program import Bindings, Instruction, Program, Value
@@ -42,9 +43,9 @@ _COMPARISONS = {
 
 
 def lower(
-    program: Program, sizes: Bindings, narrow_contractions: bool, skipped: Container[str]
+    program: Program, sizes: Bindings, algebra: Algebra, target: Target, skipped: Container[str]
 ) -> tuple[list[t.Input], Block]:
-    lowering = _Lowering(sizes, narrow_contractions, skipped)
+    lowering = _Lowering(sizes, algebra, target, skipped)
     with checking(sizes):
         types: Any = [_with_usable_sizes(value.type.substitute(sizes)) for value in program.inputs]
     inputs = [lowering.algebra.input(type_.shape, type_.dtype) for type_ in types]
@@ -69,9 +70,9 @@ class _Primitive(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, sizes: Bindings, narrow_contractions: bool, skipped: Container[str]) -> None:
-        self.algebra, self._skipped = Algebra(), skipped
-        self._reading_narrow = (*_MOVES, forms.MatMul, forms.Convolution) if narrow_contractions else _MOVES
+    def __init__(self, sizes: Bindings, algebra: Algebra, target: Target, skipped: Container[str]) -> None:
+        self.algebra, self._skipped = algebra, skipped
+        self._reading_narrow = (*_MOVES, forms.MatMul, forms.Convolution) if target.has_narrow_contractions else _MOVES
         self._sizes, self._lower_form = sizes, self._lower  # finding such a method takes longer than most calls
         self._checks: dict[Any, t.Tensor] = {}  # of the current scope
         self._residuals = SavedResiduals(self.algebra)  # likewise

@@ -11,13 +11,29 @@ from dataclasses import dataclass, field
 
 from anydiff.executors.compiler.extents import Extent, Number, maximum, typical
 from anydiff.executors.compiler.overwriting import reads_before_writing
-from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Loop
+from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Loop, Plan, TileLoop, all_launches, count_uses
 
 ALIGNMENT = 64
 _START = operator.attrgetter("start")
 
 
-def allocate(launches: Sequence[Launch], kind: str = "arena") -> tuple[list[Buffer], int]:
+def allocate(plan: Plan) -> None:
+    uses = count_uses(plan.launches)
+    for loop in [launch for launch in all_launches(plan.launches) if isinstance(launch, TileLoop)]:
+        shared = {window.buffer.storage for window in loop.windows}
+        for buffer, count in count_uses([loop]).items():
+            if buffer.kind == "arena" and count == uses[buffer] and buffer not in shared:
+                buffer.kind = "private"
+        for body in loop.blocks:
+            plan.private_bytes = maximum(plan.private_bytes, _allocate(body, "private")[1])
+        # Tiles run in parallel, so every shared buffer is live throughout.
+        inner = list(all_launches(loop.body))
+        loop.reads = [view for launch in inner for view in launch.reads if view.buffer.storage.kind != "private"]
+        loop.writes = [view for launch in inner for view in launch.writes if view.buffer.storage.kind != "private"]
+    plan.buffers, plan.arena_bytes = _allocate(plan.launches, "arena")
+
+
+def _allocate(launches: Sequence[Launch], kind: str) -> tuple[list[Buffer], int]:
     """Give an offset to each buffer of this kind. Returns them, and the bytes that they need."""
     lives = _LiveRanges(kind)
     lives.visit(launches)

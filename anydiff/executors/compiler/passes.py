@@ -15,6 +15,7 @@ OPTIONAL = (
     "hoisting",
     "residuals",
     "dead_results",
+    "logical_tiling",
     "fusion",
     "factoring",
     "copy_elision",
@@ -28,7 +29,7 @@ _PART_OF = dict.fromkeys(OPTIONAL[:3], "lowering") | {"fusion": "layout"}
 
 class Pass(NamedTuple):
     name: str
-    run: Callable[[Any], None] | None = None  # changes what it is given; None for the pass that made that
+    run: Callable[[Any], object] | None = None  # changes what it is given; None for the pass that made that
 
 
 def _named(variable: str, known: tuple[str, ...]) -> tuple[str, ...]:

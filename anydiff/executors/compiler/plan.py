@@ -196,6 +196,11 @@ class Window(NamedTuple):
     stride: int
 
 
+class TileAxis(NamedTuple):
+    tiles: int
+    windows: list[Window]
+
+
 @dataclass(eq=False)
 class Loop(Launch):
     """`body` is run `trips` times or, if there is a `flag`, for as long as `test` leaves it true."""
@@ -205,6 +210,7 @@ class Loop(Launch):
     trips: int
     test: list[Launch]
     flag: StridedView | None
+    is_parallel: bool = field(default=False, kw_only=True)  # whether its trips may run in any order, or at once
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:
@@ -217,13 +223,19 @@ class Loop(Launch):
 
 @dataclass(eq=False)
 class TileLoop(Launch):
-    """`body` for each of `count` tiles, in any order or at once. `last`, unless empty, is for a shorter last tile."""
+    """`body` for each tile, in any order or at once. `last`, unless empty, is for a shorter last tile."""
 
-    windows: list[Window]
+    axes: list[TileAxis]  # outermost first
     body: list[Launch]
     last: list[Launch]
-    count: int
-    private_bytes: int
+
+    @property
+    def count(self) -> int:
+        return math.prod(axis.tiles for axis in self.axes)
+
+    @property
+    def windows(self) -> list[Window]:
+        return [window for axis in self.axes for window in axis.windows]
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:
@@ -246,6 +258,7 @@ class Plan:
     launches: list[Launch]
     buffers: list[Buffer] = field(default_factory=list)  # those in the arena
     arena_bytes: int = 0
+    private_bytes: int = 0  # for each thread
     preparation: list[Launch] = field(default_factory=list)  # to be run first if a stored value has changed
 
 

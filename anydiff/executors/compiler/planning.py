@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.copy_elision import elide_copies
 from anydiff.executors.compiler.dead_results import drop_dead_results
 from anydiff.executors.compiler.layout import lay_out
+from anydiff.executors.compiler.logical_tiling import tile_logical_axes
 from anydiff.executors.compiler.lowering import lower
 from anydiff.executors.compiler.memory import allocate
 from anydiff.executors.compiler.passes import Pass, Pipeline
@@ -18,34 +20,24 @@ from anydiff.executors.compiler.plan import Plan
 from anydiff.executors.compiler.ranges import require_fresh
 from anydiff.executors.compiler.reassociation import factor_contractions
 from anydiff.executors.compiler.report import report, tensors_report
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.verifier import verify_plan, verify_tensors
 from anydiff.executors.program import Bindings
 from anydiff.executors.requests import CompileRequest
 
 
-def _allocate(plan: Plan) -> None:
-    plan.buffers, plan.arena_bytes = allocate(plan.launches)
-
-
-def make_plan(
-    request: CompileRequest,
-    sizes: Bindings,
-    vector_bytes: int,
-    own_passes: Sequence[Pass],
-    *,
-    narrow_contractions: bool = False,
-) -> Plan:
-    """`vector_bytes` is the width of the target's vectors, which decides which way round contractions are done.
-
-    `own_passes` are the back end's, which may add buffers. With `narrow_contractions`, a contraction reads
-    float16 and bfloat16 as they are stored, and its result is float32.
-    """
-    pipeline = Pipeline()
-    inputs, block = lower(request.program, sizes, narrow_contractions, pipeline.skipped)
+def make_plan(request: CompileRequest, sizes: Bindings, target: Target, own_passes: Sequence[Pass]) -> Plan:
+    """`own_passes` are the back end's, which may add buffers."""
+    pipeline, algebra = Pipeline(), Algebra()
+    inputs, block = lower(request.program, sizes, algebra, target, pipeline.skipped)
     require_fresh(sizes)
-    on_tensors = [Pass("lowering"), Pass("dead_results", drop_dead_results)]
+    on_tensors = [
+        Pass("lowering"),
+        Pass("dead_results", drop_dead_results),
+        Pass("logical_tiling", lambda block: tile_logical_axes(block, algebra, target)),
+    ]
     pipeline.run(on_tensors, block, tensors_report, verify_tensors)
-    plan = lay_out(inputs, block, request, vector_bytes, fuses="fusion" not in pipeline.skipped)
+    plan = lay_out(inputs, block, request, target, fuses="fusion" not in pipeline.skipped)
     on_launches = [Pass("layout"), Pass("factoring", factor_contractions), Pass("copy_elision", elide_copies)]
-    pipeline.run([*on_launches, *own_passes, Pass("allocation", _allocate)], plan, report, verify_plan)
+    pipeline.run([*on_launches, *own_passes, Pass("allocation", allocate)], plan, report, verify_plan)
     return plan

@@ -114,8 +114,7 @@ def _sharing_partials(launches: Sequence[Launch]) -> list[Launch]:
             unused = contraction.writes[0].buffer
             for body in filter(None, tile_loop.blocks):
                 _add_onto(body[position], window)
-            tile_loop.windows = [each for each in tile_loop.windows if each.buffer is not unused]
-            tile_loop.writes = [each for each in tile_loop.writes if each.buffer is not unused]
+            tile_loop.axes[0].windows[:] = [each for each in tile_loop.windows if each.buffer is not unused]
             dropped.add(combining[result])
         _drop_terms(fused, others)
     return [launch for launch in launches if launch not in dropped]

@@ -24,6 +24,7 @@ def report(plan: p.Plan) -> str:
         f"{len(kernels) - 1} kernels and {len(numbers)} buffers. Memory: an arena of {plan.arena_bytes:,} bytes "
         f"({unshared:,} if no buffers shared any)"
     )
+    summary += f", and {plan.private_bytes:,} for each thread's tile" if actual(plan.private_bytes) else ""
     return "\n\n".join([table(kernels), table(buffers), summary])
 
 
@@ -79,7 +80,11 @@ def describe(launch: p.Launch, value: Callable[[Number], int] = actual) -> tuple
         )
         return "contraction", f"{batch} x " * (batch != 1) + f"[{rows}, {inner}] @ [{inner}, {columns}]"
     if isinstance(launch, p.Loop):
-        return ("scan", f"{value(launch.trips)} trips") if launch.flag is None else ("while", "")
+        return (
+            ("tiles" if launch.is_parallel else "scan", f"{value(launch.trips)} trips")
+            if launch.flag is None
+            else ("while", "")
+        )
     if isinstance(launch, p.TileLoop):
         return "tiles", f"{value(launch.count)} of them"
     if isinstance(launch, p.Interpret):

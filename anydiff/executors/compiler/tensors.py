@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -268,6 +268,20 @@ class ScanOrWhile(Compound):
 
 
 @dataclass(eq=False, repr=False)
+class Tiles(Compound):
+    """`body` for each index below `counts`, in any order or at once.
+
+    Its operands are a view for each of `items`, and then the outer tensors that the body reads. Those views begin
+    with a dim for each count, as do the `places` of the body's outputs in the results.
+    """
+
+    counts: Extents
+    items: list[Input]
+    body: Block
+    places: list[View] = field(init=False, default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
 class Conditional(Compound):
     """A branch. Its operands are the predicate, and the outer tensors that its blocks read."""
 
@@ -282,8 +296,10 @@ def copy_of(view: View, reader: Tensor) -> Map:
 
 
 def blocks_of(tensor: Tensor) -> Sequence[Block]:
-    if isinstance(tensor, ScanOrWhile):
-        return [tensor.body] if tensor.test is None else [tensor.test, tensor.body]
+    if isinstance(tensor, ScanOrWhile) and tensor.test is not None:
+        return tensor.test, tensor.body
+    if isinstance(tensor, ScanOrWhile | Tiles):
+        return [tensor.body]
     return tensor.blocks if isinstance(tensor, Conditional) else ()
 
 
@@ -298,6 +314,41 @@ def reachable(block: Block) -> tuple[list[Tensor], list[Tensor]]:
             pending += [view.base for view in tensor.operands] if tensor.scope is block.scope else ()
     ordered = in_order(seen)
     return [t for t in ordered if t.scope is block.scope], [t for t in ordered if t.scope is not block.scope]
+
+
+def calls_python(tensor: Tensor) -> bool:
+    inside = (inner for block in blocks_of(tensor) for inner in reachable(block)[0])
+    return isinstance(tensor, HostCall) or any(map(calls_python, inside))
+
+
+def predecessors(tensors: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """Python is called in the program's order at every size, or ranks that exchange arrays would not meet."""
+    found = {tensor: [view.base for view in tensor.operands] for tensor in tensors}
+    for earlier, later in itertools.pairwise(filter(calls_python, tensors)):
+        found[later].append(earlier)
+    return found
+
+
+def redirect(block: Block, replacements: Mapping[Tensor, Tensor]) -> None:
+    """Has the block, and those inside it, read other tensors. It then restores the order of the serials."""
+
+    def moved(view: View) -> View:
+        return view._replace(base=replacements[view.base]) if view.base in replacements else view
+
+    pending = reachable(block)[0]
+    for tensor in pending:
+        pending += [inner for each in blocks_of(tensor) for inner in reachable(each)[0]]
+        tensor.operands = tuple(map(moved, tensor.operands))
+        if isinstance(tensor, Conditional):
+            tensor.inputs = [(stand_in, moved(view)) for stand_in, view in tensor.inputs]
+    waiting = reachable(block)[0][::-1]
+    unplaced, needed = set(waiting), predecessors(waiting[::-1])
+    while waiting:
+        needs = [tensor for tensor in needed[waiting[-1]] if tensor in unplaced]
+        waiting += needs
+        if not needs and (tensor := waiting.pop()) in unplaced:
+            unplaced.remove(tensor)
+            tensor.serial = next(_serials)
 
 
 def in_order(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -13,23 +13,38 @@ import dataclasses
 from collections.abc import Container
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import divides, maximum, most, typical
+from anydiff.executors.compiler.extents import divides, maximum, typical
 from anydiff.executors.compiler.fused_loops import FusedLoopBuilder
-from anydiff.executors.compiler.fusion_groups import CACHED_BYTES, MIN_TILES, GroupFinder, max_tiles
-from anydiff.executors.compiler.memory import allocate
+from anydiff.executors.compiler.fusion_groups import GroupFinder
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.strides import footprint, memory_order
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.tiled_axes import FusionGroup, GroupMember, TiledAxis
+from anydiff.executors.compiler.tiling_costs import TilingCosts
 
-PRIVATE_BYTES = 1 << 22  # for each thread
 _MIN_LOOP_UNITS = 8
-_MICROTILE_ROWS = 6  # a contraction in a loop has so few rows that a partly filled microtile wastes much
 
 
-def tile_launches(plan: p.Plan, threads: int) -> None:
-    finder = GroupFinder(plan.launches)
-    items = (_tile_group(x, finder, threads) if isinstance(x, FusionGroup) else [x] for x in finder.items)
+def tile_launches(plan: p.Plan, target: Target) -> None:
+    costs = TilingCosts(target)
+    finder = GroupFinder(list(map(_collapsed, plan.launches)), costs)
+    items = (_tile_group(x, finder, costs) if isinstance(x, FusionGroup) else [x] for x in finder.items)
     plan.launches = [launch for item in items for launch in item]
+
+
+def _collapsed(launch: Launch) -> Launch:
+    """With each nest of parallel loops as one loop over tiles, which threads share out."""
+    axes, body = [], [launch]
+    while len(body) == 1 and isinstance(loop := body[0], p.Loop) and loop.is_parallel:
+        axes.append(p.TileAxis(loop.trips, loop.windows))
+        body = loop.body
+    if not axes:
+        for block in launch.blocks:
+            block[:] = map(_collapsed, block)
+        return launch
+    for inner in p.all_launches(body):
+        inner.is_in_one_part = True
+    return p.TileLoop(launch.origins, [], [], axes, body, [])
 
 
 class _Tiler:
@@ -116,57 +131,25 @@ class _Tiler:
         )
 
 
-def _tiled(group: FusionGroup, height: int, private: Container[Buffer]) -> list[Launch] | None:
-    """The tile loop, and the launches that combine its partial reductions. None if the private buffers do not fit."""
+def _tiled(group: FusionGroup, height: int, private: Container[Buffer]) -> tuple[p.TileLoop, list[p.FusedLoop]]:
+    """The tile loop, and the launches that combine its partial reductions."""
     tiler = _Tiler(group, height, private)
     left = 0 if divides(height, group.units) else (group.units - 1) % height + 1
     body, last = tiler.body(height), tiler.body(left)
-    private_bytes = max(most(allocate(launches, "private")[1]) for launches in (body, last))
-    if private_bytes > PRIVATE_BYTES:
-        return None
-    # Tiles run in parallel, so every shared buffer is live throughout.
-    inner = list(p.all_launches(body))
-    reads, writes = (
-        [view for launch in inner for view in getattr(launch, side) if view.buffer.storage.kind != "private"]
-        for side in ("reads", "writes")
-    )
-    origins = group.members[0].launch.origins
-    tiles = p.TileLoop(origins, reads, writes, tiler.windows, body, last, tiler.count, private_bytes)
-    return [tiles, *tiler.combining]
+    axis = p.TileAxis(tiler.count, tiler.windows)
+    return p.TileLoop(group.members[0].launch.origins, [], [], [axis], body, last), tiler.combining
 
 
-def _height(group: FusionGroup) -> int:
-    """The height of a tile, in the group's units."""
-    axes = group.axes
-    count = max(-(-max(axis.tiled_bytes for axis in axes) // CACHED_BYTES), MIN_TILES)
-    count = int(min([count, *map(max_tiles, axes)]))
-    height = -(-typical(group.units) // (count + -count % 4))
-    if height > _MICROTILE_ROWS and any(axis.loop and isinstance(axis.launch, p.ContractionLaunch) for axis in axes):
-        return round(height / _MICROTILE_ROWS) * _MICROTILE_ROWS
-    return height + -height % 16 * (height > 32)  # whole vectors, and whole lines of the cache
-
-
-def _tile_group(group: FusionGroup, finder: GroupFinder, threads: int) -> list[Launch]:
-    launches = [member.launch for member in group.members]
+def _tile_group(group: FusionGroup, finder: GroupFinder, costs: TilingCosts) -> list[Launch]:
+    launches, threads = [member.launch for member in group.members], costs.target.threads
+    if len(launches) == 1 and isinstance(launches[0], p.Loop):
+        # A loop alone has no partial reductions, so its tiles may follow the threads: one for each.
+        count = max(min(threads, typical(group.units) // _MIN_LOOP_UNITS), 1)
+        return [_tiled(group, (group.units + count - 1) // count, finder.only_inside(launches[0].body))[0]]
     if len(launches) == 1:
-        return _tile_loop(group, finder, threads) if isinstance(launches[0], p.Loop) else launches
-    found = _tiled(group, _height(group), finder.only_inside(launches))
-    if found is None:
-        middle = len(launches) // 2
-        halves = FusionGroup.of(group.members[:middle]), FusionGroup.of(group.members[middle:])
-        return [launch for half in halves for launch in _tile_group(half, finder, threads)]
-    tiles, *combining = found
-    assert isinstance(tiles, p.TileLoop)
+        return launches
+    tiles, combining = _tiled(group, costs.height(group), finder.only_inside(launches))
     if typical(tiles.count) < threads and not combining and not any(launch.blocks for launch in launches):
         # The launches themselves can keep more threads busy.
         return [dataclasses.replace(launch, is_in_one_part=True) for launch in launches]
-    return found
-
-
-def _tile_loop(group: FusionGroup, finder: GroupFinder, threads: int) -> list[Launch]:
-    """A loop alone has no partial reductions, so its tiles may follow the threads: one for each."""
-    loop = group.members[0].launch
-    count = max(min(threads, typical(group.units) // _MIN_LOOP_UNITS), 1)
-    height = (group.units + count - 1) // count
-    scalars = {view.buffer for axis in group.axes if axis.dim is None for view in axis.writes}
-    return _tiled(group, height, finder.only_inside(loop.blocks[1])) or _tiled(group, height, scalars) or [loop]
+    return [tiles, *combining]

@@ -41,7 +41,7 @@ def verify_plan(plan: p.Plan) -> None:
 
 def _verify_block(launches: Sequence[p.Launch], written: set[p.Buffer]) -> None:
     for launch in launches:
-        for view in launch.reads + launch.writes:
+        for view in () if launch.blocks else launch.reads + launch.writes:
             if view.buffer.kind not in ("window", "iota") and all(map(actual, view.shape)):
                 low, high = _reach(view.offset, zip(view.shape, view.strides, strict=True))
                 assert low >= 0 and high < actual(view.buffer.size), "a view leaves its buffer"

@@ -88,6 +88,8 @@ class CudaLoopWriter(SubkernelWriter):
         at = self.offset_of(view) + (f" + {self.moved(load.offsets)}" if load.offsets else "")
         if view.buffer.kind == "iota":
             return f"{self.word(view.offset)} + {at}"
+        if view.buffer.storage.kind == "iota":  # a window of one, which begins at address 0
+            return f"({self.word(view)} >> 3) + {at}"
         if view not in self._vectorized or load.offsets:
             return f"{self.reading(view)}[{at}]"
         self.lines.append(f"ad_vector<{type_}> read{number};")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.passes import Pass
 from anydiff.executors.compiler.planning import make_plan
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.cupy.contractions import contraction_launches
 from anydiff.executors.cupy.cumulative import cumulative_subkernels
 from anydiff.executors.cupy.fused_loops import copy_subkernels, fused_loop_subkernels
@@ -19,7 +20,8 @@ from anydiff.executors.program import Bindings
 from anydiff.executors.requests import CompileRequest
 from anydiff.ir import dtypes
 
-_WARP_BYTES = 128
+# To the shared passes, a warp is a vector. The "caches" make a tile large enough to fill the GPU: 64 MB an array.
+_PLANNED_FOR = Target(128, registers=0, threads=1, first_cache=0, second_cache=1 << 28, has_narrow_contractions=True)
 _MAX_HOST_COPY_BYTES = 4096
 
 
@@ -60,9 +62,7 @@ def plan_for(request: CompileRequest, sizes: Bindings, target: GpuTarget) -> Dev
                 launches += copy_subkernels(None, p.dense(source, [source.size]), p.dense(copy, [source.size]), target)
         plan.launches = fuse_horizontally(launches, target)
 
-    return DevicePlan(
-        make_plan(request, sizes, _WARP_BYTES, [Pass("cuda", rewrite)], narrow_contractions=True), checks, host_copies
-    )
+    return DevicePlan(make_plan(request, sizes, _PLANNED_FOR, [Pass("cuda", rewrite)]), checks, host_copies)
 
 
 def _lowered(launches: Sequence[p.Launch], target: GpuTarget, checks: list[p.Check]) -> list[p.Launch]:

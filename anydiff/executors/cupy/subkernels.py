@@ -40,7 +40,7 @@ class GpuTarget(NamedTuple):
             buffer = buffer.parent
         others = (stride for other, stride in enumerate(view.strides) if other != dim)
         is_aligned = buffer is None and not math.gcd(view.offset, view.shape[dim], *others) % VECTOR_LANES
-        return is_aligned and view.strides[dim] == 1 and view.buffer.kind != "iota"
+        return is_aligned and view.strides[dim] == 1 and view.buffer.storage.kind != "iota"
 
 
 @dataclass(eq=False)

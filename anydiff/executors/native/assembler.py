@@ -5,18 +5,19 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import Extent, Number, maximum, minimum
+from anydiff.executors.compiler.extents import Extent, Number, maximum, minimum, typical
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.bytecode import Assembly
 from anydiff.executors.native.contraction_code import Packing, contraction_call, spare_microkernels
 from anydiff.executors.native.fused_loop_calls import fused_loop_call, spare_fused_loops
 from anydiff.executors.native.fused_loop_code import cumulative_call
 from anydiff.executors.native.kernels import (
     MAX_POINTERS,
-    PACKING_BYTES,
     SCRATCH_BYTES,
     KernelCall,
     Source,
@@ -29,11 +30,12 @@ from anydiff.executors.native.kernels import (
 from anydiff.executors.native.prefetching import Prefetch, plan_prefetches
 from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.tables import Tables
-from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.support.machine import MAX_THREADS
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
-ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIXED_TABLES_SLOT, TABLES_SLOT, FIRST_FREE_SLOT = range(7)
+# That after PRIVATE_SLOT holds the distance from one thread's private memory to the next's.
+ZERO_SLOT, SCRATCH_SLOT, ARENA_SLOT, WORKSPACE_SLOT, FIXED_TABLES_SLOT, TABLES_SLOT, PRIVATE_SLOT = range(7)
+FIRST_FREE_SLOT = PRIVATE_SLOT + 2
 # For the `Header` of runtime.c. They are passed by address, so building it needs no Python headers or library.
 _PYTHON_FUNCTIONS = ("PyObject_GetBuffer", "PyBuffer_Release", "PyEval_SaveThread", "PyEval_RestoreThread")
 
@@ -54,14 +56,14 @@ class Opcode(enum.IntEnum):
 @functools.cache
 def runtime_source() -> Source:
     macros = {opcode.name: opcode.value for opcode in Opcode}
-    macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
+    macros |= {"SCRATCH_SLOT": SCRATCH_SLOT, "PRIVATE_SLOT": PRIVATE_SLOT, "SCRATCH_BYTES": SCRATCH_BYTES}
     macros |= {"MAX_POINTERS": MAX_POINTERS, "MAX_THREADS": MAX_THREADS}
     return from_file("runtime.c", macros)._replace(needs=(threads_header(),))
 
 
 class Assembler:
     def __init__(
-        self, target: CpuTarget, declared: Container[int], stored: Mapping[int, Any], feeds: int, results: int
+        self, target: Target, declared: Container[int], stored: Mapping[int, Any], feeds: int, results: int
     ) -> None:
         self._target, self._declared, self._stored, self._feeds = target, declared, stored, feeds
         self._slot_count = FIRST_FREE_SLOT + feeds + results
@@ -114,7 +116,7 @@ class Assembler:
         if buffer.kind == "arena":
             return ARENA_SLOT, buffer.offset + offset
         if buffer.kind == "private":
-            return SCRATCH_SLOT, PACKING_BYTES + buffer.offset + offset
+            return PRIVATE_SLOT, buffer.offset + offset
         if buffer.kind == "iota":
             return ZERO_SLOT, offset
         if buffer.kind == "window":
@@ -199,14 +201,19 @@ class Assembler:
 
     def _tile_loop(self, tile_loop: p.TileLoop) -> None:
         outer, first_slot, windows = self._target, self._slot_count, list[int]()
-        for buffer, offset, stride in tile_loop.windows:
-            assert buffer.parent is not None
-            self._windows[buffer] = self._new_slot()
-            start = self._address(p.StridedView(buffer.parent, offset, (), ()))
-            windows += [*start, stride * buffer.dtype.itemsize]
-        threads = minimum(outer.threads, tile_loop.count)
+        for position, (tiles, own) in enumerate(tile_loop.axes):
+            inner_tiles = math.prod(axis.tiles for axis in tile_loop.axes[position + 1 :])
+            for buffer, offset, stride in own:
+                assert buffer.parent is not None
+                self._windows[buffer] = self._new_slot()
+                start = self._address(p.StridedView(buffer.parent, offset, (), ()))
+                windows += [*start, stride * buffer.dtype.itemsize, inner_tiles, tiles]
+        # With too few tiles for the threads, they share out each launch instead, but not a loop's short ones.
+        has_loop = any(launch.blocks for launch in tile_loop.body)
+        is_shared = 2 * typical(tile_loop.count) > outer.threads or has_loop
+        threads = minimum(outer.threads, tile_loop.count) if is_shared else 1
         at = self._command(Opcode.TILES, 0, 0, 0, tile_loop.count, threads, first_slot, *windows)
-        self._target = outer._replace(threads=1)
+        self._target = outer._replace(threads=1) if is_shared else outer
         self._prefetches = plan_prefetches(tile_loop)
         self._block(tile_loop.body)
         self._words[at + 1] = self._command(Opcode.END) if tile_loop.last else at + 6 + len(windows)

@@ -9,13 +9,12 @@ from anydiff.executors.compiler.extents import divides, typical
 from anydiff.executors.compiler.orienting import width_in_place
 from anydiff.executors.compiler.plan import ContractionLaunch
 from anydiff.executors.compiler.strides import coalesce
-from anydiff.executors.native.kernels import MIN_SHARE, PACKING_BYTES, task_count, threads_for
-from anydiff.executors.native.toolchain import CpuTarget
+from anydiff.executors.compiler.target import Target
+from anydiff.executors.native.kernels import MIN_SHARE, SCRATCH_BYTES, task_count, threads_for
 
 _MAX_ROWS = 9  # each row needs an address register
 MAX_VECTORS = 4
 _MAX_INNER_PARTS = 8
-_BLOCK_OF_A = 16384  # bytes, which stay in the first cache while the panels of a block go by
 _MAX_DEPTH, MAX_DEPTH_ACROSS = 512, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
@@ -43,21 +42,21 @@ def _vectors(needed: int, registers: int) -> int:
     return min(widths, key=lambda v: needed // v * cycles_a_row(v) + 1.1 * cycles_a_row(needed % v) + 99 * (v > needed))
 
 
-def width_by_table(launch: ContractionLaunch, target: CpuTarget) -> int:
+def width_by_table(launch: ContractionLaunch, target: Target) -> int:
     """That of B's panels if they are read where they lie, through the table of its rows. Or else 0."""
     b = launch.reads[1]
-    lanes = target.vector_bytes // b.dtype.itemsize
+    lanes = target.lanes(b.dtype.itemsize)
     widths = [vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2]
     return width_in_place(b, launch.columns, launch.inner, launch.typical_extent(launch.rows), widths)
 
 
-def panel_width(launch: ContractionLaunch, target: CpuTarget) -> int:
-    lanes = target.vector_bytes // launch.reads[0].dtype.itemsize
+def panel_width(launch: ContractionLaunch, target: Target) -> int:
+    lanes = target.lanes(launch.reads[0].dtype.itemsize)
     needed = -(-launch.typical_extent(launch.columns) // lanes)
     return width_by_table(launch, target) or lanes * _vectors(needed, target.registers)
 
 
-def step_in_place(launch: ContractionLaunch, target: CpuTarget) -> int:
+def step_in_place(launch: ContractionLaunch, target: Target) -> int:
     """The distance between B's rows if packing it would gain nothing, or else 0."""
     b, width = launch.reads[1], panel_width(launch, target)
     (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
@@ -92,23 +91,28 @@ class CacheBlocks(NamedTuple):
     packs_a: bool
 
 
-def blocks_of(launch: ContractionLaunch, target: CpuTarget, depth: int, looks_ahead: bool) -> CacheBlocks:
+def blocks_of(launch: ContractionLaunch, target: Target, depth: int, looks_ahead: bool) -> CacheBlocks:
     """`depth` is that of one part of k."""
     a, m, width = launch.reads[0], launch.typical_extent(launch.rows), panel_width(launch, target)
     itemsize, panels = a.dtype.itemsize, -(-launch.typical_extent(launch.columns) // width)
-    lanes = target.vector_bytes // itemsize
+    lanes = target.lanes(itemsize)
     rows = microtile_rows(width // lanes, target.registers)
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = a.strides[-1] not in (1, -1)
     max_depth = MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     depth = -(-depth // (-(-depth // max_depth) * lanes)) * lanes
-    block_width = width if looks_ahead else max(PACKING_BYTES // (depth * width * itemsize), 1) * width
+    block_width = (
+        width
+        if looks_ahead
+        else max(min(SCRATCH_BYTES, target.second_cache // 2) // (depth * width * itemsize), 1) * width
+    )
     is_aliased = panels > 1 and m >= 2 * BLOCK_ROWS and divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
     if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
         return CacheBlocks(BLOCK_ROWS, block_width, depth, True)
     if block_width == width or panels == 1:
         return CacheBlocks(launch.extent(launch.rows), block_width, depth, False)
-    return CacheBlocks(max(_BLOCK_OF_A // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
+    # A block of A stays in the first cache while the panels go by.
+    return CacheBlocks(max(target.first_cache // 2 // (depth * itemsize * rows), 1) * rows, block_width, depth, False)
 
 
 def shares_of(

@@ -11,6 +11,7 @@ from typing import Any
 from anydiff.executors.compiler.expressions import stored_type
 from anydiff.executors.compiler.extents import least, most, typical
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
     MAX_DEPTH_ACROSS,
@@ -27,7 +28,7 @@ from anydiff.executors.native.blocking import (
 )
 from anydiff.executors.native.kernels import (
     NAME,
-    PACKING_BYTES,
+    SCRATCH_BYTES,
     KernelCall,
     Source,
     Table,
@@ -35,7 +36,6 @@ from anydiff.executors.native.kernels import (
     from_file,
 )
 from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
-from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.ir.dtypes import DType
 
 _LINE_BYTES = 64
@@ -88,24 +88,22 @@ def _microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table:
     )
 
 
-def spare_microkernels(dtype: DType, target: CpuTarget) -> list[Source]:
+def spare_microkernels(dtype: DType, target: Target) -> list[Source]:
     """Those of every width, which any other size may need."""
-    lanes = target.vector_bytes // dtype.itemsize
+    lanes = target.lanes(dtype.itemsize)
     return [
         _microkernel(stored_type(dtype), lanes, target.registers, vectors)
         for vectors in microtile_widths(target.registers)
     ]
 
 
-def contraction_call(
-    given: ContractionLaunch | Packing, target: CpuTarget, prefetches: Sequence[Prefetch]
-) -> KernelCall:
+def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetches: Sequence[Prefetch]) -> KernelCall:
     launch = given.contraction if isinstance(given, Packing) else given
     (a, b), (c,) = launch.reads, given.writes
     batch, rows, columns, inner = launch.batch, launch.rows, launch.columns, launch.inner
     batches, m, n, k = map(launch.extent, (batch, rows, columns, inner))
     type_, itemsize, width = stored_type(a.dtype), a.dtype.itemsize, panel_width(launch, target)
-    lanes = target.vector_bytes // itemsize
+    lanes = target.lanes(itemsize)
     vectors, panels = width // lanes, (n + width - 1) // width
     height, is_packed = microtile_rows(vectors, target.registers), isinstance(launch, PackedContraction)
     step = width if is_packed else step_in_place(launch, target)
@@ -118,7 +116,7 @@ def contraction_call(
     inner_parts = min(inner_parts, max(least(k) // lanes, 1))  # none may be empty
     microtile, needs_no_packing = Microtile(height, vectors, lanes), bool(step) or by_table
     shares = shares_of(items * inner_parts, high, wide, deep, microtile, needs_no_packing, work, target.threads)
-    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > PACKING_BYTES
+    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > SCRATCH_BYTES
     blocks = blocks_of(launch, target, -(-deep // inner_parts), looks_ahead)
 
     def where(view: StridedView, *groups: range) -> list[Table]:

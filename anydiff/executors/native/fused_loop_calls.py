@@ -11,6 +11,7 @@ from typing import Any
 
 from anydiff.executors.compiler.extents import least, minimum, typical, typical_product
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature
 from anydiff.executors.native.kernels import (
     MAX_POINTERS,
@@ -22,7 +23,6 @@ from anydiff.executors.native.kernels import (
     from_file,
     task_count,
 )
-from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.executors.native.vector_code import VectorLoopWriter, vector_dtype
 from anydiff.ir.dtypes import DType
 
@@ -88,7 +88,7 @@ def _table(fused: FusedLoop, dims: Sequence[int], blocks: int) -> list[int]:
     return [*table, 0, *nothing, *nothing]
 
 
-def fused_loop_call(fused: FusedLoop, declared: Container[int], target: CpuTarget) -> KernelCall:
+def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) -> KernelCall:
     """The outer dims that are not reduced count the *groups*, each with its accumulators. The rest count its *runs*."""
     signature, open_strides = _signature(fused, declared)
     kernel, cycles = _kernel(signature, target.vector_bytes * target.has_vector_functions)
@@ -116,7 +116,7 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: CpuTarge
     return KernelCall(_driver(), [*views, Workspace(0)], sizes, parts * shares, work, workspace, [kernel])
 
 
-def spare_fused_loops(dtype: DType, target: CpuTarget) -> list[Source]:
+def spare_fused_loops(dtype: DType, target: Target) -> list[Source]:
     """The kernels that combine tiles' partial reductions, which only some sizes need."""
     outlines = (
         LoopSignature(

@@ -7,14 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anydiff.executors.compiler.plan import StridedView
-from anydiff.executors.compiler.tiling import PRIVATE_BYTES
 
 NAME = "AD_THIS_KERNEL"  # stands for a kernel's name in its source, which the name is a hash of
 MAX_POINTERS = 512
-# Each thread has this scratch memory: for a packed block of a contraction's operand, and then for a tile's private
-# buffers.
-PACKING_BYTES = 1 << 18
-SCRATCH_BYTES = PACKING_BYTES + PRIVATE_BYTES
+SCRATCH_BYTES = 1 << 18  # each thread's scratch memory, mostly for a packed block of a contraction's operand
 
 
 class Source(NamedTuple):

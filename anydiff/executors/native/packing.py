@@ -8,9 +8,9 @@ from typing import Any
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.extents import Extent, typical
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
 from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing
-from anydiff.executors.native.toolchain import CpuTarget
 from anydiff.support.alignment import aligned_empty
 from anydiff.support.machine import memory_limit
 
@@ -35,7 +35,7 @@ class PackedWeightCache:
         return self._buffers.get(key)
 
 
-def pack_ahead(plan: p.Plan, target: CpuTarget, steady_inputs: Container[int], weight_cache: PackedWeightCache) -> None:
+def pack_ahead(plan: p.Plan, target: Target, steady_inputs: Container[int], weight_cache: PackedWeightCache) -> None:
     packer = _Packer(target, steady_inputs, weight_cache, plan.launches)
     plan.launches, plan.preparation = packer.block(plan.launches), list(packer.preparation.values())
 
@@ -52,7 +52,7 @@ def _key(contraction: p.ContractionLaunch) -> tuple[Any, ...]:
 class _Packer:
     def __init__(
         self,
-        target: CpuTarget,
+        target: Target,
         steady_inputs: Container[int],
         weight_cache: PackedWeightCache,
         launches: Sequence[p.Launch],
@@ -63,16 +63,17 @@ class _Packer:
         )
         self.preparation: dict[p.Buffer, p.Launch] = {}
 
-    def block(self, launches: Sequence[p.Launch]) -> list[p.Launch]:
+    def block(self, launches: Sequence[p.Launch], is_tile: bool = False) -> list[p.Launch]:
         result: list[p.Launch] = []
         packed: dict[p.Buffer, dict[Hashable, tuple[p.Buffer, int]]] = {}  # by the storage that they were made from
 
-        def visit(launch: p.Launch, changing: Container[p.Buffer], repeats: bool) -> p.Launch:
+        def visit(launch: p.Launch, changing: set[p.Buffer], repeats: bool) -> p.Launch:
             for block in launch.blocks:
                 if isinstance(launch, p.Loop | p.TileLoop):
+                    changing.update(window.buffer for window in launch.windows)
                     block[:] = [visit(inner, changing, True) for inner in block]
-                else:
-                    block[:] = self.block(block)
+                if not isinstance(launch, p.Loop):
+                    block[:] = self.block(block, isinstance(launch, p.TileLoop))
             if type(launch) is not p.ContractionLaunch:
                 return launch
             if step_in_place(launch, self._target) or width_by_table(launch, self._target):
@@ -80,7 +81,7 @@ class _Packer:
             source, panels, key = launch.reads[1].buffer, self._panels(launch), _key(launch)
             if (cached := self._cached_panels(launch, panels)) is not None:
                 return _using(launch, cached)
-            if repeats and (source.storage in changing or _moves(source)):
+            if _changes(source, changing) if repeats else is_tile:
                 return launch
             if typical(panels.nbytes) > _MAX_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
                 return launch
@@ -94,7 +95,7 @@ class _Packer:
 
         for launch in launches:
             written = {view.buffer.storage for inner in p.all_launches([launch]) for view in inner.writes}
-            result.append(visit(launch, written, False))
+            result.append(visit(launch, set(written), False))
             for storage in written:
                 packed.pop(storage, None)
         return result
@@ -118,8 +119,8 @@ class _Packer:
         return buffer
 
 
-def _moves(buffer: p.Buffer) -> bool:
-    return buffer.kind == "window" or (buffer.parent is not None and _moves(buffer.parent))
+def _changes(buffer: p.Buffer, changing: Container[p.Buffer]) -> bool:
+    return buffer in changing or (buffer.parent is not None and _changes(buffer.parent, changing))
 
 
 def _is_tall(contraction: p.ContractionLaunch) -> bool:

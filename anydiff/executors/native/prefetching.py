@@ -26,7 +26,7 @@ class Prefetch(NamedTuple):
 
 def plan_prefetches(tile_loop: p.TileLoop) -> dict[p.Launch, list[Prefetch]]:
     """By the contraction that issues them. The previous tile issues those for a tile's first launches."""
-    body, steps = tile_loop.body, {window.buffer: window.stride for window in tile_loop.windows}
+    body, steps = tile_loop.body, {window.buffer: window.stride for window in tile_loop.axes[-1].windows}
     found, load = defaultdict[p.Launch, list[Prefetch]](list), Counter[int]()
     for position, view in _first_uses(body):
         nbytes = _span(view) * view.dtype.itemsize

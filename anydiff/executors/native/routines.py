@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from anydiff.executors.compiler.extents import Number, most, typical, typical_product
 from anydiff.executors.compiler.plan import Interpret, StridedView, dense
-from anydiff.executors.native.kernels import NAME, PACKING_BYTES, KernelCall, Source, Table, from_file
+from anydiff.executors.native.kernels import NAME, SCRATCH_BYTES, KernelCall, Source, Table, from_file
 from anydiff.ir import dtypes
 from anydiff.ir.record import spec
 from anydiff.ops.spectra import NEAR_TIE
@@ -19,7 +19,7 @@ _FLAGS = {"LOWER": 1, "UNIT": 2, "TRANSPOSED": 4, "FLOATS": 8, "SIGNED": 16}
 _MAX_SIDE = 127  # so that a matrix and one result fit the scratch memory
 _MAX_SIDE_IN_LAPACK = 63  # the same, with its workspace
 _MAX_WORK = 4_000_000  # multiply-adds for one matrix: beyond, LAPACK's blocks gain more than Python costs
-_MAX_SORTED = PACKING_BYTES // 32
+_MAX_SORTED = SCRATCH_BYTES // 32
 
 
 class _Routine(NamedTuple):
@@ -106,7 +106,7 @@ def _call(
 
 @functools.cache
 def _source(name: str) -> Source:
-    shared = from_file("routines.h", {**_FLAGS, "MAX_ARRAYS": 4, "SCRATCH_BYTES": PACKING_BYTES, "NEAR_TIE": NEAR_TIE})
+    shared = from_file("routines.h", {**_FLAGS, "MAX_ARRAYS": 4, "SCRATCH_BYTES": SCRATCH_BYTES, "NEAR_TIE": NEAR_TIE})
     text = f"AD_KERNEL({NAME}) {{ ad_each_item(ad_{name}, p, n, first, last, scratch); }}\n"
     return Source(text, contracts=True, needs=(shared.text,))
 

@@ -25,16 +25,17 @@ from anydiff.executors.compiler.ranges import PlansByRange, SymbolicSizes, plann
 from anydiff.executors.compiler.reassociation import accumulate_contractions
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.tiling import tile_launches
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.native import assembler, library
 from anydiff.executors.native.bytecode import Bytecode, Instance, helper_sources
-from anydiff.executors.native.kernels import PACKING_BYTES
+from anydiff.executors.native.kernels import SCRATCH_BYTES
 from anydiff.executors.native.library import BuildError
 from anydiff.executors.native.packing import PackedWeightCache, pack_ahead
 from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.routines import routine_call
-from anydiff.executors.native.toolchain import CpuTarget, Toolchain
+from anydiff.executors.native.toolchain import Toolchain
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.requests import CompileRequest, Interpreted
@@ -57,13 +58,13 @@ class _Memory:
         self.pointer = _pointer(self.address)
 
 
-def _plan(request: CompileRequest, sizes: Bindings, target: CpuTarget, weight_cache: PackedWeightCache) -> p.Plan:
+def _plan(request: CompileRequest, sizes: Bindings, target: Target, weight_cache: PackedWeightCache) -> p.Plan:
     passes = [
-        Pass("tiling", lambda plan: tile_launches(plan, target.threads)),
+        Pass("tiling", lambda plan: tile_launches(plan, target)),
         Pass("accumulation", accumulate_contractions),
         Pass("packing", lambda plan: pack_ahead(plan, target, request.steady_inputs, weight_cache)),
     ]
-    plan = make_plan(request, sizes, target.vector_bytes, passes)
+    plan = make_plan(request, sizes, target, passes)
     for launch in p.all_launches(plan.launches):
         if isinstance(launch, p.Interpret) and routine_call(launch):
             launch.label = launch.instruction.node.op.name, ""
@@ -82,7 +83,7 @@ class _AssembledPlan:
         weight_cache: PackedWeightCache,
         backend: Backend,
     ) -> None:
-        self.backend, target = backend, CpuTarget.of(toolchain)
+        self.backend, target = backend, toolchain.target
         plan = _plan(request, sizes, target, weight_cache)
         self.revision = request.revision if plan.preparation else None
         self.prepared_at: int | None = None
@@ -106,8 +107,7 @@ class _AssembledPlan:
         self.enter = enter
         self.fill_slots = struct.Struct(f"{assembler.FIRST_FREE_SLOT + feeds + request.result_count}q").pack_into
         self.slot_bytes = -(-8 * assembly.slot_count // ALIGNMENT) * ALIGNMENT
-        private = (launch.private_bytes for launch in plan.launches if isinstance(launch, p.TileLoop))
-        self.scratch_bytes = PACKING_BYTES + max(private, default=0)
+        self.private_bytes, self.threads = plan.private_bytes, target.threads
         self.arena_bytes, self.fixed_tables = plan.arena_bytes, self.code.fixed_tables.ctypes.data
         self._plan = plan  # its constants' addresses are in the code
 
@@ -121,7 +121,8 @@ class _SizedPlan:
         self._plan, self._instance, self._sizes = plan, instance, sizes
         assembly, value = plan.code.assembly, instance.value
         self._results: list[Any] = [(tuple(map(value, shape)), dtype) for dtype, shape in plan.results]
-        self._arena = plan.slot_bytes + plan.scratch_bytes
+        self._private, self._private_bytes = plan.slot_bytes + SCRATCH_BYTES, value(plan.private_bytes)
+        self._arena = self._private + plan.threads * self._private_bytes
         self._workspace = self._arena + value(plan.arena_bytes)
         self.memory_bytes = self._workspace + value(assembly.workspace_bytes)
         require_memory(self.memory_bytes + value(plan.result_bytes) + 8 * value(assembly.tables.length))
@@ -142,6 +143,8 @@ class _SizedPlan:
             address + self._workspace,
             plan.fixed_tables,
             self._tables_address,
+            address + self._private,
+            self._private_bytes,
             *map(id, feeds),
             *map(id, results),
         )
@@ -274,5 +277,5 @@ class NativeExecutable:
         return list(self.run(feeds, sizes, profiling=True))
 
     def explain(self, sizes: Bindings) -> str:
-        target, sizes = CpuTarget.of(self._toolchain), sizes_used(self._request.program, sizes)
+        target, sizes = self._toolchain.target, sizes_used(self._request.program, sizes)
         return report(planned_for_range(sizes, lambda x: _plan(self._request, x, target, PackedWeightCache())))

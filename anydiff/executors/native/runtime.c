@@ -7,7 +7,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-/* The includer brings threads.h, and defines the opcodes, SCRATCH_SLOT, SCRATCH_BYTES, MAX_POINTERS and MAX_THREADS. */
+/* The includer brings threads.h, and defines the opcodes, SCRATCH_SLOT, PRIVATE_SLOT, SCRATCH_BYTES,
+   MAX_POINTERS and MAX_THREADS. */
 
 typedef void (*Kernel)(char *const *, const int64_t *, int64_t, int64_t, char *);
 
@@ -68,6 +69,7 @@ static void do_tasks(const Work *work, int64_t me, char *scratch) {
 static void *work(void *argument) {
   Worker *worker = argument;
   char *const scratch = worker->scratch + -(uintptr_t)worker->scratch % 64;
+  *(int64_t *)(scratch + SCRATCH_BYTES) = worker - workers; /* for `run_tiles` */
   for (;;) {
     double idle_since = 0;
     for (int64_t looks = 1; !take(worker, TAKEN); looks++) {
@@ -102,7 +104,7 @@ static void start_workers(int count) {
     atomic_store(&worker->state, IDLE);
     atomic_store(&worker->sleeping, 0);
     ad_init_condvar(&worker->condvar);
-    if (!worker->scratch) worker->scratch = malloc(SCRATCH_BYTES + 63); /* Windows has no aligned_alloc */
+    if (!worker->scratch) worker->scratch = malloc(SCRATCH_BYTES + 128); /* Windows has no aligned_alloc */
     if (!worker->scratch || !ad_start_thread(work, worker)) break;
   }
 }
@@ -142,16 +144,18 @@ static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, 
 
 /* A kernel whose tasks are the tiles of the TILES `command`. Its arguments are: where the next command is, where the
    last tile's commands are, how many slots they use, the tiles, the threads, the slot of the first window, and for
-   each window an address and a stride. The other tiles' commands follow it. */
+   each window an address, a stride, the tiles between its moves, and its moves. The other tiles' commands follow it. */
 static void run_tiles(char *const *given, const int64_t *command, int64_t first, int64_t last, char *scratch) {
   const int64_t *code = (int64_t *)given[0], *outer = (int64_t *)given[1], *arguments = command + 2;
   const int64_t *end = command + command[1];
   int64_t slots[arguments[2]];
   for (int64_t slot = 0; slot < arguments[5]; slot++) slots[slot] = outer[slot];
   slots[SCRATCH_SLOT] = (int64_t)(intptr_t)scratch;
+  if (slots[SCRATCH_SLOT] != outer[SCRATCH_SLOT]) slots[PRIVATE_SLOT] += *(int64_t *)(scratch + SCRATCH_BYTES) * slots[PRIVATE_SLOT + 1];
   for (int64_t tile = first; tile < last; tile++) {
     int64_t *slot = slots + arguments[5];
-    for (const int64_t *window = arguments + 6; window < end; window += 3) *slot++ = slots[window[0]] + window[1] + tile * window[2];
+    for (const int64_t *window = arguments + 6; window < end; window += 5)
+      *slot++ = slots[window[0]] + window[1] + tile / window[3] % window[4] * window[2];
     double *spent = slots[SCRATCH_SLOT] == outer[SCRATCH_SLOT] ? (double *)given[2] : NULL; /* the caller's times stand for all */
     interpret(code, slots, tile + 1 < arguments[3] ? end - code : arguments[1], spent);
   }

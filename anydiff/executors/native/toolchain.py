@@ -1,10 +1,11 @@
-"""What a C compiler and this machine offer: vectors, registers and threads."""
+"""What a C compiler and this machine offer: vectors, registers, threads and caches."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from anydiff.support.machine import thread_count
+from anydiff.executors.compiler.target import Target
+from anydiff.support.machine import cache_sizes, thread_count
 
 
 class Toolchain(NamedTuple):
@@ -15,13 +16,6 @@ class Toolchain(NamedTuple):
     registers: int
     has_vector_functions: bool  # those of vector.h
 
-
-class CpuTarget(NamedTuple):
-    vector_bytes: int
-    registers: int
-    has_vector_functions: bool
-    threads: int
-
-    @classmethod
-    def of(cls, toolchain: Toolchain) -> CpuTarget:
-        return cls(toolchain.vector_bytes, toolchain.registers, toolchain.has_vector_functions, thread_count())
+    @property
+    def target(self) -> Target:
+        return Target(self.vector_bytes, self.registers, thread_count(), *cache_sizes(), self.has_vector_functions)

@@ -1,0 +1,110 @@
+"""Arrays that are far larger than what they are made from, and than what is made from them, never exist whole."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+
+import anydiff as ad
+from anydiff.executors.compiler import logical_tiling
+from anydiff.executors.compiler.target import Target
+from tests.test_random_graphs import assert_close, for_random_seeds
+
+
+def working_bytes(function, feeds=None):
+    """On two threads."""
+    summary = function.explain(feeds).splitlines()[-1]
+    arena, _, *tile = (int(number.replace(",", "")) for number in re.findall(r"[\d,]*\d", summary.split("Memory")[1]))
+    return arena + 2 * sum(tile)
+
+
+def orders(sd, loss, wrt):
+    """The loss, its gradient, the gradient of a penalty on that, and its derivative along a direction."""
+    first = sd.grad(loss, wrt)
+    penalty = sum((gradient**2).sum() for gradient in first)
+    return [[loss], first, sd.grad(penalty, wrt), [sd.jvp(loss, wrt, [sd.math.cos(x) for x in wrt])]]
+
+
+def fused(sd, q, k, v):
+    return sd.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def written_out(sd, q, k, v):
+    return sd.nn.dropout(sd.nn.softmax(q @ k.mT / 8, -1), 0.1) @ v
+
+
+@pytest.mark.parametrize("attend", [fused, written_out])
+@pytest.mark.parametrize("shape", [(1, 4, 16384, 64), (5, "length", 64), (6, 4096, 64), (8191, 64)])
+def test_attention_needs_memory_in_proportion_to_its_length(attend, shape):
+    sd = ad.Graph(0, "native")
+    q, k, v = wrt = [sd.placeholder(name, shape) for name in "qkv"]
+    feeds = dict.fromkeys(wrt, np.empty([4099 if size == "length" else size for size in shape], "float32"))
+    for outputs in orders(sd, sd.math.tanh(attend(sd, q, k, v)).sum(), wrt):
+        one_array, block = feeds[q].nbytes, 4 * 128 * feeds[q].shape[-2]
+        assert working_bytes(sd.compile(outputs, training=True), feeds) < 24 * one_array + 200 * block
+
+
+def random_pairwise_model(seed, sd):
+    """Its outputs, and feeds of two sizes."""
+    choose, numbers = random.Random(seed).choice, np.random.default_rng(seed)
+    batch, width = choose([(), (1,), (3,), (2, 3), ("batch", 2), (9,)]), choose([1, 2, 3])
+    queries, keys = choose([(24, 24), (37, 29), ("rows", "rows"), ("rows", 32), (17, "columns"), (13, 64)])
+    shared = choose([batch, batch, (*batch[:-1], 1)]) if batch else ()
+    shapes = {"q": (*batch, queries, width), "k": (*shared, keys, width), "v": (*shared, keys, width), "gate": (keys,)}
+    q, k, v, gate = wrt = [sd.placeholder(name, shape, "float64") for name, shape in shapes.items()]
+
+    def attention(q):
+        return sd.nn.dot_product_attention(q, k, v, choose([None, gate > -1, gate]), is_causal=choose([True, False]))
+
+    def kernel_sums(q):
+        weights = sd.math.exp(-((q[..., None, :] - k[..., None, :, :]) ** 2).sum(-1))
+        return weights @ v / (weights.sum(-1, keepdims=True) + 1) + weights.max(-2).mean()
+
+    def balanced(q):
+        """Each axis is reduced in turn, as in Sinkhorn's iteration."""
+        weights = sd.nn.softmax(q @ k.mT + gate, -1)
+        return (weights / weights.sum(-2, keepdims=True)) @ v
+
+    layer = choose([attention, attention, kernel_sums, balanced, lambda q: written_out(sd, q, k, v)])
+    y = choose([layer, lambda q: layer(layer(q)), lambda q: sd.scan(lambda x, _: (layer(x), None), q, length=2)[0]])(q)
+    outputs = [x for each in orders(sd, sd.math.sin(y).sum(), wrt[:3])[: 2 + seed % 2] for x in each]
+    feeds = [
+        {name: numbers.standard_normal([sizes.get(n, n) for n in shape]) for name, shape in shapes.items()}
+        for sizes in (
+            {"batch": 2, "rows": 32, "columns": 63},
+            {"batch": 3, "rows": choose(range(33, 64)), "columns": 32},
+        )
+    ]
+    return [y, *outputs], feeds
+
+
+@for_random_seeds(5)
+def test_random_pairwise_models_in_small_tiles(seed):
+    def run(executor):
+        sd = ad.Graph(seed, executor)
+        outputs, all_feeds = random_pairwise_model(seed, sd)
+        compiled = sd.compile(outputs, training=True)
+        return [compiled(feeds) for feeds in all_feeds]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logical_tiling, "_MIN_ROWS", 4)
+        patch.setattr(Target, "tile_bytes", 1 << 9 + seed % 5)
+        patch.setattr(Target, "uncached_bytes", 2048)
+        for actual, expected in zip(run("native"), run("numpy"), strict=True):
+            assert_close(actual, expected, "float64")
+
+
+def test_tiles_on_every_executor(sd, monkeypatch):
+    monkeypatch.setattr(logical_tiling, "_MIN_ROWS", 4)
+    monkeypatch.setattr(Target, "tile_bytes", 512)
+    monkeypatch.setattr(Target, "uncached_bytes", 2048)
+    q, k, v = arrays = np.random.default_rng(0).standard_normal((3, 2, 19, 2))
+    wrt = [sd.var(name, array, dtype="float64") for name, array in zip("qkv", arrays, strict=True)]
+    y = fused(sd, *wrt)
+    weights = np.tril(np.exp(q @ k.mT / 2**0.5))
+    weights /= weights.sum(-1, keepdims=True)
+    compiled = sd.compile(y, dv := sd.grad(y.sum(), wrt[2]))
+    np.testing.assert_allclose(compiled()[y], weights @ v, atol=1e-12)
+    np.testing.assert_allclose(compiled()[dv], weights.mT @ np.ones_like(v), atol=1e-12)
+    assert ("tiles" in compiled.explain()) == (sd.executor != "numpy")
