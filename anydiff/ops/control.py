@@ -12,6 +12,7 @@ import numpy as np
 from anydiff.ir import (
     ArgumentError,
     Builder,
+    Dim,
     DTypeError,
     Operand,
     Shape,
@@ -34,6 +35,7 @@ from anydiff.ir.tracing import KEY_TYPE, Region
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import serial_of, twins_of, type_of
 from anydiff.ops.common.families import Declare
+from anydiff.ops.convergence import goes_on
 from anydiff.ops.conversion import with_shape
 
 
@@ -156,7 +158,7 @@ def _with_twins(results: Sequence[Variable], places: dict[int, int]) -> list[Var
     return [weak.marked(value, results[places[n]]) if n in places else value for n, value in enumerate(results)]
 
 
-def _closed(region: Region, parameters: Sequence[Variable]) -> Function:
+def closed(region: Region, parameters: Sequence[Variable]) -> Function:
     body = region.close(parameters)
     if any(not type_of(result).symbols.isdisjoint(body.new_symbols) for result in body.results):
         raise ShapeError("a result's shape depends on data inside the body, so it cannot leave the body")
@@ -223,7 +225,7 @@ def build_scan(
         if region.key is not None:
             items.append(region.key)
             added.append(core(sd).ops.random_bits(core(sd).fresh_key(), core(sd).ops.iota((trips,)).astype("uint64")))
-        body = _closed(region, captured + carry + items)
+        body = closed(region, captured + carry + items)
         last, ys, _ = sd.apply(SCAN, captured, start, sequences + added, body=body, length=trips, reverse=bool(reverse))
         return trees.rebuild(init, _with_twins(last, exact)), trees.rebuild(returned[1], _with_twins(ys, exact_ys))
 
@@ -263,7 +265,7 @@ def build_if_cond(sd: Builder, pred: Operand, then_fn: Callable[[], Any], else_f
                 collected.append(with_shape(sd, sd.as_variable(value, dtype), first.shape, f"else_fn's result {place}"))
     captured = _union(*(region.returns(values) for region, values in zip(regions, results, strict=True)))
     key = [core(sd).fresh_key()] if any(region.key is not None for region in regions) else []
-    then_body, else_body = (_closed(region, captured + _key_parameters(region, key)) for region in regions)
+    then_body, else_body = (closed(region, captured + _key_parameters(region, key)) for region in regions)
     chosen = sd.apply(IF_COND, flag, captured + key, then_body=then_body, else_body=else_body)
     return trees.rebuild(returned[0], [weak.rounded(v) if n in are_weak else v for n, v in enumerate(chosen)])
 
@@ -272,14 +274,31 @@ def _key_parameters(region: Region, keys: Sequence[Variable]) -> list[Variable]:
     return [region.parameter("key", KEY_TYPE) if region.key is None else region.key for _ in keys]
 
 
-def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable[..., Any], init: Sequence[Any]) -> Any:
+def _trip_limit(sd: Builder, max_trips: Operand) -> Variable:
+    if not isinstance(max_trips, Variable | str | Dim):
+        max_trips = shapes.as_ints(max_trips, 1, "max_trips", least=0)[0]
+    limit = sd.as_variable(max_trips)
+    if limit.dtype not in dtypes.INTEGERS or limit.shape:
+        raise ArgumentError(f"max_trips must be a single integer, not {type_of(limit)}")
+    return sd.as_variable(limit, dtypes.int64)
+
+
+def build_while_loop(
+    sd: Builder,
+    cond_fn: Callable[..., Any],
+    body_fn: Callable[..., Any],
+    init: Sequence[Any],
+    *,
+    max_trips: Operand | None = None,
+) -> Any:
     """Replace the tuple `init` with `body_fn(*items)` for as long as `cond_fn(*items)` holds, and return it.
 
-    Both are called once, to trace them, and may use outer variables.
+    Both are called once, to trace them, and may use outer variables. If the condition still holds after `max_trips`
+    trips, which is an integer, a dim or an integer variable, running it is a `ConvergenceError`.
     """
     if not isinstance(init, tuple | list):
         raise ArgumentError("init must be a tuple, whose items cond_fn and body_fn take")
-    items = tuple(init)
+    items, limit = tuple(init), None if max_trips is None else _trip_limit(sd, max_trips)
     for what, fn in (("cond_fn", cond_fn), ("body_fn", body_fn)):
         require_callable(fn, what, *(f"init[{place}]" for place in range(len(items))))
 
@@ -292,6 +311,16 @@ def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable
             returned = body_fn(*trees.rebuild(items, carry))
             results = fit(tuple(returned) if isinstance(returned, tuple | list) else (returned,), carry)
             exact = _carry_exact_values(sd, start, results, tested, carry)
+        if limit is not None:  # the count is one more carry
+            start = [*start, sd.as_variable(0, dtypes.int64)]
+            for region, parameters in ((test, tested), (trip, carry)):
+                parameters.append(region.parameter("count", type_of(start[-1])))
+            with test.open():
+                shown = f"={max_trips}" if shapes.is_int(max_trips) else ""
+                needs = {f"its condition still holds after max_trips{shown} trips": tested[-1] < limit}
+                flag = goes_on(sd, "while_loop", flag, needs)
+            with trip.open():
+                results.append(carry[-1] + 1)
         for drawing in (test, trip):  # each that draws has its key as a carry, which moves on every trip
             if drawing.key is not None:
                 start = [*start, core(sd).fresh_key()]
@@ -300,7 +329,7 @@ def build_while_loop(sd: Builder, cond_fn: Callable[..., Any], body_fn: Callable
                 with trip.open():
                     results.append(core(sd).ops.random_bits(carry[-1], np.uint64(0)))
         captured = _union(test.returns([flag]), trip.returns(results))
-        condition, body = _closed(test, captured + tested), _closed(trip, captured + carry)
+        condition, body = closed(test, captured + tested), closed(trip, captured + carry)
         last, _ = sd.apply(WHILE_LOOP, captured, start, condition=condition, body=body)
         return trees.rebuild(items, _with_twins(last, exact))
 
