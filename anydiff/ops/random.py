@@ -20,6 +20,7 @@ from anydiff.ir import (
     DTypeError,
     DTypeLike,
     Shape,
+    ShapeError,
     ShapeLike,
     Variable,
     core,
@@ -30,6 +31,7 @@ from anydiff.ir import (
 from anydiff.ir.variable import is_literal, stored_array
 from anydiff.ops.common.families import Declare, composite, pointwise
 from anydiff.ops.gathering import in_range, zeros_if_all
+from anydiff.ops.searching import bisect
 from anydiff.ops.special import polynomial
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -301,6 +303,24 @@ def binomial(sd: Builder, shape: ShapeLike, n: Any, p: Any = 0.5, dtype: DTypeLi
     counts = _binomial_by_search(sd, sd.where(is_large, 0, trials), rarer)
     counts = counts + _binomial_by_rejection(sd, trials, rarer, is_large)
     return sd.as_variable(sd.where(chance > 0.5, trials - counts, counts), result)
+
+
+@op(inputs={"logits": "T"}, outputs={"y": "int64"}, dtypes={"T": FLOATS}, no_gradient="logits", namespace="random")
+def categorical(sd: Builder, shape: ShapeLike, logits: Variable) -> Variable:
+    """Classes, drawn with the probabilities `softmax(logits)` of the last axis. The other axes broadcast to `shape`.
+
+    A logit of -inf is never drawn. Running it on a row with NaN, +inf or nothing but -inf is an `IndexRangeError`.
+    """
+    shapes.require_rank(logits.shape, "logits", 1, or_more=True)
+    sizes, batch, classes = shapes.as_shape(shape), logits.shape[:-1], logits.shape[-1]
+    if classes == 0:
+        raise ShapeError("logits must have at least one class")
+    wide = sd.as_variable(logits, dtypes.float64)
+    totals = sd.math.exp(wide - wide.max(-1, keepdims=True)).cumsum(-1)
+    zeros = zeros_if_all(sd, totals[..., -1] > 0, "each row of logits must have a finite value, and no NaN or +inf")
+    firsts = sd.broadcast_to(core(sd).ops.iota(batch) * classes, sizes)
+    levels, flat = _open_uniform(sd, sizes) * sd.broadcast_to(totals[..., -1], sizes), totals.flatten()
+    return bisect(sd, lambda place: flat[firsts + place] < levels, classes - 1, sizes) + sd.broadcast_to(zeros, sizes)
 
 
 @composite("nn")

@@ -9,8 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import FLOATS, Array, Builder, Shape, Variable, core, dtypes, kernel_op, op, shapes
-from anydiff.ops.common.families import to_float
+from anydiff.ir import (
+    FLOATS,
+    ArgumentError,
+    Array,
+    Builder,
+    Operand,
+    Shape,
+    Variable,
+    core,
+    dtypes,
+    function,
+    kernel_op,
+    op,
+    operands,
+    shapes,
+)
+from anydiff.ops.common.families import composite, to_float
 from anydiff.ops.common.lapack import bad_matrix, blaming, lapack_op, matrix_sizes, on_finite, square_shape
 
 _EPSILON = float(np.finfo("float64").eps)
@@ -97,6 +112,21 @@ def triangular_solve(
     )
 
 
+@function("linalg")
+def cho_solve(sd: Builder, c_and_lower: tuple[Operand, bool], b: Operand) -> Variable:
+    """`solve` with a matrix's Cholesky factor `c`, as in SciPy: `cho_solve((sd.linalg.cholesky(a), True), b)`.
+
+    `lower` says which triangle of `c` holds the factor. The other is not read.
+    """
+    if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2:
+        raise ArgumentError("the first argument must be a pair (c, lower), such as (sd.linalg.cholesky(a), True)")
+    (c, right), lower = operands.unify(sd, [c_and_lower[0], b]), shapes.as_flag(c_and_lower[1], "lower")
+    y = right[:, None] if right.ndim == 1 else right
+    for trans in (not lower, lower):
+        y = sd.linalg.triangular_solve(c, y, lower=lower, trans=trans)
+    return y[..., 0] if right.ndim == 1 else y
+
+
 def _pseudo_inverse_shapes(a: Shape) -> list[Shape]:
     batch, rows, columns, _ = matrix_sizes(a)
     return [(*batch, columns, rows), batch, batch]
@@ -109,9 +139,12 @@ def _pseudo_inverse_shapes(a: Shape) -> list[Shape]:
     shapes=_pseudo_inverse_shapes,
     namespace="internal",
 )
-def pseudo_inverse(xp: Any, a: Array, rcond: float | None = None) -> list[Array]:
-    """The pseudo-inverse, the rank, and whether `rcond` dropped a singular value that is more than rounding."""
-    rounding = _EPSILON * max(a.shape[-2:])
+def pseudo_inverse(xp: Any, a: Array, rcond: float | None = None, epsilon: float = _EPSILON) -> list[Array]:
+    """The pseudo-inverse, the rank, and whether `rcond` dropped a singular value that is more than rounding.
+
+    `epsilon` is the precision that `a` was computed in.
+    """
+    rounding = epsilon * max(a.shape[-2:])
 
     def invert(a: Array) -> list[Array]:
         u, values, vh = xp.linalg.svd(a, full_matrices=False)
@@ -120,6 +153,18 @@ def pseudo_inverse(xp: Any, a: Array, rcond: float | None = None) -> list[Array]
         return [(vh.mT * xp.where(kept, 1 / values, 0)[..., None, :]) @ u.mT, kept.sum(-1), truncated.any(-1)]
 
     return on_finite(xp, invert, a)
+
+
+@composite("linalg", promote=to_float)
+def pinv(sd: Builder, a: Variable, rcond: float | None = None) -> Variable:
+    """The pseudo-inverse of each matrix, or NaN for one that is not finite.
+
+    Singular values of at most `rcond` times the largest count as 0. As in SciPy, that is by default the precision of
+    the dtype, or of float32 if that is finer, times the longer side. The derivative is as for `lstsq`.
+    """
+    if rcond is not None:
+        shapes.require_range(rcond, "rcond", 0, 1)
+    return core(sd).ops.pseudo_inverse(a, rcond, float(np.finfo(a.dtype).eps))[0]
 
 
 @op(

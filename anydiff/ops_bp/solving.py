@@ -9,7 +9,7 @@ from anydiff.ir import Builder, Variable, derivative, derived_from_body
 from anydiff.ops import solving as ops
 from anydiff.ops_bp.common.families import float_derivative, summed_to
 
-derived_from_body(ops.lstsq)
+derived_from_body(ops.lstsq, ops.pinv)
 
 
 @float_derivative(ops.inv, "da")

@@ -1,4 +1,5 @@
 import numpy as np
+import scipy.special
 import scipy.stats
 
 import anydiff as ad
@@ -137,4 +138,25 @@ table(
     refuses(ad.IndexRangeError, "-1 is out of range for n,", (1,), np.array([-1])),
     refuses(ad.IndexRangeError, "300 is out of range for n,", (1,), 300, dtype="uint8"),
     check=counts_follow(scipy.stats.binom),
+)
+
+
+def drawn_by_softmax(results, shape, logits):
+    assert results[0].shape == shape
+    columns = results[0].reshape(shape[0], -1).T
+    for draws, row in zip(columns, np.atleast_2d(logits).astype("float64"), strict=True):
+        expected, counts = scipy.special.softmax(row) * len(draws), np.bincount(draws, minlength=len(row))
+        assert not counts[expected == 0].any()
+        assert scipy.stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+table(
+    "categorical",
+    None,
+    case((2000, 2), floats(2, 5)),
+    case((5000,), np.array([-np.inf, 1000, -np.inf, 1001, 999, -np.inf])),
+    refuses(ad.ShapeError, "does not broadcast", (3,), floats(2, 4)),
+    refuses(ad.ShapeError, "at least one class", (3,), floats(0)),
+    *(refuses(ad.IndexRangeError, "row of logits", (3,), np.array([-np.inf, x])) for x in (np.nan, np.inf, -np.inf)),
+    check=drawn_by_softmax,
 )

@@ -1,4 +1,5 @@
 import numpy as np
+import scipy.linalg
 
 import anydiff as ad
 from tests.sampling import case, floats, refuses, table
@@ -89,4 +90,19 @@ table(
     case(regular(2, 2, 3)),
     case(np.eye(3)),
     case(floats(0, 2)),
+)
+table(
+    "pinv",
+    lambda a, rcond=None: np.linalg.pinv(a.astype("float64"), rcond),
+    case(np.vstack([WHOLE, [1, 1, 0]])),
+    case(np.diag([4.0, 2, 0.1]), 0.1).values_only(),
+    refuses(ad.ArgumentError, "rcond must be a number", floats(2, 2), -1),
+)
+table(
+    "cho_solve",
+    lambda c, lower, b: np.array([scipy.linalg.cho_solve((each, lower), b) for each in c]),
+    case(regular(2, 2, 2), True, floats(2)),
+    case(regular(1, 3, 3), False, floats(3, 2)),
+    refuses(ad.ArgumentError, "lower must be True or False", floats(2, 2), "L", floats(2)),
+    call=lambda sd, c, lower, b: sd.linalg.cho_solve((c, lower), b),
 )
