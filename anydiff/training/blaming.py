@@ -2,139 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from anydiff.executors.interpreter import Interpreter, NDArray
-from anydiff.executors.program import Bindings, Instruction, Program, Value, flatten
-from anydiff.executors.pruning import prune
-from anydiff.ir import Variable, core, dtypes, forms
-from anydiff.ir.node import Function, Node, upstream
-from anydiff.ir.record import spec, undifferentiated
-from anydiff.ir.variable import has_value, source_of
+from anydiff.ir import Variable, core
+from anydiff.ir.variable import has_value
+from anydiff.runtime.blaming import blame
 from anydiff.runtime.feeds import bind_sizes, read_feeds
 from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.running import program_for, sizes_needed
-from anydiff.support.errors import NotFiniteError, details, located
-from anydiff.support.source import Source
+from anydiff.support.errors import NotFiniteError
 from anydiff.training.finiteness import MESSAGE
 
-
-class _Cause(NamedTuple):
-    maker: Node | Variable | None  # an op, or a feed or stored value; None is whatever a body was given
-    is_nan: bool
-    infinity: _Cause | None = None  # that the NaN was made from
-
-
-def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
-    """Where it is NaN and where it is infinite, or None if it is finite."""
-    if not dtypes.is_float(array.dtype) or np.isfinite(array).all():
-        return None
-    return np.isnan(array), np.isinf(array)
-
-
-def _body_to_inline(node: Node) -> Function | None:
-    """The derivative of a loop or branch stays whole. Inlined, it would take the blame for every op inside."""
-    op = undifferentiated(node.op)
-    return None if isinstance(spec(op).traits.form, forms.Control) else node.body
-
-
-class _Tracer(Interpreter):
-    """Follows each NaN and infinity from its maker. Many are harmless, such as those that a `where` drops."""
-
-    def __init__(self, sizes: Bindings) -> None:
-        super().__init__(sizes)
-        self.causes: dict[Value, _Cause] = {}
-        self._from_bodies: list[list[_Cause]] = []
-        self._programs: dict[Function, Program] = {}
-
-    def _run(self, program: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
-        for value, array in zip(program.inputs, inputs, strict=True) if self._from_bodies else ():
-            self.note(value, array, _Cause(None, False))
-        results = super()._run(program, inputs)
-        if self._from_bodies:
-            self._from_bodies[-1] += [self.causes[value] for value in program.outputs if value in self.causes]
-        return results
-
-    def note(self, value: Value, array: NDArray, cause: _Cause) -> None:
-        masks = _masks(array)
-        if masks is None:
-            self.causes.pop(value, None)
-        else:
-            self.causes[value] = cause._replace(is_nan=bool(masks[0].any()))
-
-    def _run_instruction(self, instruction: Instruction, inputs: list[NDArray]) -> list[NDArray]:
-        self._from_bodies.append([])
-        body = instruction.node.body
-        if body is not None and body not in self._programs:
-            self._programs[body] = prune(flatten(body, True, body_of=_body_to_inline))
-        results = (
-            super()._run_instruction(instruction, inputs) if body is None else self._run(self._programs[body], inputs)
-        )
-        # An op with no line of the user's is the loop's own, such as the sum of the trips' gradients.
-        inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and _source(cause.maker)]
-        for value, array in zip(instruction.outputs, results, strict=True):
-            self.causes.pop(value, None)
-            if (masks := _masks(array)) is not None:
-                self.causes[value] = self._cause(instruction, inputs, masks, inner)
-        return results
-
-    def _cause(
-        self, instruction: Instruction, inputs: list[NDArray], masks: tuple[NDArray, NDArray], inner: list[_Cause]
-    ) -> _Cause:
-        is_nan = bool(masks[0].any())
-        bad = masks[0] if is_nan else masks[1]
-
-        def reaches(array: NDArray) -> bool:
-            return not instruction.node.elementwise or bool((bad & ~np.isfinite(array)).any())
-
-        pairs = zip(instruction.inputs, inputs, strict=True)
-        given = [self.causes[value] for value, array in pairs if value in self.causes and reaches(array)] + inner
-        alike = next((cause for cause in given if cause.is_nan == is_nan), None)
-        return alike or _Cause(instruction.origin, is_nan, next(iter(given), None) if is_nan else None)
+_CONSEQUENCE = ", so nothing was stored"
 
 
 def diagnose(sd: BaseGraph, watched: Mapping[Variable, str], feeds: Any, key: int) -> NotFiniteError:
     """Run the step again, on NumPy, and name the first op that made the trouble."""
-    inlined, leaves = program_for(list(watched), training=True)
-    # Again, to keep the derivatives of loops apart from what is around them.
-    function = Function(tuple(leaves), tuple(upstream(list(watched))), tuple(watched))
-    program = prune(flatten(function, True, body_of=_body_to_inline))
+    program, leaves = program_for(list(watched), training=True)
     fed = read_feeds(sd, feeds) | {core(sd).run_key: np.array(key % 2**64, np.uint64)}
-    arrays = [fed[leaf] if not has_value(leaf) else leaf.value for leaf in leaves]
-    shapes = {leaf: array.shape for leaf, array in fed.items()}
-    tracer = _Tracer(bind_sizes(sd, shapes, sizes_needed(inlined)))
-    for leaf, value, array in zip(leaves, program.inputs, arrays, strict=True):
-        tracer.note(value, array, _Cause(leaf, False))
-    tracer.run(program, arrays)
-    for what, value in zip(watched.values(), program.outputs, strict=True):
-        if value in tracer.causes:
-            return _error(tracer.causes[value], what, tracer.sizes)
-    return NotFiniteError(
-        f"{MESSAGE}, so nothing was stored. It is finite in NumPy's order of summing, or on this rank"
+    inputs = {leaf: leaf.value if has_value(leaf) else fed[leaf] for leaf in leaves}
+    sizes = bind_sizes(sd, {leaf: array.shape for leaf, array in fed.items()}, sizes_needed(program))
+    error = blame(watched, inputs, sizes, training=True, consequence=_CONSEQUENCE)
+    return error or NotFiniteError(
+        f"{MESSAGE}{_CONSEQUENCE}. It is finite in NumPy's order of summing, or on this rank"
     )
-
-
-def _error(cause: _Cause, what: str, sizes: Bindings) -> NotFiniteError:
-    kind, maker = "a NaN" if cause.is_nan else "an infinity", cause.maker
-    outcome = f"that reached {what}, so nothing was stored"
-    if isinstance(maker, Variable):
-        return located(NotFiniteError(f"it holds {kind} {outcome}"), _label(maker), source=source_of(maker))
-    assert maker is not None
-    error = NotFiniteError(f"it made {kind} {outcome}")
-    maker.blame(error, sizes)
-    earlier = cause.infinity.maker if cause.infinity else None
-    if earlier is not None and earlier is not maker:
-        where = f", built at {_source(earlier)}" if _source(earlier) else ""
-        details(error).operands += (f"from an infinity of {_label(earlier)}{where}",)
-    return error
-
-
-def _source(maker: Node | Variable) -> Source | None:
-    return source_of(maker) if isinstance(maker, Variable) else maker.source
-
-
-def _label(maker: Node | Variable) -> str:
-    return f'{maker.kind} "{maker.name}"' if isinstance(maker, Variable) else f'{maker.op.name} "{maker.label}"'

@@ -1,0 +1,44 @@
+"""Showing a value while the graph runs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anydiff.ir import ALL_DTYPES, ArgumentError, Array, Builder, Operand, Variable, core, function, kernel_op, weak
+from anydiff.ir.variable import twins_of
+from anydiff.ops.conversion import same_liveness
+
+
+@kernel_op(
+    inputs={"x": "T"},
+    outputs={"y": "T"},
+    dtypes={"T": ALL_DTYPES},
+    shapes=lambda x: [x],
+    elementwise=True,
+    namespace="internal",
+    guard=same_liveness,
+    prints=True,
+)
+def printed(xp: Any, x: Array, label: str) -> Array:
+    """`x`, once it has been written to standard output."""
+    start = f"{label}:\n" if x.ndim > 1 else f"{label}: "
+    print(f"{start}{x!s}\n", end="", flush=True)  # in one piece, since other threads may be printing too
+    return x
+
+
+def build_print(sd: Builder, x: Operand, label: str | None = None) -> Variable:
+    """`x` again. Each time that the result is computed, it is printed after `label`, which is by default its name.
+
+    Like any op, it runs only if an output needs its result. In a loop it prints on each trip. Export leaves it out.
+    """
+    if not isinstance(label, str | None):
+        raise ArgumentError(f"label must be a string, not {label!r:.60}")
+    value = sd.as_variable(x)
+    label = value.name if label is None else label
+    if twins_of(value):  # it would be computed, and so printed, in both of its dtypes
+        return weak.rounded(core(sd).ops.printed(weak.widened(sd, value), label))
+    return core(sd).ops.printed(value, label)
+
+
+build_print.__name__ = "print"
+function("sd")(build_print)
