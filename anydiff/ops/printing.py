@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from anydiff.ir import ALL_DTYPES, ArgumentError, Array, Builder, Operand, Variable, core, function, kernel_op, weak
 from anydiff.ir.variable import twins_of
 from anydiff.ops.conversion import same_liveness
@@ -22,7 +24,8 @@ from anydiff.ops.conversion import same_liveness
 def printed(xp: Any, x: Array, label: str) -> Array:
     """`x`, once it has been written to standard output."""
     start = f"{label}:\n" if x.ndim > 1 else f"{label}: "
-    print(f"{start}{x!s}\n", end="", flush=True)  # in one piece, since other threads may be printing too
+    shown = x if xp is np else x.get()
+    print(f"{start}{shown!s}\n", end="", flush=True)  # in one piece, since other threads may be printing too
     return x
 
 

@@ -14,6 +14,7 @@ from anydiff.ir import Variable, dtypes, forms
 from anydiff.ir.node import Function, Node, upstream
 from anydiff.ir.record import spec, undifferentiated
 from anydiff.ir.variable import source_of
+from anydiff.ops.logic import where
 from anydiff.support.errors import NotFiniteError, details, located
 from anydiff.support.source import Source
 
@@ -28,9 +29,10 @@ def is_finite(array: NDArray) -> bool:
     return not dtypes.is_float(array.dtype) or bool(np.isfinite(array).all())
 
 
-def _masks(array: NDArray) -> tuple[NDArray, NDArray] | None:
-    """Where it is NaN and where it is infinite, or None if it is finite."""
-    return None if is_finite(array) else (np.isnan(array), np.isinf(array))
+def _masks(array: NDArray) -> dict[bool, NDArray]:
+    """Where it is NaN, under True, and then where it is infinite, for those of the two that it has."""
+    masks = {} if is_finite(array) else {True: np.isnan(array), False: np.isinf(array)}
+    return {is_nan: mask for is_nan, mask in masks.items() if mask.any()}
 
 
 def _body_to_inline(node: Node) -> Function | None:
@@ -45,24 +47,20 @@ class _Tracer(Interpreter):
     def __init__(self, sizes: Bindings, training: bool) -> None:
         super().__init__(sizes)
         self._training = training
-        self.causes: dict[Value, _Cause] = {}
+        self.causes: dict[Value, list[_Cause]] = {}  # that of its NaNs, then that of its infinities
         self._from_bodies: list[list[_Cause]] = []
         self._programs: dict[Function, Program] = {}
 
     def _run(self, program: Program, inputs: Sequence[NDArray]) -> list[NDArray]:
         for value, array in zip(program.inputs, inputs, strict=True) if self._from_bodies else ():
-            self.note(value, array, _Cause(None, False))
+            self.note(value, array, None)
         results = super()._run(program, inputs)
         if self._from_bodies:
-            self._from_bodies[-1] += [self.causes[value] for value in program.outputs if value in self.causes]
+            self._from_bodies[-1] += [cause for value in program.outputs for cause in self.causes.get(value, ())]
         return results
 
-    def note(self, value: Value, array: NDArray, cause: _Cause) -> None:
-        masks = _masks(array)
-        if masks is None:
-            self.causes.pop(value, None)
-        else:
-            self.causes[value] = cause._replace(is_nan=bool(masks[0].any()))
+    def note(self, value: Value, array: NDArray, maker: Variable | None) -> None:
+        self.causes[value] = [_Cause(maker, is_nan) for is_nan in _masks(array)]
 
     def _run_instruction(self, instruction: Instruction, inputs: list[NDArray]) -> list[NDArray]:
         self._from_bodies.append([])
@@ -75,25 +73,23 @@ class _Tracer(Interpreter):
         # An op with no line of the user's is the loop's own, such as the sum of the trips' gradients.
         inner = [cause for cause in self._from_bodies.pop() if cause.maker is not None and _source(cause.maker)]
         for value, array in zip(instruction.outputs, results, strict=True):
-            self.causes.pop(value, None)
-            if (masks := _masks(array)) is not None:
-                self.causes[value] = self._cause(instruction, inputs, masks, inner)
+            self.causes[value] = [self._cause(instruction, inputs, *found, inner) for found in _masks(array).items()]
         return results
 
     def _kernel(self, instruction: Instruction, inputs: list[NDArray], types: Any) -> list[NDArray]:
         return inputs if instruction.node.spec.traits.prints else super()._kernel(instruction, inputs, types)
 
     def _cause(
-        self, instruction: Instruction, inputs: list[NDArray], masks: tuple[NDArray, NDArray], inner: list[_Cause]
+        self, instruction: Instruction, inputs: list[NDArray], is_nan: bool, bad: NDArray, inner: list[_Cause]
     ) -> _Cause:
-        is_nan = bool(masks[0].any())
-        bad = masks[0] if is_nan else masks[1]
-
-        def reaches(array: NDArray) -> bool:
-            return not instruction.node.elementwise or bool((bad & ~np.isfinite(array)).any())
-
-        pairs = zip(instruction.inputs, inputs, strict=True)
-        given = [self.causes[value] for value, array in pairs if value in self.causes and reaches(array)] + inner
+        """Why a result is NaN, or else infinite, at the places `bad`."""
+        places = [bad, bad & inputs[0], bad & ~inputs[0]] if instruction.node.op is where else [bad] * len(inputs)
+        given = [
+            cause
+            for value, array, read in zip(instruction.inputs, inputs, places, strict=True)
+            for cause in self.causes.get(value, ())
+            if not instruction.node.elementwise or (read & _masks(array)[cause.is_nan]).any()
+        ] + inner
         alike = next((cause for cause in given if cause.is_nan == is_nan), None)
         return alike or _Cause(instruction.origin, is_nan, next(iter(given), None) if is_nan else None)
 
@@ -114,13 +110,13 @@ def blame(
     function = Function(tuple(inputs), tuple(upstream(list(watched))), tuple(watched))
     program, tracer = prune(flatten(function, training, body_of=_body_to_inline)), _Tracer(sizes, training)
     for (leaf, array), value in zip(inputs.items(), program.inputs, strict=True):
-        tracer.note(value, array, _Cause(leaf, False))
+        tracer.note(value, array, leaf)
     results = tracer.run(program, list(inputs.values()))
     for (variable, what), value, array in zip(watched.items(), program.outputs, results, strict=True):
         if value.constant is not None:
-            tracer.note(value, array, _Cause(variable, False))
-        if value in tracer.causes:
-            return _error(tracer.causes[value], f"that reached {what}{consequence}", tracer.sizes)
+            tracer.note(value, array, variable)
+        for cause in tracer.causes[value]:
+            return _error(cause, f"that reached {what}{consequence}", tracer.sizes)
     return None
 
 
