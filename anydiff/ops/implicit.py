@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +13,21 @@ from anydiff.ir import FLOATS, Builder, Variable, core, dims, function, op, shap
 from anydiff.ir.callbacks import require_callable
 from anydiff.ir.cloning import call
 from anydiff.ir.node import Function
-from anydiff.ops.common.solvers import State, as_tolerance, matching, peak, total, trace
+from anydiff.ops.common.solvers import State, as_tolerance, matching, peak, total, trace, with_complex_arrays
 from anydiff.ops.convergence import goes_on
 from anydiff.ops.conversion import with_shape
 
 _NOT_FINITE = "it met a NaN or an infinity"
+_PATIENCE = 10  # trips without progress, after which a move as small as rounding is taken to be that
+
+
+class _Iteration(NamedTuple):
+    state: State
+    count: Any
+    least_move: Variable
+    idle: Any  # the trips since that move
+    is_finite: Any
+    is_done: Any
 
 
 @op(inputs={"constants": "any*", "init": "T*"}, outputs={"solution": "T*"}, dtypes={"T": FLOATS}, no_gradient="init")
@@ -26,23 +35,27 @@ def fixed_point(
     sd: Builder, constants: list[Variable], init: State, *, body: Function, tolerance: float, max_trips: int
 ) -> State:
     """`body` maps (constants, a state) to the next state."""
-    rounding = 4 * float(np.finfo(init[0].dtype).eps)
+    epsilon = float(np.finfo(init[0].dtype).eps)
     # No relative test can pass on the way to 0, so there the scale comes from where the iteration began.
-    least_scale = sd.math.minimum(peak(sd, init), 1)
+    negligible = tolerance * epsilon * sd.math.minimum(peak(sd, init), 1)
 
-    def trip(state: State, count: Variable, *_: Variable) -> tuple[Any, ...]:
-        new = call(sd, body, [*constants, *state])
-        sizes, moves = [peak(sd, [x]) for x in new], [peak(sd, [x - old]) for x, old in zip(new, state, strict=True)]
-        floor = rounding * functools.reduce(sd.math.maximum, sizes, least_scale)
-        are_still = (move <= tolerance * size + floor for move, size in zip(moves, sizes, strict=True))
-        is_finite = sd.math.isfinite(floor)
-        return new, count + 1, ~functools.reduce(operator.and_, are_still, is_finite), is_finite
+    def trip(now: _Iteration) -> tuple[_Iteration]:
+        new = call(sd, body, [*constants, *now.state])
+        sizes, moves = [peak(sd, [x]) for x in new], [peak(sd, [x - y]) for x, y in zip(new, now.state, strict=True)]
+        too_large = [sd.where(move <= tolerance * size, 0, move) for move, size in zip(moves, sizes, strict=True)]
+        move, size = (functools.reduce(sd.math.maximum, each) for each in (too_large, sizes))
+        idle = sd.where(move < now.least_move, 0, now.idle + 1)
+        is_noise = (idle >= _PATIENCE) & (move <= 16 * epsilon * size)
+        is_finite = sd.math.isfinite(size)
+        is_done = is_finite & ((move <= negligible) | is_noise)
+        return (_Iteration(new, now.count + 1, sd.where(idle == 0, move, now.least_move), idle, is_finite, is_done),)
 
-    def condition(state: State, count: Variable, is_moving: Variable, is_finite: Variable) -> Variable:
-        needs = {_NOT_FINITE: is_finite, f"it still moves after max_trips={max_trips} trips": count < max_trips}
-        return goes_on(sd, "fixed_point", is_moving, needs)
+    def condition(now: _Iteration) -> Variable:
+        too_many = f"it still moves after max_trips={max_trips} trips"
+        return goes_on(sd, "fixed_point", ~now.is_done, {_NOT_FINITE: now.is_finite, too_many: now.count < max_trips})
 
-    solution: State = sd.while_loop(condition, trip, (init, 0, True, True))[0]
+    start = _Iteration(init, 0, sd.as_variable(math.inf, init[0].dtype), 0, True, False)
+    solution: State = sd.while_loop(condition, trip, (start,))[0].state
     return solution
 
 
@@ -127,6 +140,7 @@ def build_fixed_point(
     The derivative is that of the exact solution. It is a fixed point too, so it stores no trips.
     """
     require_callable(fn, "fn", "z")
+    init = with_complex_arrays(sd, init)
     traced = trace(sd, fn, "fn", init)
     solution = sd.apply(
         FIXED_POINT,
@@ -159,6 +173,7 @@ def build_cg(
     `ConvergenceError`. The derivative is that of the exact solution. It is one more solve, so it stores no trips.
     """
     require_callable(matvec, "matvec", "x")
+    b, x0 = with_complex_arrays(sd, b), with_complex_arrays(sd, x0)
     traced = trace(sd, matvec, "matvec", b)
     dtype, inverse = traced.start[0].dtype, None
     guess = [] if x0 is None else [sd.as_variable(x, dtype) for x in matching(x0, b, "x0")]

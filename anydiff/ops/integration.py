@@ -22,7 +22,7 @@ from anydiff.ir.callbacks import require_callable
 from anydiff.ir.cloning import call
 from anydiff.ir.node import Function
 from anydiff.ops.common.runge_kutta import RK4, Controller, Field, Progress, Tolerance, after_first, step
-from anydiff.ops.common.solvers import State, as_tolerance, trace
+from anydiff.ops.common.solvers import State, as_tolerance, trace, with_complex_arrays
 
 _MAX_STEPS = 10**8  # a derivative keeps a float64 for each
 
@@ -93,6 +93,7 @@ def build_odeint(
     times = sd.as_variable(t, dtypes.float64)
     if times.ndim != 1 or times.shape[0] == 0:
         raise ShapeError(f"t must be a vector of at least one time, not of shape {shapes.show(times.shape)}")
+    y0 = with_complex_arrays(sd, y0)
     traced = trace(sd, fn, "fn", y0, t)
     rtol = as_tolerance(rtol, "rtol", traced.start[0].dtype, 1e-5, 1e-8)
     atol = as_tolerance(atol, "atol", traced.start[0].dtype, 1e-7, 1e-10)
@@ -103,7 +104,7 @@ def build_odeint(
     if method == "rk4":
         ys = _in_fixed_steps(sd, field_of(sd, traced.body, traced.constants), traced.start, times)
     else:
-        settings = {"body": traced.body, "rtol": rtol, "atol": atol, "max_steps": max_steps}
+        settings: dict[str, Any] = {"body": traced.body, "rtol": rtol, "atol": atol, "max_steps": max_steps}
         ys = sd.apply(ODEINT, traced.constants, traced.start, times, **settings)
     return traced.rebuilt(sd, y0, ys)
 

@@ -23,9 +23,10 @@ _CHUNK = 256  # steps are recorded this many at a time, since each write copies 
 
 
 def _direction(sd: Builder, like: Variable, number: int) -> Variable:
-    """Values from -1 to 1 with no pattern that a model could share."""
+    """Values as large as those of `like`, and at least 1, in no pattern that a model could share."""
     place = core(sd).ops.iota(like.shape).astype(dtypes.float64) + 1
-    return sd.math.cos(place * (place + number) * 0.6180339887).astype(like.dtype)
+    wave = sd.math.cos(place * (place + number) * 0.6180339887).astype(like.dtype)
+    return (wave + sd.math.sign(wave)) * sd.where(sd.math.isfinite(like), sd.math.maximum(abs(like), 1), 0)
 
 
 def _with_probe(sd: Builder, field: Field, moves: dict[Variable, Variable]) -> Field:

@@ -20,7 +20,7 @@ table(
     "interp",
     np.interp,
     case(np.array([-1, 0.5, 2.5, 4]), XP, floats(3), floats(), floats()),
-    case(np.array([[-7.3], [2.2]]), np.array([3.5, -1.1, 0.7]), floats(3), period=-4).values_only(),
+    case(np.array([[-7.9], [2.2]]), np.array([3.5, -1.1, 0.7]), floats(3), period=-4),
     case(np.array([0, 1, 2, 3, np.nan, np.inf]), np.array([0.0, 1, 1, 3, 3]), floats(5)).values_only(),
     case(np.array([0, 0.5, 1, 2, 3]), XP, np.array([-np.inf, 1, np.inf])).values_only(),
     case(np.array([0.0, 1, 2]), np.ones(1), floats(1), 7, 8).values_only(),

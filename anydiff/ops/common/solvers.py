@@ -7,10 +7,12 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from anydiff.ir import ArgumentError, Builder, DType, Variable, core, dtypes, operands, shapes, trees
+from anydiff.ir import ArgumentError, Builder, DType, Variable, core, dtypes, operands, shapes, trees, weak
+from anydiff.ir.complex import as_complex, is_complex, parts_of
 from anydiff.ir.node import Function
 from anydiff.ir.tracing import Region
 from anydiff.ir.types import TensorType
+from anydiff.ir.variable import twins_of
 from anydiff.ops.control import closed
 from anydiff.ops.conversion import with_shape
 
@@ -23,20 +25,28 @@ class Traced(NamedTuple):
     constants: list[Variable]
     body: Function
     start: State
-    result_dtype: DType
+    result_dtype: DType | None  # None if the result is weak
 
     def rebuilt(self, sd: Builder, like: Any, state: State) -> Any:
-        return trees.rebuild(like, [sd.as_variable(array, self.result_dtype) for array in state])
+        dtype = self.result_dtype
+        return trees.rebuild(like, [weak.rounded(x) if dtype is None else sd.as_variable(x, dtype) for x in state])
 
 
 class _NeedsFloat64(Exception):
-    """A function of float32 arrays gave a float64, so it must be traced again."""
+    """A function of float32 arrays must be traced again. The argument is the `result_dtype`."""
+
+
+def with_complex_arrays(sd: Builder, tree: Any) -> Any:
+    """`tree`, with a `Complex` for each complex number or array."""
+    return trees.rebuild(tree, [as_complex(sd, x) if is_complex(x) else x for x in trees.leaves(tree)])
 
 
 def matching(tree: Any, like: Any, what: str) -> list[Any]:
     """The leaves of `tree`, which has the structure of `like`. As in SciPy, a list may stand for one array."""
     if trees.outline(like) == "v" and isinstance(tree, list | tuple):
         return [list(tree)]
+    if trees.outline(like) == "complex" and is_complex(tree):
+        return list(parts_of(tree))
     if trees.outline(tree) != trees.outline(like):
         raise ArgumentError(f"{what} must have the structure {trees.outline(like)}, not {trees.outline(tree)}")
     return trees.leaves(tree)
@@ -53,9 +63,9 @@ def trace(
     if not given:
         raise ArgumentError(f"{what} has no array to work on")
     with core(sd).unlisted():
-        common = operands.unify(sd, [0.0, *given, *([] if times is None else [times])])[0].dtype
+        unified = operands.unify(sd, [0.0, *given, *([] if times is None else [times])])
 
-    def traced_in(dtype: DType, result_dtype: DType) -> Traced:
+    def traced_in(dtype: DType, result_dtype: DType | None) -> Traced:
         start, region = [sd.as_variable(value, dtype) for value in given], Region(sd)
         time = [] if times is None else [region.parameter("t", TensorType(dtype, ()))]
         arrays = [region.parameter(f"state {place}", TensorType(dtype, x.shape)) for place, x in enumerate(start)]
@@ -63,19 +73,21 @@ def trace(
             returned = matching(fn(*time, trees.rebuild(state, arrays)), state, f"{what}'s result")
             results = [operands.unify(sd, pair)[1] for pair in zip(arrays, returned, strict=True)]
             if may_widen and any(result.dtype != dtype for result in results):
-                raise _NeedsFloat64
+                raise _NeedsFloat64(dtypes.float64)
             results = [sd.as_variable(result, dtype) for result in results]
             results = [with_shape(sd, y, x.shape, f"{what}'s result") for x, y in zip(arrays, results, strict=True)]
         captured = region.returns(results)
+        if dtype == dtypes.float32 and all(twins_of(x) for x in unified + captured if dtypes.is_float(x.dtype)):
+            raise _NeedsFloat64(None)  # it is made only of Python numbers, so it keeps their precision
         key = [] if region.key is None else [region.key]
         body = closed(region, captured + key + time + arrays)
         return Traced(captured + [core(sd).fresh_key() for _ in key], body, start, result_dtype)
 
     try:
         with core(sd).transaction():
-            return traced_in(dtypes.widened(common), common)
-    except _NeedsFloat64:
-        return traced_in(dtypes.float64, dtypes.float64)
+            return traced_in(dtypes.widened(unified[0].dtype), unified[0].dtype)
+    except _NeedsFloat64 as reason:
+        return traced_in(dtypes.float64, *reason.args)
 
 
 def as_tolerance(value: float | None, what: str, dtype: DType, in_float32: float, in_float64: float) -> float:
