@@ -211,7 +211,7 @@ class Complex:
 
     def __truediv__(self, other: ComplexLike) -> Complex:
         if not is_complex(other):
-            return self.map(lambda part: part / other)  # type: ignore[operator]
+            return self.map(lambda part: part / other)
         sd, divisor = self.graph, self._alike(other)
         # Any constant would cancel, and this one keeps the squares from overflowing or underflowing.
         scale = sd.stop_gradient(sd.math.maximum(sd.math.abs(divisor.real), sd.math.abs(divisor.imag)))

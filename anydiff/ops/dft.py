@@ -1,7 +1,7 @@
 """The discrete Fourier transform of one axis, without any scale. `ops.fourier` has what users call.
 
-As in ONNX, a complex array has a last axis for its two parts. The transform is of the axis before that, or of a real
-array's last. The other axes are a batch.
+As in ONNX, an array's last axis holds a real number, or a complex one's two parts. The transform is of the axis before
+that, and the others are a batch.
 """
 
 from __future__ import annotations
@@ -21,20 +21,20 @@ def _spectrum_shapes(x: Shape, length: Size, kind: str) -> list[Shape]:
     shapes.require_choice(kind, "kind", *KINDS)
     if isinstance(length, int) and length < 1:
         raise ShapeError(f"a Fourier transform needs at least one point, not {length}")
-    whole, half = (length, 2), (length // 2 + 1, 2)
-    given, result = {"rfft": ((length,), half), "irfft": (half, (length,))}.get(kind, (whole, whole))
-    if shapes.shapes_differ(x[-len(given) :], given):
+    real, whole, half = (length, 1), (length, 2), (length // 2 + 1, 2)
+    given, result = {"rfft": (real, half), "irfft": (half, real)}.get(kind, (whole, whole))
+    if shapes.shapes_differ(x[-2:], given):
         raise ShapeError(f"the shape of x must end in {shapes.show(given)}, but is {shapes.show(x)}")
-    return [(*x[: -len(given)], *result)]
+    return [(*x[:-2], *result)]
 
 
 def _transformed(xp: Any, x: Array, length: Size, kind: str) -> Array:
     import scipy.fft  # NumPy's is slower on a batch
 
-    signal = x if kind == "rfft" else xp.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0]
+    signal = x if kind == "rfft" else xp.ascontiguousarray(x).view(f"c{2 * x.itemsize}")
     transform = getattr(scipy.fft if xp is np else xp.fft, kind)
-    y = transform(signal, length, norm="forward" if kind.startswith("i") else "backward")
-    return y if kind == "irfft" else xp.ascontiguousarray(y)[..., None].view(x.dtype)
+    y = transform(signal[..., 0], length, norm="forward" if kind.startswith("i") else "backward")
+    return xp.ascontiguousarray(y)[..., None].view(x.dtype)
 
 
 @kernel_op(inputs={"x": "T"}, outputs={"y": "T"}, dtypes={"T": FLOATS}, shapes=_spectrum_shapes, namespace="internal")
@@ -49,20 +49,13 @@ def copies(sd: Builder, length: Size) -> Variable:
     return sd.where((twice == 0) | (twice == length), 1, 2)
 
 
-def _matrix(length: int, kind: str) -> Array:
-    """Each row is the transform of one part of one element."""
-    if kind == "rfft":
-        return _transformed(np, np.eye(length), length, kind).reshape(length, -1)
-    parts = 2 * (length // 2 + 1 if kind == "irfft" else length)
-    return _transformed(np, np.eye(parts).reshape(parts, -1, 2), length, kind).reshape(parts, -1)
-
-
 @composite("internal")
 def dft(sd: Builder, x: Variable, length: Size, kind: str) -> Variable:
     """NumPy's function `kind` of the `length` points, but with no division by their number."""
     (shape,) = _spectrum_shapes(x.shape, length, kind)
     if not isinstance(length, int) or length > _LONGEST_PRODUCT:
         return core(sd).ops.fast_dft(x, length, kind)
-    matrix = _matrix(length, kind)
-    batch = x.shape[: -1 if kind == "rfft" else -2]
-    return (x.reshape((*batch, len(matrix))) @ matrix).reshape(shape)
+    given = (length // 2 + 1 if kind == "irfft" else length), 1 if kind == "rfft" else 2
+    count = given[0] * given[1]
+    matrix = _transformed(np, np.eye(count).reshape(count, *given), length, kind).reshape(count, -1)
+    return sd.matmul(x.reshape((*x.shape[:-2], count)), matrix).reshape(shape)

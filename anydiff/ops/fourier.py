@@ -63,13 +63,15 @@ def _along(sd: Builder, x: Any, kind: str, n: Size | None, axis: int, norm: str 
         return _fitted(sd, sd.moveaxis(part, axis, -1), length // 2 + 1 if kind == "irfft" else length)
 
     x = _each_part(x if kind == "rfft" else as_complex(sd, x), ready)
-    y = core(sd).ops.dft(x if kind == "rfft" else sd.stack([x.real, x.imag], -1), length, kind)
+    y = core(sd).ops.dft(x[..., None] if kind == "rfft" else sd.stack([x.real, x.imag], -1), length, kind)
     if norm == "ortho":
         y = y / length**0.5
     elif (norm == "forward") != kind.startswith("i"):
         y = y / length
     y = y.astype(dtype) if dtypes.is_narrow(dtype) else y
-    return _each_part(y if kind == "irfft" else Complex(*sd.unstack(y, -1)), lambda part: sd.moveaxis(part, -1, axis))
+    return _each_part(
+        y.squeeze(-1) if kind == "irfft" else Complex(*sd.unstack(y, -1)), lambda part: sd.moveaxis(part, -1, axis)
+    )
 
 
 def _over(sd: Builder, a: ComplexLike, kind: str, s: Any, axes: Axes, norm: str | None) -> Any:

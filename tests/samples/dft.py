@@ -7,9 +7,9 @@ from tests.sampling import case, floats, refuses, table
 def dft(x, length, kind):
     """From the definition."""
     roots = np.exp((2j if kind.startswith("i") else -2j) * np.pi * np.outer(range(length), range(length)) / length)
-    z = x if kind == "rfft" else x[..., 0] + 1j * x[..., 1]
+    z = x[..., 0] if kind == "rfft" else x[..., 0] + 1j * x[..., 1]
     if kind == "irfft":
-        return (np.concatenate([z, z[..., 1 : (length + 1) // 2][..., ::-1].conj()], -1) @ roots).real
+        return (np.concatenate([z, z[..., 1 : (length + 1) // 2][..., ::-1].conj()], -1) @ roots).real[..., None]
     y = (z @ roots)[..., : length // 2 + 1 if kind == "rfft" else None]
     return np.stack([y.real, y.imag], -1)
 
@@ -18,7 +18,7 @@ for name in ("dft", "fast_dft"):
     table(
         name,
         dft,
-        case(floats(2, 4), 4, "rfft"),
+        case(floats(2, 4, 1), 4, "rfft"),
         case(floats(3, 2), 3, "fft"),
         case(floats(0, 1, 2), 1, "ifft"),
         case(floats(2, 3, 2), 5, "irfft"),

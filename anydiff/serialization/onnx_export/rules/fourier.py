@@ -21,7 +21,7 @@ def real_inverse(sd: Builder, x: Variable, length: Size, kind: str) -> Variable:
     """By way of the complex one, since most runtimes have no one-sided inverse."""
     missing = length - (length // 2 + 1)
     whole = pad_with(sd, x * copies(sd, length), [(0, 0)] * (x.ndim - 2) + [(0, missing), (0, 0)])
-    return core(sd).ops.fast_dft(whole, length, "ifft")[..., 0]
+    return core(sd).ops.fast_dft(whole, length, "ifft")[..., :1]
 
 
 for _name in ("dft", "fast_dft"):
@@ -31,7 +31,7 @@ for _name in ("dft", "fast_dft"):
 @writes("fast_dft")
 @writes("dft", since=_FIRST_OPSET)
 def dft(onnx: Writer, x: Wire, length: Size, kind: str) -> Wire:
-    batch, is_real = x.shape[: -1 if kind == "rfft" else -2], kind == "rfft"
+    batch, is_real = x.shape[:-2], kind == "rfft"
     # onnxruntime's float32 loses digits on long signals, unless the length is a power of 2.
     is_exact = isinstance(length, int) and length.bit_count() == 1
     rows = onnx.cast(x, dtypes.widened(x.dtype) if is_exact else dtypes.float64)

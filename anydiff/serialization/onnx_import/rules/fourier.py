@@ -1,4 +1,4 @@
-"""Fourier transforms."""
+"""Fourier transforms. They are computed in float64, so that a bin that should be 0 holds no float32 noise."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def _parts(sd: Builder, node: OnnxNode, x: Variable) -> list[Variable]:
     (count,) = node.ints(sd.size(x, -1))
     if count not in (1, 2):
         raise FormatError(f"the signal's last axis must have size 1 or 2, not {count}")
-    return sd.unstack(with_shape(sd, x, (*x.shape[:-1], count), "x"), -1)
+    return sd.unstack(sd.as_variable(with_shape(sd, x, (*x.shape[:-1], count), "x"), "float64"), -1)
 
 
 def _transformed(
@@ -42,7 +42,8 @@ def dft(sd: Builder, node: OnnxNode, x: Variable, dft_length: Variable | None, a
     if at == x.ndim - 1:
         raise FormatError("axis cannot be the last one, which holds the parts of a complex number")
     length = None if dft_length is None else _positive_size(node, dft_length, "dft_length")
-    return _transformed(sd, node, _parts(sd, node, x), length, at, inverse=bool(node["inverse"]))
+    y = _transformed(sd, node, _parts(sd, node, x), length, at, inverse=bool(node["inverse"]))
+    return sd.as_variable(y, x.dtype)
 
 
 @rule("STFT", rank=lambda *_: 4)
@@ -63,4 +64,4 @@ def stft(
     frames = [frames_of(sd, part, length, step) for part in _parts(sd, node, x)]
     if window is not None:
         frames = [part * with_shape(sd, window, (length,), "the window") for part in frames]
-    return _transformed(sd, node, frames, None, -1, inverse=False)
+    return sd.as_variable(_transformed(sd, node, frames, None, -1, inverse=False), x.dtype)
