@@ -10,10 +10,12 @@ from anydiff.api.onnx_files import from_onnx, onnx_rule
 from anydiff.api.op_checking import check_op
 from anydiff.executors.profiling import Profile
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, Dim, Op, Variable, derivative, kernel_op, op
+from anydiff.ir.complex import Complex
 from anydiff.ir.registry import registered_ops
 from anydiff.runtime.running import CompiledFunction, Results
 from anydiff.support.errors import (
     ArgumentError,
+    ConvergenceError,
     DeviceError,
     DTypeError,
     Error,
@@ -63,6 +65,8 @@ __all__ = [
     "Checkpoint",
     "Classification",
     "CompiledFunction",
+    "Complex",
+    "ConvergenceError",
     "CsvLog",
     "DTypeError",
     "DeviceError",

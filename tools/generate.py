@@ -24,6 +24,7 @@ import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from anydiff.ir.complex import Complex, ComplexLike
 from anydiff.ir.dims import Size
 from anydiff.ir.dtypes import DTypeLike
 from anydiff.ir.types import Axes, Ints, Operand, ShapeLike

@@ -211,9 +211,7 @@ class _Checker:
     def _within(self, node: Node, active: set[Variable]) -> GradientError | None:
         """If the node's derivative comes from its body, the op at fault is in there."""
         rule, inputs = core(self._sd).derivative_of(node.op), node.inputs
-        if node.regions:
-            form = node.spec.traits.form
-            assert isinstance(form, forms.Control)
+        if isinstance(form := node.spec.traits.form, forms.Control):
             bodies = node.regions[-1:] if form.kind == "while" else node.regions
             sequences = node.arguments.get("sequences", ())
             firsts = {sequence: sequence[-1 if node.attributes["reverse"] else 0] for sequence in sequences}

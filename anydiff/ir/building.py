@@ -12,6 +12,7 @@ import numpy as np
 
 from anydiff.ir import dtypes, namespaces, operands, tracing, weak
 from anydiff.ir.attributes import freeze
+from anydiff.ir.complex import Complex
 from anydiff.ir.dims import Symbol
 from anydiff.ir.frame import Frame
 from anydiff.ir.names import Names
@@ -187,6 +188,10 @@ class Core(ABC):
             nonlocal count
             if isinstance(value, tuple | list):
                 return type(value)(map(named, value))
+            if isinstance(value, dict):
+                return {key: named(item) for key, item in value.items()}
+            if isinstance(value, Complex):
+                return value.map(named)
             if value is None:
                 return None
             count += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from anydiff.ir import tracing
@@ -10,6 +11,7 @@ from anydiff.ir.attributes import substitute_sizes
 from anydiff.ir.dims import Size, Symbol
 from anydiff.ir.node import Function, Node, Request, Slots, map_slots, present, refill, symbols_in
 from anydiff.ir.record import Op
+from anydiff.ir.registry import find_op
 from anydiff.ir.variable import Variable
 
 if TYPE_CHECKING:
@@ -32,7 +34,16 @@ class Cloner:
     def resizes(self, node: Node) -> bool:
         return bool(self.sizes) and not symbols_in(tuple(node.attributes.values())).isdisjoint(self.sizes)
 
+    def _silenced(self, node: Node) -> Node:
+        if node.spec.traits.prints:
+            return self._sd._core.add_node(find_op("identity"), node.arguments, {})
+        attributes = substitute_sizes(node.attributes, {}, Cloner(self._sd, {})._copy_function)
+        return replace(node, attributes=attributes, body=node.body and Cloner(self._sd, {})._copy_function(node.body))
+
     def copy(self, node: Node) -> Node:
+        outputs = node.outputs
+        if self._sd._core.frame.visible[-1].request is not None and node.prints:  # in a derivative's body
+            node = self._silenced(node)
         arguments = map_slots(node.arguments, lambda _, old: self(old))
         attributes = node.attributes
         if self.resizes(node) or (node.regions and node.new_symbols):
@@ -47,7 +58,7 @@ class Cloner:
             request=node.request,
             like=node if reusable else None,
         )
-        for old, output in zip(node.outputs, new.outputs, strict=True):
+        for old, output in zip(outputs, new.outputs, strict=True):
             self.values.setdefault(old, output)
         self.sizes.update(zip(node.new_symbols, (symbol.dim() for symbol in new.new_symbols), strict=True))
         return new

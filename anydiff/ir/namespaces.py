@@ -49,7 +49,7 @@ CLASSES: dict[str, type] = {
     "sd": ArrayOps,
     **{
         name: type(f"{name.title()}Ops", (Namespace,), {})
-        for name in ("math", "nn", "cnn", "rnn", "loss", "image", "linalg", "random", "bitwise", "internal")
+        for name in ("math", "nn", "cnn", "rnn", "loss", "image", "linalg", "fft", "random", "bitwise", "internal")
     },
 }
 

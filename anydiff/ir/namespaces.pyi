@@ -2,6 +2,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from anydiff.ir.complex import Complex, ComplexLike
 from anydiff.ir.dims import Size
 from anydiff.ir.dtypes import DTypeLike
 from anydiff.ir.types import Axes, Ints, Operand, ShapeLike
@@ -28,6 +29,8 @@ class InternalOps(Namespace):
         """The gradient of `det`, differentiated once along each direction. It never divides by a singular value."""
     def complete_qr(self, a: Operand, *, name: str | None = None) -> tuple[Variable, Variable]:
         """`qr` with a square `q`."""
+    def convergence_check(self, holds: Operand, solver: str, reason: str, *, name: str | None = None) -> Variable:
+        """`holds`, or a `ConvergenceError` if any of it is false. Use the result, or the check is not run."""
     def convolve(self, x: Operand, weight: Operand, stride: Any, padding: Any, dilation: Any, groups: int, *, name: str | None = None) -> Variable:
         """The cross-correlation of (batch, in, ...) with (out, in / groups, ...). `padding` holds pairs."""
     def convolve_input(self, y: Operand, weight: Operand, size: Any, stride: Any, padding: Any, dilation: Any, groups: int, *, name: str | None = None) -> Variable:
@@ -36,6 +39,8 @@ class InternalOps(Namespace):
         """The adjoint of `convolve` in `weight`, whose `kernel` size is given."""
     def count_up(self, count: Operand, *, name: str | None = None) -> Variable:
         """0 to `count - 1`: the way from a computed number to a size."""
+    def dft(self, x: Operand, length: Size, kind: str, *, name: str | None = None) -> Variable:
+        """NumPy's function `kind` of the `length` points, but with no division by their number."""
     def eigh_resolvent(self, a: Operand, w: Operand, v: Operand, b: Operand, used: Operand, *, name: str | None = None) -> Variable:
         """`pinv(w[j] * I - a) @ b[:, j]` as column j where `used[j]`, and else 0.
 
@@ -43,6 +48,8 @@ class InternalOps(Namespace):
         vectors are not, so the whole gradient goes to `a`."""
     def einstein_sum(self, operands: Sequence[Operand], subscripts: str, *, name: str | None = None) -> Variable:
         """`einsum`, with its operands in a list."""
+    def fast_dft(self, x: Operand, length: Size, kind: str, *, name: str | None = None) -> Variable:
+        """`dft`, in time `length * log(length)`."""
     def full_svd(self, a: Operand, *, name: str | None = None) -> tuple[Variable, Variable, Variable]:
         """`svd` with square `u` and `vh`."""
     def gather_at(self, x: Operand, indices: Sequence[Operand], *, name: str | None = None) -> Variable:
@@ -55,14 +62,23 @@ class InternalOps(Namespace):
         """0, 1, 2, ... in row-major order."""
     def logistic_loss(self, x: Operand, target: Operand, *, name: str | None = None) -> Variable:
         """The binary cross-entropy of each logit."""
+    def lyapunov_solve(self, a: Operand, w: Operand, v: Operand, b: Operand, *, name: str | None = None) -> Variable:
+        """The `y` for which `a @ y + y @ a` is `b`.
+
+        `w` and `v` must be `eigh` of the symmetric `a`. The result is smooth in `a` even where the vectors are not, so the
+        whole gradient goes to `a`."""
     def max_pool_indices(self, x: Operand, rank: int, kernel_size: Ints, stride: Ints | None = None, padding: Ints | str = 0, dilation: Ints = 1, ceil_mode: bool = False, *, name: str | None = None) -> Variable:
         """The flat index, among the last `rank` axes, of each window's first largest value. -1 if it is all padding."""
     def overlap_add(self, x: Operand, size: Any, stride: Any, dilation: Any, *, name: str | None = None) -> Variable:
         """Each window added back at its place, in an array whose last axes are `size`."""
     def power_norm(self, x: Operand, p: float, axis: tuple[int, ...], *, name: str | None = None) -> Variable:
         """`sum(abs(x) ** p) ** (1 / p)` over `axis`, which is kept. No power overflows or underflows on the way."""
-    def pseudo_inverse(self, a: Operand, rcond: float | None = None, *, name: str | None = None) -> tuple[Variable, Variable, Variable]:
-        """The pseudo-inverse, the rank, and whether `rcond` dropped a singular value that is more than rounding."""
+    def printed(self, x: Operand, label: str, *, name: str | None = None) -> Variable:
+        """`x`, once it has been written to standard output."""
+    def pseudo_inverse(self, a: Operand, rcond: float | None = None, epsilon: float = 2.220446049250313e-16, *, name: str | None = None) -> tuple[Variable, Variable, Variable]:
+        """The pseudo-inverse, the rank, and whether `rcond` dropped a singular value that is more than rounding.
+
+        `epsilon` is the precision that `a` was computed in."""
     def random_bits(self, key: Operand, counter: Operand, *, name: str | None = None) -> Variable:
         """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The low half of each number is its first word."""
     def reduce_max(self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None) -> Variable:
@@ -131,6 +147,10 @@ class RandomOps(Namespace):
 
         `n` is at most 2 ** 36, and must fit an integer `dtype`. A fed `n` or `p` that is out of range is an
         `IndexRangeError`."""
+    def categorical(self, shape: ShapeLike, logits: Operand, *, name: str | None = None) -> Variable:
+        """Classes, drawn with the probabilities `softmax(logits)` of the last axis. The other axes broadcast to `shape`.
+
+        A logit of -inf is never drawn. Running it on a row with NaN, +inf or nothing but -inf is an `IndexRangeError`."""
     def exponential(self, shape: ShapeLike, scale: Operand = 1.0, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:
         """Exponential numbers of mean `scale`, which is one over the rate. Differentiable in it."""
     def log_normal(self, shape: ShapeLike, mean: Operand = 0.0, sigma: Operand = 1.0, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:
@@ -146,11 +166,68 @@ class RandomOps(Namespace):
 
         The bounds are rounded to `dtype`. No draw is `high`, unless that is `low` too."""
 
+class FftOps(Namespace):
+    def fft(self, a: ComplexLike, n: Size | None = None, axis: int = -1, norm: str | None = None, *, name: str | None = None) -> Complex:
+        """The discrete Fourier transform along `axis`, which is first cut or padded with zeros to `n` points.
+
+        `norm` says which direction is divided by the length: "backward", the default, or "forward". With "ortho" both are
+        divided by its square root."""
+    def fft2(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = (-2, -1), norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`fft` over two `axes`, with the lengths `s`."""
+    def fftfreq(self, n: Size, d: Operand = 1.0, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:
+        """The frequency of each element of `fft`'s result, in cycles per unit, for `n` samples that lie `d` apart."""
+    def fftn(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = None, norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`fft` over `axes`, by default all or the last `len(s)`, with the lengths `s`."""
+    def fftshift(self, x: ComplexLike, axes: Axes = None, *, name: str | None = None) -> Any:
+        """`x`, real or complex, rolled so that frequency 0 is in the middle of each of `axes`, by default all."""
+    def ifft(self, a: ComplexLike, n: Size | None = None, axis: int = -1, norm: str | None = None, *, name: str | None = None) -> Complex:
+        """The inverse of `fft`."""
+    def ifft2(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = (-2, -1), norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`ifft` over two `axes`, with the lengths `s`."""
+    def ifftn(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = None, norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`ifft` over `axes`, by default all or the last `len(s)`, with the lengths `s`."""
+    def ifftshift(self, x: ComplexLike, axes: Axes = None, *, name: str | None = None) -> Any:
+        """The inverse of `fftshift`, which differs from it at an odd length."""
+    def irfft(self, a: ComplexLike, n: Size | None = None, axis: int = -1, norm: str | None = None, *, name: str | None = None) -> Variable:
+        """The inverse of `rfft`: `n` real points, by default `2 * (m - 1)` for `m` frequencies. Missing ones are 0."""
+    def irfft2(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = (-2, -1), norm: str | None = None, *, name: str | None = None) -> Variable:
+        """`irfft` over two `axes`, with the lengths `s`. The last of the axes is the one that holds half of the frequencies."""
+    def irfftn(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = None, norm: str | None = None, *, name: str | None = None) -> Variable:
+        """`irfft` over `axes`, by default all or the last `len(s)`, with the lengths `s`. The last of the axes is the one that holds half of the frequencies."""
+    def rfft(self, a: Operand, n: Size | None = None, axis: int = -1, norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`fft` of a real array: the `n // 2 + 1` frequencies that are not negative. The others are their conjugates."""
+    def rfft2(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = (-2, -1), norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`rfft` over two `axes`, with the lengths `s`. The last of the axes is the one that holds half of the frequencies."""
+    def rfftfreq(self, n: Size, d: Operand = 1.0, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:
+        """`fftfreq` for `rfft`."""
+    def rfftn(self, a: ComplexLike, s: Sequence[Size] | None = None, axes: Axes = None, norm: str | None = None, *, name: str | None = None) -> Complex:
+        """`rfft` over `axes`, by default all or the last `len(s)`, with the lengths `s`. The last of the axes is the one that holds half of the frequencies."""
+    def stft(self, x: ComplexLike, n_fft: Size, hop_length: Size | None = None, win_length: Size | None = None, window: Operand | None = None, center: bool = True, pad_mode: str = "reflect", normalized: bool = False, onesided: bool | None = None, *, name: str | None = None) -> Complex:
+        """The spectra of frames of `n_fft` samples along the last axis, shaped (..., frequencies, frames), as in PyTorch.
+
+        A frame begins every `hop_length` samples, by default `n_fft // 4`. It is multiplied by `window`, which is ones by
+        default, has `win_length` elements, and is centred in the frame. With `center`, the signal first gets `n_fft // 2`
+        samples at each end, in `sd.pad`'s `pad_mode`. `normalized` divides by the square root of `n_fft`. `onesided` keeps
+        the frequencies of `rfft`, and is the default for a real signal."""
+
 class LinalgOps(Namespace):
     def band_part(self, x: Operand, num_lower: int, num_upper: int, *, name: str | None = None) -> Variable:
         """Each matrix with zeros outside its main diagonal, `num_lower` below it and `num_upper` above it.
 
         A negative count keeps that whole triangle."""
+    def cg(self, matvec: Callable[..., Any], b: Any, x0: Any = None, *, tolerance: float | None = None, max_trips: int | None = None, preconditioner: Callable[..., Any] | None = None, name: str | None = None) -> Any:
+        """The `x` for which `matvec(x)` is `b`, by conjugate gradients, for a symmetric positive definite matrix.
+
+        `b` is an array of any shape, or tuples, lists and dicts of them, taken together as one vector. `x0` is a first
+        guess, and `preconditioner(r)` approximates the inverse. Both functions may use outer variables.
+
+        It ends when the residual's norm is at most `tolerance` times that of `b`: by default 1e-6 in float32 and 1e-12 in
+        float64. If that takes more than `max_trips`, by default 10 for each unknown and at least 100, running it is a
+        `ConvergenceError`. The derivative is that of the exact solution. It is one more solve, so it stores no trips."""
+    def cho_solve(self, c_and_lower: tuple[Operand, bool], b: Operand, *, name: str | None = None) -> Variable:
+        """`solve` with a matrix's Cholesky factor `c`, as in SciPy: `cho_solve((sd.linalg.cholesky(a), True), b)`.
+
+        `lower` says which triangle of `c` holds the factor. The other is not read."""
     def cholesky(self, a: Operand, *, upper: bool = False, name: str | None = None) -> Variable:
         """The lower triangular `y` for which `y @ y.mT` is `a`, or with `upper` its transpose.
 
@@ -183,6 +260,8 @@ class LinalgOps(Namespace):
         The gradient of a repeated value is finite, and is the true one for a function that treats the
         equal values alike. Its higher derivatives, and any through its vector, are NaN or infinite. They
         lose their accuracy as a value that is used comes within rounding of another."""
+    def expm(self, a: Operand, *, name: str | None = None) -> Variable:
+        """The exponential of each square matrix, computed in float64. A matrix that is not finite gives NaN."""
     def inv(self, a: Operand, *, name: str | None = None) -> Variable:
         """The inverse of each matrix, or NaN for one that is not finite.
 
@@ -210,6 +289,11 @@ class LinalgOps(Namespace):
         it is "fro", "nuc", 1, -1, 2, -2, inf or -inf. At a vector or matrix of zeros, the derivatives of
         every order are 0. A vector's element that is 0 has slope 0, and ties for the largest or smallest
         share the gradient. "nuc", 2 and -2 of a matrix are differentiated as the singular values of `svd` are."""
+    def pinv(self, a: Operand, rcond: float | None = None, *, name: str | None = None) -> Variable:
+        """The pseudo-inverse of each matrix, or NaN for one that is not finite.
+
+        Singular values of at most `rcond` times the largest count as 0. As in SciPy, that is by default the precision of
+        the dtype, or of float32 if that is finer, times the longer side. The derivative is as for `lstsq`."""
     def qr(self, a: Operand, mode: str = "reduced", *, name: str | None = None) -> Any:
         """`(q, r)`, whose product is `a`: `q` has orthonormal columns and `r` is upper triangular, with NumPy's signs.
 
@@ -224,6 +308,11 @@ class LinalgOps(Namespace):
         """The `y` for which `a @ y` is `b`. `b` is one vector, or matrices whose batch broadcasts with that of `a`.
 
         Matrices that are singular or not finite are treated as by `inv`."""
+    def sqrtm(self, a: Operand, *, name: str | None = None) -> Variable:
+        """The positive square root of each symmetric matrix. A matrix that is not finite gives NaN.
+
+        Running it on one that is not symmetric, or has a negative eigenvalue, beyond rounding, is an `IndexRangeError`.
+        It has derivatives of every order, also where eigenvalues repeat, unless one is 0. The gradient is symmetric."""
     def svd(self, a: Operand, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False, *, name: str | None = None) -> Any:
         """`(u, s, vh)` as in NumPy, or without `compute_uv` the singular values `s` alone, in falling order.
 
@@ -823,6 +912,7 @@ class ArrayOps(Namespace):
     loss: LossOps
     image: ImageOps
     linalg: LinalgOps
+    fft: FftOps
     random: RandomOps
     bitwise: BitwiseOps
     def all(self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None) -> Variable:
@@ -851,17 +941,26 @@ class ArrayOps(Namespace):
         """The running product, with `cumsum`'s arguments. Its derivatives are right where factors are 0."""
     def cumsum(self, x: Operand, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False, name: str | None = None) -> Variable:
         """The running sum along `axis`, or of the flattened array. `exclusive` leaves each element's own value out."""
-    def einsum(self, subscripts: str, *operands: Operand, name: str | None = None) -> Variable:
+    def einsum(self, subscripts: str, *operands: Any, name: str | None = None) -> Any:
         """The sum of products that `subscripts` describes, as in NumPy: "ij,jk->ik", "...ii->...i", "i,i".
 
         Operands are multiplied two at a time, the pair with the smallest result first. Axes under `...`
-        broadcast. An axis with a letter broadcasts only if it is declared with size 1."""
+        broadcast. An axis with a letter broadcasts only if it is declared with size 1. If any operand is complex, the
+        result is an `ad.Complex`."""
     def ensure_shape(self, x: Operand, shape: ShapeLike, what: str = "x", *, name: str | None = None) -> Variable:
         """`x`, known from here on to have `shape`. If it has not, the error calls it `what`."""
     def expand_dims(self, x: Operand, axis: Ints, *, name: str | None = None) -> Variable:
         """`x` with a new axis of size 1 at each place in `axis`."""
     def eye(self, N: Size, M: Size | None = None, k: Size = 0, dtype: DTypeLike = "float32", *, name: str | None = None) -> Variable:
         """An `N` by `M` matrix, square by default, with ones on the `k`-th diagonal above the main one."""
+    def fixed_point(self, fn: Callable[..., Any], init: Any, *, tolerance: float | None = None, max_trips: int = 1000, name: str | None = None) -> Any:
+        """The `z` for which `fn(z)` is `z`, found by applying `fn` again and again from `init`.
+
+        `init` is an array, or tuples, lists and dicts of them, and `fn` may use outer variables. It ends when a trip moves
+        each array by at most `tolerance` times its largest element: by default 1e-6 in float32 and 1e-12 in float64.
+        If that takes more than `max_trips`, running it is a `ConvergenceError`.
+
+        The derivative is that of the exact solution. It is a fixed point too, so it stores no trips."""
     def flatten(self, x: Operand, start_axis: int = 0, end_axis: int = -1, *, name: str | None = None) -> Variable:
         """`x` with the axes from `start_axis` to `end_axis` merged into one. By default, a vector."""
     def flip(self, x: Operand, axis: Axes = None, *, name: str | None = None) -> Variable:
@@ -880,6 +979,11 @@ class ArrayOps(Namespace):
 
         Both are called once, to trace them. They may use outer variables, and must return the same
         structure and shapes."""
+    def interp(self, x: Operand, xp: Operand, fp: Operand, left: Operand | None = None, right: Operand | None = None, period: float | None = None, *, name: str | None = None) -> Variable:
+        """The piecewise linear function through the points `(xp, fp)`, at each of `x`, as in NumPy.
+
+        Outside `xp` it is `left` and `right`, by default the nearest of `fp`. With a `period` it repeats, and `xp` may be
+        in any order. Without one, running it on an `xp` that falls anywhere is an `IndexRangeError`."""
     def linspace(self, start: Operand, stop: Operand, num: Size = 50, endpoint: bool = True, *, dtype: DTypeLike | None = None, axis: int = 0, name: str | None = None) -> Variable:
         """`num` evenly spaced numbers from `start` to `stop`, as in NumPy, and differentiable in both.
 
@@ -898,6 +1002,15 @@ class ArrayOps(Namespace):
         """`x` with some axes moved to new places, and the others in their order."""
     def nonzero(self, x: Operand, *, name: str | None = None) -> list[Variable]:
         """The indices of the elements that are not zero, one vector for each axis. Their length depends on the data."""
+    def odeint(self, fn: Callable[..., Any], y0: Any, t: Operand, *, method: str = "dopri5", rtol: float | None = None, atol: float | None = None, max_steps: int = 100000, name: str | None = None) -> Any:
+        """The solution of `dy/dt = fn(t, y)` at each of the times `t`, stacked on a new first axis. It is `y0` at `t[0]`.
+
+        `y0` is an array, or tuples, lists and dicts of them, and `fn` may use outer variables. The times may rise or fall.
+
+        "dopri5" keeps each step's error below `atol + rtol * abs(y)`, as SciPy's RK45 does. By default `rtol` is 1e-5 in
+        float32 and 1e-8 in float64, and `atol` a hundredth of that. If it needs more than `max_steps` steps, besides one
+        for each time, running it is a `ConvergenceError`. "rk4" takes one step from each time to the next, and reads no
+        tolerance."""
     def one_hot(self, indices: Operand, num_classes: Size, axis: int = -1, dtype: DTypeLike = "float32", *, name: str | None = None) -> Variable:
         """A new `axis` of size `num_classes`, with 1 at each index and 0 elsewhere. A negative index is an error too."""
     def ones(self, shape: ShapeLike, dtype: DTypeLike = "float32", *, name: str | None = None) -> Variable:
@@ -909,6 +1022,10 @@ class ArrayOps(Namespace):
 
         `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `pad_width` and
         `constant_values` are each one value, one (before, after) pair, or a pair for each axis."""
+    def print(self, x: Operand, label: str | None = None, *, name: str | None = None) -> Variable:
+        """`x` again. Each time that the result is computed, it is printed after `label`, which is by default its name.
+
+        Like any op, it runs only if an output needs its result. In a loop it prints on each trip. Export leaves it out."""
     def prod(self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None) -> Variable:
         """The product over `axis`. Its derivatives are right where factors are 0."""
     def repeat(self, x: Operand, repeats: Operand, axis: int | None = None, *, name: str | None = None) -> Variable:
@@ -934,6 +1051,10 @@ class ArrayOps(Namespace):
         in "set" the last one wins. In "min" and "max", ties share the gradient evenly."""
     def scatter_nd(self, x: Operand, indices: Operand, updates: Operand, *, mode: str = "set", name: str | None = None) -> Variable:
         """A copy of `x` with `updates` combined in where `gather_nd(x, indices)` would read. `mode` is as in `scatter`."""
+    def searchsorted(self, a: Operand, v: Operand, side: str = "left", sorter: Operand | None = None, *, name: str | None = None) -> Variable:
+        """For each of `v`, the first place at which it could go into the sorted vector `a`, or with "right" the last.
+
+        As in NumPy, NaN counts as the largest value, and `sorter` may give the indices that sort `a`."""
     def segment_max(self, x: Operand, segment_ids: Operand, num_segments: Size, *, name: str | None = None) -> Variable:
         """The largest value of each segment. An empty one gives -inf, or the smallest integer. Ties share the gradient."""
     def segment_mean(self, x: Operand, segment_ids: Operand, num_segments: Size, *, name: str | None = None) -> Variable:
@@ -999,10 +1120,11 @@ class ArrayOps(Namespace):
 
         Elementwise ops, broadcasts and sums that feed it add nothing to a gradient where they were not
         selected, even if they are NaN or infinite there."""
-    def while_loop(self, cond_fn: Callable[..., Any], body_fn: Callable[..., Any], init: Sequence[Any], *, name: str | None = None) -> Any:
+    def while_loop(self, cond_fn: Callable[..., Any], body_fn: Callable[..., Any], init: Sequence[Any], *, max_trips: Operand | None = None, name: str | None = None) -> Any:
         """Replace the tuple `init` with `body_fn(*items)` for as long as `cond_fn(*items)` holds, and return it.
 
-        Both are called once, to trace them, and may use outer variables."""
+        Both are called once, to trace them, and may use outer variables. If the condition still holds after `max_trips`
+        trips, which is an integer, a dim or an integer variable, running it is a `ConvergenceError`."""
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float32", *, name: str | None = None) -> Variable:
         """An array of zeros."""
     def zeros_like(self, x: Operand, dtype: DTypeLike | None = None, *, name: str | None = None) -> Variable:

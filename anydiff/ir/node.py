@@ -105,6 +105,10 @@ class Node:
     def regions(self) -> list[Function]:
         return [value for value in self.attributes.values() if isinstance(value, Function)]
 
+    @property
+    def prints(self) -> bool:
+        return self.spec.traits.prints or any(body.prints for body in (self.body, *self.regions) if body)
+
     def blame(self, error: Error, sizes: Sizes | None = None) -> Error:
         return located(error, f'{self.op.name} "{self.label}"', describe_slots(self.arguments, sizes), self.source)
 
@@ -123,6 +127,10 @@ class Function:
     @cached_property
     def new_symbols(self) -> tuple[Symbol, ...]:
         return tuple(symbol for node in self.nodes for symbol in node.new_symbols)
+
+    @cached_property
+    def prints(self) -> bool:
+        return any(node.prints for node in self.nodes)
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:

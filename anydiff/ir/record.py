@@ -61,6 +61,8 @@ class Traits:
     counts_targets: Callable[..., Variable | None] | None = None
     # The kernel builds programs as it goes. Its attribute `run` is set to a function of (program, arrays).
     runs_programs: bool = False
+    # The kernel prints its one input, and returns it. A derivative that repeats the forward work leaves it out.
+    prints: bool = False
 
 
 @dataclass(eq=False, repr=False)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from numbers import Number
 from typing import Any
 
+from anydiff.ir.complex import Complex
+
 
 def _is_plain_data(value: Any) -> bool:
     return isinstance(value, Number) or (isinstance(value, list) and bool(value) and all(map(_is_plain_data, value)))
@@ -13,6 +15,8 @@ def _is_plain_data(value: Any) -> bool:
 
 def _children(tree: Any) -> list[Any] | None:
     """None for a leaf. A list of plain numbers is an array, and so a leaf."""
+    if isinstance(tree, Complex):
+        return [tree.real, tree.imag]
     if isinstance(tree, dict):
         return [tree[key] for key in sorted(tree)]
     if isinstance(tree, tuple | list) and not _is_plain_data(tree):
@@ -30,6 +34,8 @@ def outline(tree: Any) -> str:
     children = _children(tree)
     if children is None or tree is None:
         return "None" if tree is None else "v"
+    if isinstance(tree, Complex):
+        return "complex"
     if isinstance(tree, dict):
         return "{" + ", ".join(f"{key!r}: {outline(tree[key])}" for key in sorted(tree)) + "}"
     return f"({', '.join(map(outline, children))}{',' * (len(children) == 1)})"
@@ -46,6 +52,6 @@ def rebuild(tree: Any, values: Iterable[Any]) -> Any:
         items = list(map(rebuilt, children))
         if isinstance(node, dict):
             return dict(zip(sorted(node), items, strict=True))
-        return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+        return type(node)(*items) if isinstance(node, Complex) or hasattr(node, "_fields") else type(node)(items)
 
     return rebuilt(tree)

@@ -39,6 +39,22 @@ def _operators(name: str, for_integers: str | None = None) -> tuple[Callable[...
     return (lambda self, *other: build(self, self, *other), lambda self, other: build(self, other, self))
 
 
+def _or_complex(name: str, *methods: Callable[..., Variable]) -> list[Callable[..., Variable]]:
+    """An operator and its reflection, which give an `ad.Complex` if the other operand is complex."""
+
+    def extended(method: Callable[..., Variable], reflected: bool) -> Callable[..., Any]:
+        def apply(self: Variable, other: Any) -> Any:
+            if type(other) in (Variable, float, int):
+                return method(self, other)
+            from anydiff.ir.complex import is_complex, with_real  # it is made of variables
+
+            return with_real(name, self, other, reflected=reflected) if is_complex(other) else method(self, other)
+
+        return apply
+
+    return list(map(extended, methods, (False, True)))
+
+
 def _reduction(name: str) -> Callable[..., Variable]:
     def method(
         self: Variable, axis: Axes = None, keepdims: bool = False, *, dtype: DTypeLike | None = None, **more: Any
@@ -167,13 +183,13 @@ class Variable:
         """Run the graph for this one value."""
         return self.graph.output(feeds, self, training=training)[self.name]
 
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("subtract")
-    __mul__, __rmul__ = _operators("multiply")
-    __truediv__, __rtruediv__ = _operators("divide")
+    __add__, __radd__ = _or_complex("add", *_operators("add"))
+    __sub__, __rsub__ = _or_complex("sub", *_operators("subtract"))
+    __mul__, __rmul__ = _or_complex("mul", *_operators("multiply"))
+    __truediv__, __rtruediv__ = _or_complex("truediv", *_operators("divide"))
     __floordiv__, __rfloordiv__ = _operators("floor_divide")
     __mod__, __rmod__ = _operators("mod")
-    __pow__, __rpow__ = _operators("power")
+    __pow__, __rpow__ = _or_complex("pow", *_operators("power"))
     __and__, __rand__ = _operators("logical_and", "bitwise_and")
     __or__, __ror__ = _operators("logical_or", "bitwise_or")
     __xor__, __rxor__ = _operators("logical_xor", "bitwise_xor")
@@ -183,7 +199,7 @@ class Variable:
     __lt__, __gt__ = _delegate("less", "math"), _delegate("greater", "math")
     __le__, __ge__ = _delegate("less_equal", "math"), _delegate("greater_equal", "math")
     __neg__, __abs__ = _delegate("negative", "math"), _delegate("abs", "math")
-    __matmul__ = _delegate("matmul")
+    __matmul__, __rmatmul__ = _or_complex("matmul", _delegate("matmul"), lambda b, a: b.graph.matmul(a, b))
 
     def dot(self, other: Operand, *, name: str | None = None) -> Variable:
         """NumPy's `dot`: a sum over this variable's last axis and the other's last but one."""
@@ -191,9 +207,6 @@ class Variable:
         if not self.shape or not rank:
             return self.graph.math.multiply(self, other, name=name)
         return self.graph.tensordot(self, other, ((-1,), (-min(rank, 2),)), name=name)
-
-    def __rmatmul__(self, other: Operand) -> Variable:
-        return self.graph.matmul(other, self)
 
     def __rlshift__(self, other: Operand) -> Variable:
         return self.graph.bitwise.left_shift(other, self)

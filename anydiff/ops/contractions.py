@@ -13,7 +13,6 @@ from anydiff.ir import (
     ArgumentError,
     Builder,
     Dim,
-    Operand,
     ShapeError,
     Size,
     Variable,
@@ -22,6 +21,7 @@ from anydiff.ir import (
     function,
     shapes,
 )
+from anydiff.ir import complex as complex_arrays
 from anydiff.ops.common.families import composite
 from anydiff.ops.conversion import with_shape
 
@@ -181,10 +181,13 @@ def einstein_sum(sd: Builder, operands: list[Variable], subscripts: str) -> Vari
 
 
 @function("sd")
-def einsum(sd: Builder, subscripts: str, *operands: Operand) -> Variable:
+def einsum(sd: Builder, subscripts: str, *operands: Any) -> Any:
     """The sum of products that `subscripts` describes, as in NumPy: "ij,jk->ik", "...ii->...i", "i,i".
 
     Operands are multiplied two at a time, the pair with the smallest result first. Axes under `...`
-    broadcast. An axis with a letter broadcasts only if it is declared with size 1.
+    broadcast. An axis with a letter broadcasts only if it is declared with size 1. If any operand is complex, the
+    result is an `ad.Complex`.
     """
+    if complex_arrays.is_complex(operands):
+        return complex_arrays.einsum(sd, subscripts, operands)
     return core(sd).ops.einstein_sum(operands, subscripts)

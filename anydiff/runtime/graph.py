@@ -12,7 +12,7 @@ from anydiff.ir.node import OpUse, free_variables, upstream
 from anydiff.ir.variable import Kind, serial_of
 from anydiff.runtime.feeds import placeholder_type
 from anydiff.runtime.graph_core import GraphCore, flattened
-from anydiff.runtime.running import CompiledFunction, Results, Runner
+from anydiff.runtime.running import CompiledFunction, Results, Runner, labels_if
 from anydiff.support.errors import GradientError
 from anydiff.transforms import derivatives, substitution
 
@@ -174,19 +174,25 @@ class BaseGraph(Builder):
 
     # Running
 
-    def output(self, feeds: Any, *outputs: Any, training: bool = False, on_device: bool = False) -> Results:
+    def output(
+        self, feeds: Any, *outputs: Any, training: bool = False, on_device: bool = False, check_finite: bool = False
+    ) -> Results:
         """The values of `outputs`, by name. Only the placeholders that they need must be fed.
 
-        With `on_device`, a GPU's results stay there, as CuPy arrays.
+        With `on_device`, a GPU's results stay there, as CuPy arrays. With `check_finite`, a NaN or an infinity in a
+        result is a `NotFiniteError` that names the op that made it.
         """
         variables = self._core.outputs_asked(outputs)
         key = ("output", shapes.as_flag(training, "training"), *(serial_of(variable) for variable in variables))
         runner = self._core.cached(key, lambda: Runner(self._core, variables, training=training, eager=False))
-        return Results(zip([variable.name for variable in variables], runner(feeds, on_device), strict=True))
+        arrays = runner(feeds, on_device, labels_if(check_finite, variables))
+        return Results(zip([variable.name for variable in variables], arrays, strict=True))
 
-    def compile(self, *outputs: Any, training: bool = False) -> CompiledFunction:
+    def compile(self, *outputs: Any, training: bool = False, check_finite: bool = False) -> CompiledFunction:
         """A function from feeds to what `output` gives, with the least overhead."""
-        return CompiledFunction(self._core, self._core.outputs_asked(outputs), shapes.as_flag(training, "training"))
+        return CompiledFunction(
+            self._core, self._core.outputs_asked(outputs), shapes.as_flag(training, "training"), check_finite
+        )
 
     # Derivatives
 
@@ -257,12 +263,13 @@ class BaseGraph(Builder):
     def loss_variables(self) -> list[Variable]:
         return list(self._core.losses)
 
-    def calculate_gradients(self, feeds: Any, *wrt: Any, training: bool = False) -> Results:
+    def calculate_gradients(self, feeds: Any, *wrt: Any, training: bool = False, check_finite: bool = False) -> Results:
         """The loss's gradients by name, with respect to any float variables, or else all trainable ones."""
-        return self.calculate_gradients_and_outputs(feeds, (), self._core.resolve_all(*wrt), training=training)[1]
+        asked = self._core.resolve_all(*wrt)
+        return self.calculate_gradients_and_outputs(feeds, (), asked, training=training, check_finite=check_finite)[1]
 
     def calculate_gradients_and_outputs(
-        self, feeds: Any, outputs: Any, wrt: Any = None, *, training: bool = False
+        self, feeds: Any, outputs: Any, wrt: Any = None, *, training: bool = False, check_finite: bool = False
     ) -> tuple[Results, Results]:
         """`(outputs, gradients)` from one run."""
         if not self._core.losses:
@@ -282,7 +289,10 @@ class BaseGraph(Builder):
         runner, unreached = self._core.cached(
             (self._core.revision(), shapes.as_flag(training, "training"), *groups), make
         )
-        values = runner(feeds)
+        labels = labels_if(check_finite, [*shown, *asked, *self._core.losses])
+        if labels is not None:
+            labels[len(shown) : len(shown) + len(asked)] = [f'the gradient of "{x.name}"' for x in asked]
+        values = runner(feeds, checked=labels)
         derivatives.warn_of_unreached(unreached)
         names = [variable.name for variable in shown + asked]
         pairs = list(zip(names, values, strict=False))

@@ -17,11 +17,13 @@ from anydiff.executors.pruning import prune
 from anydiff.executors.requests import CompileRequest, Executable
 from anydiff.ir import Variable, core, shapes
 from anydiff.ir.node import Function, free_variables, upstream
+from anydiff.ir.operands import host_array
 from anydiff.ir.printer import printable
 from anydiff.ir.variable import has_value, is_literal, serial_of, stored_array
+from anydiff.runtime.blaming import blame, is_finite
 from anydiff.runtime.feeds import bind_sizes, read_feeds, require_fed
 from anydiff.runtime.graph_core import GraphCore
-from anydiff.support.errors import UnknownNameError
+from anydiff.support.errors import NotFiniteError, UnknownNameError
 
 _MAX_REMEMBERED_SHAPES = 256
 _ASSUMED_SIZE = 32
@@ -80,6 +82,7 @@ class Runner:
         places = {variable: place for place, variable in enumerate(stored)}
         self._core = graph
         self._eager = eager
+        self._outputs, self._inputs, self._training = outputs, inputs, bool(training)
         self._request = CompileRequest(
             program, list(stored.values()), [places[variable] for variable in updates], graph.values.lock.revision
         )
@@ -94,14 +97,28 @@ class Runner:
         self._by_shapes: dict[Any, tuple[Executable, Bindings]] = {}
         self._latest: Bindings | None = None if self._needed_sizes else {}
 
-    def __call__(self, feeds: Any, on_device: bool = False) -> list[NDArray]:
+    def __call__(self, feeds: Any, on_device: bool = False, checked: Sequence[str] | None = None) -> list[NDArray]:
+        """With `checked`, which says what to call each output, one that is not finite is an error."""
         graph = self._core
         is_on_gpu = graph.executor == "cupy"
         arrays = read_feeds(graph.sd, feeds, is_on_gpu)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
         run = executable.run_to_host if is_on_gpu and not on_device else executable.run  # type: ignore[attr-defined]
-        return self._lock(self._run, run, [*map(arrays.get, self._placeholders)], sizes)
+        fed = [*map(arrays.get, self._placeholders)]
+        results = self._lock(self._run, run, fed, sizes)
+        if checked is not None:
+            self._require_finite(results, checked, fed, sizes)
+        return results
+
+    def _require_finite(self, results: list[NDArray], labels: Sequence[str], fed: list[Any], sizes: Bindings) -> None:
+        """`fed` ends with the run's key, so the same numbers are drawn again."""
+        outputs = zip(self._outputs, labels, results, strict=True)
+        if bad := {variable: label for variable, label, array in outputs if not is_finite(array)}:
+            arrays = [*map(host_array, fed), *(leaf.value for leaf in self._inputs[len(fed) :])]
+            error = blame(bad, dict(zip(self._inputs, arrays, strict=True)), sizes, training=self._training)
+            first = next(iter(bad.values()))
+            raise error or NotFiniteError(f"{first} is not finite, though it is in NumPy's order of summing")
 
     def _run(self, run: Callable[..., list[NDArray]], fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
         if self._takes_key:
@@ -174,11 +191,15 @@ class Runner:
         return f"Nothing has been fed yet, so this assumes {assumed}.\n\n{self._executable(sizes).explain(sizes)}"
 
 
+def labels_if(check_finite: bool, outputs: Sequence[Variable]) -> list[str] | None:
+    return [f'"{output.name}"' for output in outputs] if shapes.as_flag(check_finite, "check_finite") else None
+
+
 class CompiledFunction:
     """What `sd.compile` returns. Call it with feeds for a dict of arrays, like that of `sd.output`."""
 
-    def __init__(self, graph: GraphCore, outputs: Sequence[Variable], training: bool) -> None:
-        self._outputs, self._training = outputs, training
+    def __init__(self, graph: GraphCore, outputs: Sequence[Variable], training: bool, check_finite: bool) -> None:
+        self._outputs, self._training, self._checked = outputs, training, labels_if(check_finite, outputs)
         self._core, self._edits = graph, graph.edits
         self._built = Runner(graph, outputs, training=training, eager=True)
 
@@ -189,13 +210,16 @@ class CompiledFunction:
         return self._built
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:
-        return Results(zip(map(_NAME, self._outputs), self._runner(feeds, on_device)))  # noqa: B905 (a keyword is slow)
+        arrays = self._runner(feeds, on_device, self._checked)
+        return Results(zip(map(_NAME, self._outputs), arrays))  # noqa: B905 (a keyword is slow)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
-        return _compiled(deepcopy(self._core.sd, memo), deepcopy(self._outputs, memo), self._training)
+        return _compiled(
+            deepcopy(self._core.sd, memo), deepcopy(self._outputs, memo), self._training, bool(self._checked)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _compiled, (self._core.sd, self._outputs, self._training)
+        return _compiled, (self._core.sd, self._outputs, self._training, bool(self._checked))
 
     def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
         """The time that each kernel takes."""
@@ -206,5 +230,5 @@ class CompiledFunction:
         return self._runner.explain(feeds)
 
 
-def _compiled(sd: Any, outputs: Sequence[Variable], training: bool) -> CompiledFunction:
-    return CompiledFunction(core(sd), outputs, training)
+def _compiled(sd: Any, outputs: Sequence[Variable], training: bool, check_finite: bool = False) -> CompiledFunction:
+    return CompiledFunction(core(sd), outputs, training, check_finite)

@@ -78,7 +78,11 @@ class DeviceError(Error):
 
 
 class NotFiniteError(Error, FloatingPointError):
-    """A step's loss, a gradient or a value that it would store is NaN or infinite."""
+    """A step's loss, a gradient or a value that it would store is NaN or infinite, or a checked result is."""
+
+
+class ConvergenceError(Error, ArithmeticError):
+    """A solver or a loop could not reach an answer."""
 
 
 class ArgumentError(Error, ValueError):
@@ -93,8 +97,16 @@ class UnknownNameError(Error, KeyError):
     """No variable or op has the name."""
 
 
-def index_out_of_range(index: int, size: int, message: str = "") -> IndexRangeError:
-    """A `message` replaces the wording. In it, "{value}" is the index and "{last}" is the largest one allowed."""
+NOT_CONVERGED = "did not converge"
+
+
+def index_out_of_range(index: int, size: int, message: str = "") -> Error:
+    """A `message` replaces the wording. In it, "{value}" is the index and "{last}" is the largest one allowed.
+
+    An index's check is the one that every executor and ONNX can make, so solvers fail through it too.
+    """
+    if NOT_CONVERGED in message:
+        return ConvergenceError(message)
     if message:
         return IndexRangeError(message.replace("{value}", str(index)).replace("{last}", str(size - 1)))
     return IndexRangeError(f"index {index} is out of range for an axis of size {size}")

@@ -31,7 +31,7 @@ def works_along_batch(batch: BatchDims, instruction: Instruction) -> bool:
     if isinstance(instruction.form, forms.Convolution):
         return any(batch.axes(value.type.shape) not in ([], [0]) for value in instruction.inputs)
     is_kernel = spec(op).builtin and instruction.form is None and not spec(op).traits.runs_programs
-    is_kernel = is_kernel and spec(op).body is None and op.name != "true_positions"
+    is_kernel = is_kernel and spec(op).body is None and op.name != "true_positions" and not spec(op).traits.prints
     if is_kernel or isinstance(instruction.form, forms.Cumulative):
         along = [attributes["axis"] % max(len(shape), 1)] if "axis" in attributes else range(len(shape))[-2:]
         return not set(along).isdisjoint(batch.axes(shape))

@@ -240,6 +240,7 @@ class Device(Driver):
             empty=self.empty,
             asarray=self._asarray,
             linalg=self._namespace(real.linalg, np.linalg),
+            fft=self._namespace(real.fft, np.fft),
             cuda=cuda,
             _core=self._namespace(real._core, None, _routines_linalg=settings),
         )

@@ -35,7 +35,7 @@ NEWEST_LOADED = 28  # of the opsets, by onnxruntime
 # The primitives that ONNX cannot express, and the tables whose ops or derivatives can need them.
 INEXPRESSIBLE = """cholesky cofactors eigh inv lu pseudo_inverse reduced_qr reduced_svd reflection_signs singular_values
     slogdet solve triangular_solve"""
-REFUSED = f"{INEXPRESSIBLE} complete_qr det full_svd lstsq norm qr svd"
+REFUSED = f"{INEXPRESSIBLE} cho_solve complete_qr det full_svd lstsq norm pinv qr sqrtm svd"
 
 
 @pytest.fixture(autouse=True, scope="module")
