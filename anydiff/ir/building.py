@@ -13,7 +13,7 @@ import numpy as np
 from anydiff.ir import dtypes, namespaces, operands, tracing, weak
 from anydiff.ir.attributes import freeze
 from anydiff.ir.complex import Complex
-from anydiff.ir.dims import Symbol
+from anydiff.ir.dims import Size, Symbol
 from anydiff.ir.frame import Frame
 from anydiff.ir.names import Names
 from anydiff.ir.node import Function, Node, Request, Slots, describe_slots, map_slots, present, symbols_in
@@ -300,6 +300,12 @@ class Core(ABC):
         self, seeds: Sequence[tuple[Variable, Variable]], wrt: Sequence[Variable]
     ) -> list[Variable | None]:
         """The gradients at `wrt`, given (variable, its gradient) pairs. None where nothing arrives."""
+
+    @abstractmethod
+    def batch(
+        self, function: Function, operands: Sequence[Variable], mapped: Sequence[bool], size: Size
+    ) -> list[Variable]:
+        """`function` for each of `size` examples, along the first axis of each `mapped` operand and of each result."""
 
     @abstractmethod
     def read(self, variable: Variable) -> np.ndarray[Any, Any]:

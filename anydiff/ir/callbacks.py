@@ -8,6 +8,11 @@ from typing import Any
 from anydiff.support.errors import ArgumentError, Error
 
 
+def require_function(function: Any, what: str) -> None:
+    if not callable(function):
+        raise ArgumentError(f"{what} must be a function, not {function!r:.60}")
+
+
 def require_callable(function: Any, what: str, *arguments: str, error: type[Error] = ArgumentError) -> None:
     """Refuse `function` unless it can be called with the positional `arguments`."""
     expected = f"{what} must be a function of ({', '.join(arguments)})"

@@ -37,8 +37,8 @@ class Cloner:
     def _silenced(self, node: Node) -> Node:
         if node.spec.traits.prints:
             return self._sd._core.add_node(find_op("identity"), node.arguments, {})
-        attributes = substitute_sizes(node.attributes, {}, Cloner(self._sd, {})._copy_function)
-        return replace(node, attributes=attributes, body=node.body and Cloner(self._sd, {})._copy_function(node.body))
+        attributes = substitute_sizes(node.attributes, {}, Cloner(self._sd, {}).copy_function)
+        return replace(node, attributes=attributes, body=node.body and Cloner(self._sd, {}).copy_function(node.body))
 
     def copy(self, node: Node) -> Node:
         outputs = node.outputs
@@ -47,7 +47,7 @@ class Cloner:
         arguments = map_slots(node.arguments, lambda _, old: self(old))
         attributes = node.attributes
         if self.resizes(node) or (node.regions and node.new_symbols):
-            attributes = substitute_sizes(attributes, self.sizes, self._copy_function)
+            attributes = substitute_sizes(attributes, self.sizes, self.copy_function)
         same_types = all(new._type == old._type for new, old in zip(present(arguments), node.inputs, strict=False))
         reusable = same_types and attributes is node.attributes and not node.new_symbols
         new = self._sd._core.add_node(
@@ -66,7 +66,7 @@ class Cloner:
     def copy_all(self, nodes: Iterable[Node]) -> list[Node]:
         return [self.copy(node) for node in nodes]
 
-    def _copy_function(self, function: Function) -> Function:
+    def copy_function(self, function: Function) -> Function:
         sd = self._sd
         frame = tracing.new_frame(sd, parent=sd._core.frame)
         parameters = tuple(

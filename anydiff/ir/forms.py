@@ -43,6 +43,10 @@ class Reshape(Form):
     blocks_gradient: bool = False
 
 
+class Barrier(Form):
+    """Its first operand, as a value that no pass takes to be equal to any other, and that waits for the rest."""
+
+
 class IndexMap(NamedTuple):
     """Element `i` of a view is the base's element at `starts`, plus `i[d] * step` along `axis` for each d."""
 

@@ -21,6 +21,8 @@ class InternalOps(Namespace):
         """`total + term` in float64. A cast between them would hide a loop's sum of products from the planner."""
     def attention_weights(self, scores: Operand, *, name: str | None = None) -> Variable:
         """The softmax along the last axis, except that a row of -inf gives zeros."""
+    def barrier(self, x: Operand, after: Sequence[Operand], *, name: str | None = None) -> Variable:
+        """`x`, once `after` have been computed. No executor merges work on the result with equal work on `x`."""
     def check_index(self, indices: Operand, size: Size, wrap: bool = True, message: str = "", *, name: str | None = None) -> Variable:
         """`indices`, each from 0 to `size - 1`. A negative one counts from the end if `wrap`, and is else an error.
 
@@ -935,6 +937,11 @@ class ArrayOps(Namespace):
         """`x` repeated along its missing axes, and those of size 1, to fill `shape`."""
     def cast(self, x: Operand, dtype: DTypeLike, *, name: str | None = None) -> Variable:
         """`x` in another dtype. A float loses its fraction, and one that the integer cannot hold is undefined."""
+    def checkpoint(self, fn: Callable[..., Any], *, name: str | None = None) -> Any:
+        """`fn`, as a function that keeps only its inputs for derivatives of any order. They compute the rest again.
+
+        It takes and returns what `fn` does: variables, or tuples, lists and dicts of them. `fn` may use outer variables,
+        and draws the same random numbers each time that it is computed."""
     def concat(self, arrays: Sequence[Operand], axis: int = 0, *, name: str | None = None) -> Variable:
         """The arrays joined along an existing axis."""
     def cumprod(self, x: Operand, axis: int | None = None, *, exclusive: bool = False, reverse: bool = False, name: str | None = None) -> Variable:

@@ -55,8 +55,9 @@ class Traits:
     # (sd, live, port, *inputs, **attributes) -> where the gradient at `port` is live, given where the
     # output's is. For the ops that create or carry the guard of a `where`.
     guard: Callable[..., Variable | None] | None = None
-    # (sd, *inputs, **attributes) -> {port: new value}, stored by a training step if the port is a state.
-    updates: Callable[..., Mapping[str, Variable]] | None = None
+    # (sd, *inputs, **attributes) -> {port: new value}, stored by a training step if the port is a state. An
+    # item of a list is (port, place).
+    updates: Callable[..., Mapping[Any, Variable]] | None = None
     # (sd, **inputs, **attributes) -> whether a loss has any target that is not ignored, or None if it must.
     counts_targets: Callable[..., Variable | None] | None = None
     # The kernel builds programs as it goes. Its attribute `run` is set to a function of (program, arrays).

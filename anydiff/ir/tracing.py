@@ -182,8 +182,8 @@ class Region:
         self._results: tuple[Variable, ...] = ()
         self._nodes: tuple[Node, ...] = ()
 
-    def parameter(self, name: str, type_: TensorType) -> Variable:
-        return parameter(self._sd, self._frame, name, type_)
+    def parameter(self, name: str, type_: TensorType, holds_state: bool = False) -> Variable:
+        return parameter(self._sd, self._frame, name, type_, holds_state=holds_state)
 
     def open(self) -> AbstractContextManager[None]:
         """Nodes made inside go into the region."""
@@ -194,10 +194,12 @@ class Region:
         """The parameter that its random ops draw with, if it has any."""
         return self._frame.key
 
-    def returns(self, results: Sequence[Variable]) -> list[Variable]:
-        """Set the results. Returns the outer variables that they need."""
+    def returns(self, results: Sequence[Variable], stop_at: Sequence[Variable] = ()) -> list[Variable]:
+        """Set the results. Returns the outer variables that they need. Those in `stop_at` will be parameters."""
         self._results = tuple(results)
-        self._nodes = tuple(upstream(results, within=lambda node: node.outputs[0]._frame is self._frame))
+        self._nodes = tuple(
+            upstream(results, stop_at=set(stop_at), within=lambda node: node.outputs[0]._frame is self._frame)
+        )
         return [v for v in free_variables(results, self._nodes) if v._frame not in (None, self._frame)]
 
     def close(self, parameters: Sequence[Variable]) -> Function:

@@ -14,7 +14,7 @@ from anydiff.runtime.feeds import placeholder_type
 from anydiff.runtime.graph_core import GraphCore, flattened
 from anydiff.runtime.running import CompiledFunction, Results, Runner, labels_if
 from anydiff.support.errors import GradientError
-from anydiff.transforms import derivatives, substitution
+from anydiff.transforms import derivatives, jacobians, substitution, vmap
 
 VariableOrName = Variable | str
 
@@ -232,13 +232,36 @@ class BaseGraph(Builder):
         """The Hessian of `sum(y)` with respect to `x`, times `dx`. `x` and `dx` may be lists."""
         return self._derivative(derivatives.hvp, (y, x, dx), allow_unused, name)
 
-    def jacobian(self, y: VariableOrName, x: Any, *, allow_unused: bool = False, name: str | None = None) -> Any:
-        """The derivative of each element of `y` by each of `x`, of shape `y.shape + x.shape`."""
-        return self._derivative(derivatives.jacobian, (y, x), allow_unused, name)
+    def jacobian(
+        self, y: VariableOrName, x: Any, *, batch_dims: int = 0, allow_unused: bool = False, name: str | None = None
+    ) -> Any:
+        """The derivative of each element of `y` by each of `x`, of shape `y.shape + x.shape[batch_dims:]`.
 
-    def hessian(self, y: VariableOrName, x: Any, *, allow_unused: bool = False, name: str | None = None) -> Any:
-        """The second derivatives, of shape `y.shape + x.shape + x.shape`. A list `x` gives a list of rows of blocks."""
-        return self._derivative(derivatives.hessian, (y, x), allow_unused, name)
+        The first `batch_dims` axes of `y` and `x` are examples. If one's `y` depends on another's `x`, running it is a
+        `GradientError`.
+        """
+        return self._derivative(jacobians.jacobian, (y, x, batch_dims), allow_unused, name)
+
+    def hessian(
+        self, y: VariableOrName, x: Any, *, batch_dims: int = 0, allow_unused: bool = False, name: str | None = None
+    ) -> Any:
+        """The `jacobian` of the `jacobian`. A list `x` gives a list of rows of blocks."""
+        return self._derivative(jacobians.hessian, (y, x, batch_dims), allow_unused, name)
+
+    def laplacian(
+        self, y: VariableOrName, x: Any, *, batch_dims: int = 0, allow_unused: bool = False, name: str | None = None
+    ) -> Any:
+        """The trace of the Hessian of each element of `y`, shaped as `y`. `batch_dims` is as for `jacobian`."""
+        return self._derivative(jacobians.laplacian, (y, x, batch_dims), allow_unused, name)
+
+    def vmap(self, fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+        """`fn`, a function of one example, as a function of many that computes all of them at once.
+
+        `in_axes` says along which axis of each argument the examples lie, or is None for one that they share.
+        `out_axes` says where they go in each result. Either may be one value for all, or a structure of them. `fn` is
+        called once, to trace it, and may use outer variables. Each example draws its own random numbers.
+        """
+        return self._core.call_function(vmap.vmap, (fn, in_axes, out_axes), {}, None)  # type: ignore[no-any-return]
 
     def _derivative(self, build: Callable[..., Any], arguments: tuple[Any, ...], allow_unused: bool, name: Any) -> Any:
         @functools.wraps(build)

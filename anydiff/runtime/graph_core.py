@@ -14,9 +14,9 @@ import numpy as np
 
 from anydiff.executors.choice import check_executor
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import ArgumentError, Builder, DTypeError, DTypeLike, Op, Variable, dtypes, registry, shapes
+from anydiff.ir import ArgumentError, Builder, DTypeError, DTypeLike, Op, Size, Variable, dtypes, registry, shapes
 from anydiff.ir.building import Core
-from anydiff.ir.node import Node
+from anydiff.ir.node import Function, Node
 from anydiff.ir.record import spec
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind, frame_of, has_value, is_fixed, is_literal, set_kind
@@ -28,7 +28,7 @@ from anydiff.support.errors import Error, SignatureError, UnknownNameError, loca
 from anydiff.support.files import PathLike
 from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.source import user_line
-from anydiff.transforms import driver
+from anydiff.transforms import batching, driver
 
 _MAX_CACHED_RUNNERS = 32
 
@@ -189,6 +189,11 @@ class GraphCore(Core):
     ) -> list[Variable | None]:
         self.revision()
         return driver.backpropagate(self.sd, seeds, wrt)
+
+    def batch(
+        self, function: Function, operands: Sequence[Variable], mapped: Sequence[bool], size: Size
+    ) -> list[Variable]:
+        return batching.batch(self.sd, function, operands, mapped, size)
 
     def choose_derivative(self, forward: Op, rule: Op | None) -> None:
         if rule is not None and (declared := spec(rule).forward) is not forward:

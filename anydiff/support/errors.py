@@ -98,6 +98,7 @@ class UnknownNameError(Error, KeyError):
 
 
 NOT_CONVERGED = "did not converge"
+EXAMPLES_MIX = "each example's y must depend on its own x alone, but the examples mix"
 
 
 def index_out_of_range(index: int, size: int, message: str = "") -> Error:
@@ -107,6 +108,8 @@ def index_out_of_range(index: int, size: int, message: str = "") -> Error:
     """
     if NOT_CONVERGED in message:
         return ConvergenceError(message)
+    if EXAMPLES_MIX in message:
+        return GradientError(message)
     if message:
         return IndexRangeError(message.replace("{value}", str(index)).replace("{last}", str(size - 1)))
     return IndexRangeError(f"index {index} is out of range for an axis of size {size}")

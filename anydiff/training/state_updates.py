@@ -52,7 +52,7 @@ def _update(sd: Builder, node: Node, latest: Latest) -> None:
     first_port = next(iter(node.op.inputs))  # the data that the op saw is not a state that it keeps
     arguments = with_lists(map_slots(node.arguments, newest))
     for port, value in node.spec.traits.updates(sd, *arguments.values(), **node.attributes).items():
-        if (state := states[port, 0]) is not None:
+        if (state := states[port if isinstance(port, tuple) else (port, 0)]) is not None:
             if dtypes.is_float(value.dtype) and not dtypes.is_float(state.dtype):
                 raise DTypeError(f'the running {port} of "{node.name}" cannot be kept in {describe(state)}')
             latest[state] = sd.as_variable(value, state.dtype)

@@ -1,4 +1,4 @@
-"""Gradients, Jacobians and their products, as variables. All of them come from the one backward pass."""
+"""Gradients and products with Jacobians, as variables. All of them come from the one backward pass."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 from anydiff.ir import ArgumentError, Builder, DTypeError, Operand, Variable, core, dtypes
 from anydiff.ir.node import Node
 from anydiff.ir.variable import describe, producer
-from anydiff.ops.conversion import with_shape
 from anydiff.support.errors import GradientError
 from anydiff.support.source import warn
 
@@ -20,13 +19,13 @@ def float_variable(sd: Builder, variable: Variable | str, what: str) -> Variable
     return found
 
 
-def _several(sd: Builder, x: Any, what: str) -> list[Variable]:
+def several(sd: Builder, x: Any, what: str) -> list[Variable]:
     return [float_variable(sd, item, what) for item in (x if isinstance(x, list | tuple) else [x])]
 
 
 def require_used(sd: Builder, y: Any, x: Any, other_advice: str = "") -> None:
     """A derivative counts as computed from all that its function was, even if it has become constant."""
-    pending, asked = _several(sd, y, "y"), _several(sd, x, "x")
+    pending, asked = several(sd, y, "y"), several(sd, x, "x")
     unseen, nodes = {variable for variable in asked if producer(variable) is not None}, set[Node]()
     while pending and unseen:
         variable = pending.pop()
@@ -44,13 +43,13 @@ def require_used(sd: Builder, y: Any, x: Any, other_advice: str = "") -> None:
         )
 
 
-def _like(x: Any, results: list[Any]) -> Any:
+def like(x: Any, results: list[Any]) -> Any:
     return results if isinstance(x, list | tuple) else results[0]
 
 
 def _directions(sd: Builder, x: Any, dx: Any, what: str) -> list[tuple[Variable, Variable]]:
     """Each variable in `x` with its direction in `dx`, which is ones if None, in the variable's type."""
-    variables = _several(sd, x, what)
+    variables = several(sd, x, what)
     given = [None] * len(variables) if dx is None else dx if isinstance(x, list | tuple) else [dx]
     if not isinstance(given, list | tuple) or len(given) != len(variables):
         raise ArgumentError(f"{what} is a list of {len(variables)}, so d{what} must be too")
@@ -70,52 +69,35 @@ def _pulled_back(sd: Builder, seeds: Sequence[tuple[Variable, Variable]], wrt: l
 
 
 def grad(sd: Builder, y: Any, x: Any, dy: Operand | None = None) -> Any:
-    return _like(x, _pulled_back(sd, _directions(sd, y, dy, "y"), _several(sd, x, "x")))
+    return like(x, _pulled_back(sd, _directions(sd, y, dy, "y"), several(sd, x, "x")))
+
+
+def tangents(
+    sd: Builder, outputs: Sequence[Variable], moves: Sequence[tuple[Variable, Variable]], only: Variable | None = None
+) -> list[Variable]:
+    """How the outputs change as each variable moves in its direction, or `only` where that mask is true."""
+    # The gradient is linear in dy, and its derivative with respect to dy is the Jacobian itself.
+    probes = [sd.zeros_like(output) for output in outputs]
+    gradients = core(sd).backpropagate(list(zip(outputs, probes, strict=True)), [variable for variable, _ in moves])
+    pairs = ((g, move) for g, (_, move) in zip(gradients, moves, strict=True) if g is not None)
+    return _pulled_back(sd, [(g if only is None else sd.where(only, g, 0), move) for g, move in pairs], probes)
 
 
 def jvp(sd: Builder, y: Any, x: Any, dx: Any) -> Any:
-    # The gradient is linear in dy, and its derivative with respect to dy is the Jacobian itself.
-    outputs, moves = _several(sd, y, "y"), _directions(sd, x, dx, "x")
-    probes = [sd.zeros_like(output) for output in outputs]
-    gradients = core(sd).backpropagate(list(zip(outputs, probes, strict=True)), [variable for variable, _ in moves])
-    seeds = [(g, move) for g, (_, move) in zip(gradients, moves, strict=True) if g is not None]
-    return _like(y, _pulled_back(sd, seeds, probes))
+    return like(y, tangents(sd, several(sd, y, "y"), _directions(sd, x, dx, "x")))
 
 
 def hvp(sd: Builder, y: Any, x: Any, dx: Any) -> Any:
     moves = _directions(sd, x, dx, "x")
     wrt = [variable for variable, _ in moves]
     seeds = [(g, move) for g, (_, move) in zip(grad(sd, y, wrt), moves, strict=True)]
-    return _like(x, _pulled_back(sd, seeds, wrt))
-
-
-def jacobian(sd: Builder, y: Variable | str, x: Any) -> Any:
-    output, wrt = float_variable(sd, y, "y"), _several(sd, x, "x")
-    if not output.shape:
-        return grad(sd, output, x)
-
-    def row(_: None, place: Variable) -> tuple[None, list[Variable]]:
-        # Selecting the element, instead of weighing by a one-hot, keeps the others' infinities out of its row.
-        return None, grad(sd, sd.where(core(sd).ops.iota(output.shape) == place, output, 0), wrt)
-
-    _, rows = sd.scan(row, None, core(sd).ops.iota((output.size,)))
-    blocks = [
-        with_shape(sd, block, (output.size, *v.shape), "a row").reshape(output.shape + v.shape)
-        for block, v in zip(rows, wrt, strict=True)
-    ]
-    return _like(x, blocks)
-
-
-def hessian(sd: Builder, y: Variable | str, x: Any) -> Any:
-    if isinstance(x, list | tuple):
-        return [jacobian(sd, first, x) for first in jacobian(sd, y, x)]
-    return jacobian(sd, jacobian(sd, y, x), x)
+    return like(x, _pulled_back(sd, seeds, wrt))
 
 
 def loss_gradients(sd: Builder, losses: list[Variable], wrt: list[Variable]) -> tuple[list[Variable], list[Variable]]:
     """Unlisted gradients of the sum of `losses`, and those of `wrt` that it does not depend on."""
     with core(sd).unlisted():
-        found = core(sd).backpropagate(_directions(sd, losses, None, "a loss"), _several(sd, wrt, "each of wrt"))
+        found = core(sd).backpropagate(_directions(sd, losses, None, "a loss"), several(sd, wrt, "each of wrt"))
         gradients = [sd.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
     return gradients, [x for x, gradient in zip(wrt, found, strict=True) if gradient is None]
 

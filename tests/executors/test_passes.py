@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
-from anydiff.executors.compiler import fusion_groups, tiled_axes, tiling
+from anydiff.executors.compiler import fusion_groups, tiled_axes, tiling, tiling_costs
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.native import library, toolchain
 from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
 
@@ -26,11 +27,12 @@ def kinds(function, feeds=None):
 
 def tile_everything(patch):
     patch.setattr(tiled_axes, "MIN_UNITS", 2)
-    for name in ("_MIN_BYTES", "_MIN_MEMBER_BYTES", "_MIN_LOOP_BYTES", "_MIN_RUN", "_PARTIAL_OVERHEAD"):
-        patch.setattr(fusion_groups, name, 0)
-    for name in ("_MIN_ROWS", "_MIN_LOOP_ROWS"):
-        patch.setattr(fusion_groups, name, 1)
-    patch.setattr(fusion_groups, "MIN_TILES", 2)
+    patch.setattr(Target, "uncached_bytes", 0)
+    patch.setattr(tiling_costs.TilingCosts, "min_bytes", 0)
+    for name, value in {"_MIN_RUN": 0, "_PARTIAL_OVERHEAD": 0, "_MIN_ROWS": 1, "_MIN_LOOP_ROWS": 1}.items():
+        patch.setattr(tiling_costs, name, value)
+    for module in (tiling_costs, fusion_groups):
+        patch.setattr(module, "MIN_TILES", 2)
     patch.setattr(tiling, "_MIN_LOOP_UNITS", 1)
 
 

@@ -219,6 +219,12 @@ class Algebra:
             return self.iota(shape)
         return shaped(self._merged(t.Reshaped, squeeze(shape), view.dtype, (view,)), shape)
 
+    def barrier(self, view: View, *after: View) -> View:
+        if isinstance(view.base, t.Constant | t.Iota):
+            return view
+        base, waited_for = view.base, tuple(each.base.whole for each in after)
+        return view._replace(base=self._merged(t.Barrier, base.shape, base.dtype, (base.whole, *waited_for)))
+
     def cumulative(self, combiner: Combiner, view: View, axis: int) -> View:
         if view.shape[axis] == 1:
             return view

@@ -185,6 +185,10 @@ class _Layout:
         self.strided_views[tensor] = self._reshape(self._locate(tensor.operands[0]), tensor.shape, tensor)
 
     @_emit.register
+    def _barrier(self, tensor: t.Barrier) -> None:
+        self.strided_views[tensor] = self._locate(tensor.operands[0])
+
+    @_emit.register
     def _fused(self, kernel: FusedTensors) -> None:
         builder, rank = fused_loops.FusedLoopBuilder(self._locate, self.strided_views), len(kernel.shape)
         values = {

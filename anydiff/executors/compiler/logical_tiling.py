@@ -33,6 +33,7 @@ from anydiff.ir.forms import Combiner, IndexMap
 
 _MIN_ROWS = 96  # of a block, since each block reads all of a contraction's other operand
 _MIN_TASKS = 8
+_MIN_SIZE_BESIDE_STORED = 4  # elements for each of `uncached_bytes`, if an array as large is read from memory anyway
 # The longest sum that a later region may do again for each element. Storing the element would cost about as much.
 _MAX_REPEATED_DEPTH = 256
 
@@ -63,7 +64,10 @@ def tile_logical_axes(block: Block, algebra: Algebra, target: Target) -> bool:
     expanded = expanded_tensors(tensors)
     for component in list(components(tensors, expanded, target.uncached_bytes)):
         is_one_loop = len(component.sinks) < 2 and not any(isinstance(x, t.Contraction) for x in component.axes)
-        if is_one_loop:
+        size = math.prod(component.shape)
+        stored = (view.base for x in component.axes for view in x.operands if view.base not in expanded)
+        is_stored_anyway = any(x.size == size and not isinstance(x, t.Iota) for x in stored)
+        if is_one_loop or (is_stored_anyway and typical(size) < _MIN_SIZE_BESIDE_STORED * target.uncached_bytes):
             continue
         regions, spans = _chosen_tiles(tensors, component, target)
         made = (x for x in component.axes if isinstance(x, t.Contraction) and x not in component.sinks)

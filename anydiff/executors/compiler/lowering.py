@@ -31,7 +31,7 @@ from anydiff.ir.shapes import broadcast_shapes
 from anydiff.support.errors import Error
 
 # Forms that only move elements, and so work on float16 and bfloat16 as they are stored.
-_MOVES = (forms.Reshape, forms.View, forms.Place, forms.Gather, forms.Convert, forms.Fill)
+_MOVES = (forms.Reshape, forms.View, forms.Place, forms.Gather, forms.Convert, forms.Fill, forms.Barrier)
 _COMPARISONS = {
     "equal": operator.eq,
     "not_equal": operator.ne,
@@ -209,6 +209,10 @@ class _Lowering:
     @_lower.register
     def _convert(self, form: forms.Convert, primitive: _Primitive) -> View:
         return primitive.operands[0]
+
+    @_lower.register
+    def _barrier(self, form: forms.Barrier, primitive: _Primitive) -> View:
+        return self.algebra.barrier(*primitive.operands)
 
     @_lower.register
     def _reshape(self, form: forms.Reshape, primitive: _Primitive) -> View:

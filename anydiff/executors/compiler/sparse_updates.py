@@ -103,7 +103,7 @@ def read_before_updates(tensors: Sequence[Tensor]) -> tuple[list[Tensor], set[Te
     for tensor in tensors:
         operands = list(tensor.operands)
         for position, view in enumerate(operands):
-            if view.base not in replaced or isinstance(tensor, t.Compound):
+            if view.base not in replaced or isinstance(tensor, t.Compound | t.Barrier):
                 continue
             dims = [dim for dim, stride in enumerate(view.axis_strides) if stride]
             core = view.select(dims)

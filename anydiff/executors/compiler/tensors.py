@@ -190,6 +190,11 @@ class Reshaped(Tensor):
 
 
 @dataclass(eq=False, repr=False)
+class Barrier(Tensor):
+    """Its first operand where that lies, once the others have been computed."""
+
+
+@dataclass(eq=False, repr=False)
 class Cumulative(Tensor):
     combiner: Combiner
     axis: int

@@ -22,8 +22,12 @@ _PARTIAL_OVERHEAD = 3  # how often a partial reduction passes through the cache
 class TilingCosts:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.min_bytes = target.tile_bytes // 2  # of a launch, or of a loop over all its trips, that may begin a group
         self._max_weight_bytes = 2 * target.tile_bytes  # that stay in the cache from one trip to the next
+
+    @property
+    def min_bytes(self) -> int:
+        """Of a launch, or of a loop over all its trips, that may begin a group."""
+        return self.target.tile_bytes // 2
 
     def max_tiles(self, axis: TiledAxis) -> float:
         """The most tiles that leave a contraction enough rows in each to pay for reading its other operand."""
