@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.backend import base
 
 from anydiff.api.graph import Graph
-from anydiff.api.onnx_files import from_onnx
+from anydiff.ir import core
 from anydiff.serialization.onnx_common import NEWEST_OPSET
+from anydiff.serialization.onnx_import import import_model
 from anydiff.serialization.onnx_import.functions import unsupported_ops
 from anydiff.support.errors import DeviceError, Error, FeedError
 
@@ -21,8 +23,13 @@ __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "ru
 class BackendRep(base.BackendRep):
     """A prepared model. `graph` is what was imported."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, model: Any, executor: str) -> None:
+        self._model, self._executor = model, executor
+        self._imported = functools.lru_cache(8)(self._import)
+        self.graph = self._imported(frozenset())
+
+    def _import(self, shapes: frozenset[tuple[str, Any]]) -> Graph:
+        return import_model(lambda: Graph(None, self._executor), self._model, shapes=dict(shapes), as_written=True)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list in the model's order, a dict by name, or one array."""
@@ -32,7 +39,10 @@ class BackendRep(base.BackendRep):
             if len(arrays) != len(sd.inputs):
                 listed = ", ".join(x.name for x in sd.inputs)
                 raise FeedError(f"the model takes {len(sd.inputs)} inputs ({listed}), but is given {len(arrays)}")
-            inputs = dict(zip(sd.inputs, arrays, strict=True))
+            inputs = dict(zip((x.name for x in sd.inputs), arrays, strict=True))
+        # An initializer that is fed may have another shape, or may have been built into the graph.
+        fed = {key: np.shape(value) for key, value in inputs.items() if key in sd and sd[key] in core(sd).defaults}
+        sd = self._imported(frozenset(fed.items())) if fed else sd
         results, names = sd.output(inputs, sd.outputs), [output.name for output in sd.outputs]
         return base.namedtupledict("Outputs", names)(*(results[name] for name in names))
 
@@ -56,7 +66,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """`executor=` chooses among those for the CPU."""
-        return BackendRep(from_onnx(model, _executor_for(device, kwargs.get("executor", "auto"))))
+        return BackendRep(model, _executor_for(device, kwargs.get("executor", "auto")))
 
     @classmethod
     def run_model(cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto
 
@@ -20,14 +21,19 @@ UPGRADE_ADVICE = (
     else ""
 )
 STANDARD_DOMAINS = ("", "ai.onnx")
+MICROSOFT = "com.microsoft"
+OWN_DOMAIN = "anydiff"  # of nodes that the importer makes for itself
 
 KIND_KEY = "anydiff.kind"  # on an initializer
 OP_KEY = "anydiff.op"  # on an Identity that stands for stop_gradient
+FIXED_MODE_KEY = "anydiff.fixed_mode"  # on a dropout or a batch norm that does not follow sd.training
+PADDING_KEY = "anydiff.padding_idx"  # on a Gather that is an embedding
 GRAPH_KEY = "anydiff.graph"  # on a model: the graph that it was made from
 DERIVATIVES_KEY = "anydiff.derivatives"  # on a model: the derivatives that plain ONNX cannot express
 
 ELEMENT_TYPES: dict[DType, int] = {dtype: onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in ALL_DTYPES}
 _DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
+NIBBLE_TYPES: dict[int, DType] = {TensorProto.INT4: np.dtype("int8"), TensorProto.UINT4: np.dtype("uint8")}
 
 
 def dtype_of(code: int) -> DType:
@@ -45,6 +51,10 @@ def type_name(dtype: DType) -> str:
 
 def metadata_of(message: Any) -> dict[str, str]:
     return {entry.key: entry.value for entry in message.metadata_props}
+
+
+def qualified_name(node: NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

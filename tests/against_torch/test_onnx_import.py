@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 import anydiff as ad
+import anydiff.backend
+from tests.serialization.models import on_onnxruntime
 
 EXPORTERS = pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
 
@@ -73,8 +75,6 @@ class Attending(nn.Module):
             nn.LayerNorm(8),
             nn.Linear(8, 3),
         )
-        for attention in (layer.self_attn, self.attention):  # the newer exporter drops one that is 0
-            nn.init.normal_(attention.out_proj.bias)
         self.layers = nn.ModuleList([layer, copy.deepcopy(layer)])
         self.temperature = nn.Parameter(torch.tensor(0.7))
         self.register_buffer("causal", torch.full((16, 16), -math.inf).triu(1))
@@ -109,6 +109,45 @@ class Decoder(nn.Module):
         return torch.randn(batch, length, 6)
 
 
+class Tied(nn.Module):
+    """Its head is its embedding, its blocks are fresh copies, and one layer is called twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(11, 4), nn.Linear(4, 11, bias=False)
+        self.head.weight = self.embedding.weight
+        block = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4, bias=False))
+        self.blocks = nn.ModuleList([block, copy.deepcopy(block)])
+        self.parts = nn.ModuleDict({"inner": nn.Sequential(nn.Linear(4, 4, bias=False), nn.LayerNorm(4))})
+        self.eye, self.fc_1, self.fc_2 = (nn.Linear(4, 4, bias=False) for _ in range(3))
+        nn.init.eye_(self.eye.weight)
+        self.down = nn.Linear(4, 3)
+        self.register_buffer("std", torch.rand(4) + 1)
+
+    def forward(self, x):
+        h = self.embedding(x) / self.std
+        for block in self.blocks:
+            h = h + block(h)
+        h = self.eye(self.fc_2(self.fc_1(self.eye(self.parts["inner"](h)))))
+        return self.head(h + self.down(h.sum(1)).sum())
+
+    input = staticmethod(Attending.input)
+
+
+class Folding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(2, 4, 1), nn.BatchNorm2d(4)
+        self.bare, self.fresh, self.last = nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)
+        self.norm.running_var += 3
+        nn.init.zeros_(self.last.bias)
+
+    def forward(self, x):
+        return self.last(self.fresh(self.bare(self.norm(self.conv(x)).relu())))
+
+    input = staticmethod(Convolutional.input)
+
+
 def export(model, dynamo, **options):
     with warnings.catch_warnings(action="ignore"):
         return _export(model, dynamo, **options)
@@ -138,36 +177,34 @@ def exported(kind, dynamo, is_trained):
     return model, export(model, dynamo)
 
 
-def in_order(values, gradients):
-    """Exporters rename, transpose and regroup parameters, so elements are matched by their values."""
-    values, gradients = (np.concatenate([np.ravel(array) for array in arrays]) for arrays in (values, gradients))
-    order = np.lexsort((gradients, values))
-    return values[order], gradients[order]
-
-
 def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max(), strict=True)
+
+
+def assert_has_parameters(sd, parameters):
+    assert {weight.name for weight in sd.variables("variable")} == set(parameters)
+    for name, parameter in parameters.items():
+        np.testing.assert_array_equal(sd[name].value, parameter.detach().numpy(), name, strict=True)
 
 
 @EXPORTERS
 @pytest.mark.parametrize(
     ("kind", "is_trained"),
-    [(Convolutional, False), (Convolutional, True), (Recurrent, False), (Attending, False), (Decoder, False)],
+    [(Convolutional, True), *((kind, False) for kind in (Convolutional, Recurrent, Attending, Decoder, Tied))],
 )
 def test_outputs_and_the_gradient_of_every_parameter(kind, is_trained, dynamo):
     model, proto = exported(kind, dynamo, is_trained)
     sd = ad.from_onnx(proto, "numpy")
-    (y,), weights, parameters = sd.outputs, sd.variables("variable"), list(model.parameters())
-    gradients = sd.grad(sd.math.sin(y).sum(), weights)
+    (y,), parameters = sd.outputs, dict(model.named_parameters())
+    assert_has_parameters(sd, parameters)
+    gradients = sd.grad(sd.math.sin(y).sum(), list(parameters))
     for batch, length in ((2, 7), (4, 3)):
         # The older exporter writes the length that it saw into nn.MultiheadAttention's reshapes.
         x = model.input(batch, 5 if kind is Attending and not dynamo else length)
         results, expected = sd.output({"x": x.numpy()}, [y, *gradients]), model(x)
         assert_close(results[y], expected.detach().numpy())
-        ours = in_order([weight.value for weight in weights], [results[gradient] for gradient in gradients])
-        theirs = in_order([p.detach() for p in parameters], torch.autograd.grad(expected.sin().sum(), parameters))
-        np.testing.assert_array_equal(ours[0], theirs[0])
-        assert_close(ours[1], theirs[1])
+        theirs = torch.autograd.grad(expected.sin().sum(), list(parameters.values()))
+        assert_close(*(np.concatenate([np.ravel(g) for g in group]) for group in (map(results.get, gradients), theirs)))
 
 
 @EXPORTERS
@@ -201,15 +238,79 @@ def test_a_step_trains_with_the_batch_s_statistics_and_moves_the_running_ones(is
         assert_close(sd[f"{norm}.running_var"].value, kept + added)
 
 
-def test_a_model_exported_in_training_mode_always_drops():
+def in_training_mode(model, dynamo):
+    options = {} if dynamo else {"training": torch.onnx.TrainingMode.TRAINING}
+    return export(copy.deepcopy(model).train(), dynamo, **options)
+
+
+@EXPORTERS
+def test_a_model_exported_in_training_mode_drops_only_while_it_trains(dynamo):
     torch.manual_seed(0)
     model = Convolutional()
-    sd = ad.from_onnx(
-        export(model, False, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False), "numpy"
-    )
-    x, seen = model.input(200, 3), []
-    model.dropout.register_forward_hook(lambda _, inputs, output: seen.append(inputs[0].detach().numpy()))
-    model(x)
-    dropped = sd["/dropout/Dropout_output_0"].eval({"x": x.numpy()})
+    model.head = nn.Identity()
+    proto, x = in_training_mode(model, dynamo), model.input(200, 3)
+    sd = ad.from_onnx(proto, "numpy")
+    (y,), feeds = sd.outputs, {"x": x.numpy()}
+    state = {name: torch.tensor(sd[name].value) for name in model.state_dict() if name in sd}
+    model.load_state_dict(state, strict=False)  # tracing in training mode moves the statistics
+    expected = model.eval()(x).detach().numpy()
+    assert_close(y.eval(feeds), expected)
+    assert_close(on_onnxruntime(sd.to_onnx(), feeds)[0], expected)
+    model.train().dropout.eval()
+    dropped = sd.output(feeds, y, training=True)[y]
     assert (dropped == 0).mean() == pytest.approx(0.3, abs=0.06)
-    assert_close(dropped, np.where(dropped == 0, 0, seen[0] / 0.7))
+    assert_close(dropped, np.where(dropped == 0, 0, model(x).detach().numpy() / 0.7))
+    assert (anydiff.backend.run_model(proto, feeds)[0] == 0).mean() == pytest.approx(0.3, abs=0.06)
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x.div(0.8) * (0.8 + torch.rand(x.shape[0], 1, 1, 1)).floor() if self.training else x
+
+
+def test_modules_that_export_as_arithmetic_on_a_draw_drop_only_while_they_train():
+    model = nn.Sequential(nn.BatchNorm2d(2, track_running_stats=False), nn.Dropout2d(0.5), DropPath())
+    model.input = Convolutional.input
+    sd, x = ad.from_onnx(in_training_mode(model, True), "numpy", seed=0), model.input(200, 3) + 3
+    (y,), feeds = sd.outputs, {"x": x.numpy()}
+    assert_close(y.eval(feeds), model.eval()(x).detach().numpy())
+    assert (sd.output(feeds, y, training=True)[y] == 0).mean() == pytest.approx(0.6, abs=0.07)
+
+
+def test_a_weight_whose_module_cannot_be_told_gets_no_other_s_name():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.inner = nn.Linear(3, 3, bias=False), nn.ModuleDict({"fc": nn.Linear(3, 3, bias=False)})
+
+        def forward(self, x):
+            return self.fc(self.inner["fc"](x))
+
+        input = staticmethod(Recurrent.input)
+
+    weights = ad.from_onnx(export(Twice(), False)).variables("variable")
+    assert [weight.name[:12] for weight in weights] == ["onnx::MatMul"] * 2
+
+
+@EXPORTERS
+def test_a_folded_weight_does_not_pass_for_the_original(dynamo):
+    model, proto = exported(Folding, dynamo, False)
+    sd, x = ad.from_onnx(proto, "numpy"), model.input(2, 3)
+    folded = {f"{layer}.folded_{what}" for layer in ("conv", "bare") for what in ("weight", "bias")}
+    assert {weight.name for weight in sd.variables("variable")} == folded | {"last.weight", "last.bias"}
+    sd.set_values({name: tensor.numpy() for name, tensor in model.state_dict().items()}, strict=False)
+    assert_close(sd.outputs[0].eval({"x": x.numpy()}), model(x).detach().numpy())
+
+
+@EXPORTERS
+def test_a_tied_weight_answers_to_both_its_names(dynamo):
+    model, proto = exported(Tied, dynamo, False)
+    np.testing.assert_array_equal(ad.from_onnx(proto)["head.weight"].eval(), model.head.weight.detach())
+
+
+def test_the_newer_exporter_tells_which_row_is_padding():
+    model = nn.Sequential(nn.Embedding(11, 2, padding_idx=3))
+    model.input = Attending.input
+    sd = ad.from_onnx(export(model.eval(), True), "numpy")
+    gradient = sd.grad(sd.outputs[0].sum(), "0.weight").eval({"x": [[2, 3, 3, 4]]})
+    np.testing.assert_array_equal(gradient[2:5], [[1, 1], [0, 0], [1, 1]])

@@ -10,12 +10,11 @@ import onnx
 from onnx import FunctionProto, ModelProto, NodeProto
 
 from anydiff.ir import Variable
-from anydiff.serialization.onnx_common import ELEMENT_TYPES, STANDARD_DOMAINS, all_nodes
+from anydiff.serialization.onnx_common import ELEMENT_TYPES, STANDARD_DOMAINS, all_nodes, qualified_name
 from anydiff.serialization.onnx_import.reading import function_key, opset_of
-from anydiff.serialization.onnx_import.table import RULES
+from anydiff.serialization.onnx_import.rewrites.expanding import EXPANSIONS
+from anydiff.serialization.onnx_import.table import FOREIGN_RULES, RULES
 from anydiff.support.errors import UnsupportedOpError
-
-OLDEST_OPSET = 7
 
 
 @functools.lru_cache(maxsize=4096)
@@ -26,12 +25,9 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def is_supported(node: NodeProto, opset: int) -> bool:
+def is_standard(node: NodeProto, opset: int) -> bool:
+    """Whether the standard has the op at this opset, and it can be built."""
     schema = schema_of(node.op_type, opset) if node.domain in STANDARD_DOMAINS else None
-    if schema is not None and opset < OLDEST_OPSET:  # then only if the op has not changed since
-        return schema.since_version == onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version and (
-            is_supported(node, OLDEST_OPSET)
-        )
     return schema is not None and (node.op_type in RULES or node.op_type == "Constant" or bool(_versions(schema)))
 
 
@@ -45,16 +41,14 @@ def unsupported_ops(model: ModelProto) -> dict[str, int]:
     opset = opset_of(model.opset_import) or 0
     counts: dict[str, int] = {}
     pending: list[tuple[Any, int]] = [(model.graph, opset)]
-    seen = set()
+    seen, known = set(), {*FOREIGN_RULES, *EXPANSIONS}
     for body, version in pending:
         for node in all_nodes(body.node):
-            key = function_key(node)
+            key, name = function_key(node), qualified_name(node)
             if key in local and key not in seen:
                 seen.add(key)
                 pending.append((local[key], opset_of(local[key].opset_import) or opset))
-            elif key not in local and not is_supported(node, version):
-                name = node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-                name += f" of opset {version}" if 0 < version < OLDEST_OPSET and name == node.op_type else ""
+            elif key not in local and not is_standard(node, version) and name not in known:
                 counts[name] = counts.get(name, 0) + 1
     return dict(sorted(counts.items()))
 

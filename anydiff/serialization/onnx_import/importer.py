@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import Dim, Variable, core, dtypes
+from anydiff.ir import Dim, DType, Variable, core, dtypes
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import (
     Kind,
@@ -28,18 +29,20 @@ from anydiff.ir.variable import (
 )
 from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.storage import require_stored
-from anydiff.serialization.onnx_common import all_nodes, names_read, subgraphs
+from anydiff.serialization.onnx_common import all_nodes, names_read, qualified_name, subgraphs
 from anydiff.serialization.onnx_import import functions, rules  # noqa: F401  (importing them fills the table)
+from anydiff.serialization.onnx_import.draft import Draft
 from anydiff.serialization.onnx_import.kinds import Kinds
-from anydiff.serialization.onnx_import.reading import describe, function_key, in_order, opset_of
+from anydiff.serialization.onnx_import.reading import NONSENSE, describe, function_key, in_order, opset_of
 from anydiff.serialization.onnx_import.static import UNKNOWN, Evaluator
-from anydiff.serialization.onnx_import.table import RULES, NeedsValue, OnnxNode
+from anydiff.serialization.onnx_import.table import FOREIGN_RULES, RULES, NeedsValue, OnnxNode
 from anydiff.serialization.onnx_import.tensors import Tensors
 from anydiff.support.alignment import aligned_empty
 from anydiff.support.errors import Error, FormatError, UnsupportedOpError, details
 
-# What Python and NumPy raise when a rule is given attributes or operands that make no sense.
-_NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
+# These only move or select their first input's values, or all their inputs', so they act on float twins too.
+_MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather", "Expand", "Tile"}
+_MOVES |= {"Concat", "MaxPool", "DepthToSpace", "SpaceToDepth", "Pad", "Resize"}
 
 
 @dataclass(frozen=True)
@@ -55,21 +58,25 @@ class Scope:
 class Importer:
     """`evaluate` gives a variable's value for the present feeds, where a part of a model is built for those."""
 
-    def __init__(
-        self, sd: BaseGraph, model: ModelProto, tensors: Tensors, evaluate: Callable[[Variable], NDArray] | None = None
-    ) -> None:
-        self.sd, self.model, self.tensors = sd, model, tensors
-        self.root = Scope(ChainMap(), opset_of(model.opset_import) or 0, stores=evaluate is None)
+    def __init__(self, sd: BaseGraph, draft: Draft, evaluate: Callable[[Variable], NDArray] | None = None) -> None:
+        self.sd, self.draft, self.model, self.tensors = sd, draft, draft.model, draft.tensors
+        self.root = Scope(ChainMap(), draft.opset, stores=evaluate is None)
+        self.twins: dict[Variable, Variable] = {}  # see `OnnxNode.rounded`
         self._evaluate = evaluate
         self._static = Evaluator()
-        self._kinds = Kinds(model)
-        self._functions = {function_key(function): function for function in model.functions}
+        self._kinds = Kinds(draft)
+        self._functions = {function_key(function): function for function in self.model.functions}
         self._stored: dict[tuple[str, int], Variable] = {}
         self._pinned: list[Any] = []  # the messages whose ids are keys above
 
     # Graphs
 
-    def add_initializers(self, graph: GraphProto, scope: Scope) -> None:
+    def add_stored(self, name: str) -> None:
+        """An initializer of the main graph."""
+        stored = self.draft.stored[name]
+        self.root.values[name] = self._tensor(name, stored, stored.load(), self.root)
+
+    def _add_initializers(self, graph: GraphProto, scope: Scope) -> None:
         tensors: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
         for name, tensor in tensors + [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]:
             if name in scope.values.maps[0]:
@@ -78,7 +85,7 @@ class Importer:
 
     def subgraph(self, graph: GraphProto, outer: Scope, inputs: Sequence[Any]) -> list[Any]:
         scope = outer.inner()
-        self.add_initializers(graph, scope)
+        self._add_initializers(graph, scope)
         fed = [value.name for value in graph.input if value.name not in scope.values.maps[0]]
         fed = fed if len(fed) == len(inputs) else [value.name for value in graph.input]
         if len(fed) != len(inputs):
@@ -106,7 +113,7 @@ class Importer:
                 returned = self._build(node, scope)
         except (FormatError, UnsupportedOpError) as error:
             raise type(error)(f"{describe(node)}: {error}") from None
-        except (Error, *_NONSENSE) as error:
+        except (Error, *NONSENSE) as error:
             types = ", ".join(
                 str(type_of(v) if isinstance(v, Variable) else None) for v in map(scope.values.get, node.input)
             )
@@ -127,17 +134,43 @@ class Importer:
     def _build(self, node: NodeProto, scope: Scope) -> Any:
         if function_key(node) in self._functions:
             return self._expand(self._functions[function_key(node)], node, scope, scope.stores)
-        if not functions.is_supported(node, scope.opset):
-            raise UnsupportedOpError(f"{node.op_type} is not supported at opset {scope.opset}")
+        if not functions.is_standard(node, scope.opset):
+            return self._foreign(node, scope)
         call, inputs = self.view(node, scope)
         if node.op_type == "Constant":
             array, tensor = _constant(call), node.attribute[0].t
             return self._tensor(node.output[0], tensor if tensor.metadata_props else node, array, scope)
         if scope.stores:
             inputs = [self._unshared(node, place, value) for place, value in enumerate(inputs)]
+        if node.op_type in _MOVES and any(x in self.twins and x.dtype.itemsize <= 2 for x in inputs):
+            return self._moved_codes(call, inputs)
         if node.op_type in RULES:
             return RULES[node.op_type].build(self.sd, call, *inputs)
         return self._expand(functions.body_of(node, scope.opset, inputs), node, scope, stores=False)
+
+    def _foreign(self, node: NodeProto, scope: Scope) -> Any:
+        rule = FOREIGN_RULES.get(qualified_name(node))
+        if rule is None:
+            raise UnsupportedOpError(f"{node.op_type} is not supported at opset {scope.opset}")
+        call, inputs = OnnxNode(self, node, scope, rule), [scope.values[name] if name else None for name in node.input]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        try:
+            inspect.signature(rule.build).bind(self.sd, call, *inputs)
+        except TypeError:
+            call.refuse(f"{len(inputs)} inputs")
+        return rule.build(self.sd, call, *inputs)
+
+    def _moved_codes(self, node: OnnxNode, inputs: list[Any]) -> tuple[Any, ...]:
+        """The op on quantised values, and again on their twins."""
+        build, dtype = RULES[node.op_type].build, inputs[0].dtype
+        floats = [self.sd.as_variable(node.twin(x), "float32") if _has_dtype(x, dtype) else x for x in inputs]
+        results = [build(self.sd, node, *operands) for operands in (inputs, floats)]
+        codes, twins = (result if isinstance(result, tuple) else (result,) for result in results)
+        for y, twin in zip(codes, twins, strict=True):
+            if _has_dtype(y, dtype):
+                self.twins[y] = y.astype("float32") + (twin - self.sd.stop_gradient(twin))
+        return codes
 
     def _expand(self, function: FunctionProto, node: NodeProto, outer: Scope, stores: bool) -> tuple[Any, ...]:
         inputs = [outer.values[name] if name else None for name in node.input]
@@ -159,9 +192,10 @@ class Importer:
             if core(self.sd).frame is core(self.sd).root:  # a size in a body that does not run may be negative
                 self._static.sizes.update(size for size in value.shape if isinstance(size, Dim))
             if scope is self.root and scope.stores and not (value.name == name and value in self.sd):
-                is_state = holds_state(value)
+                is_state, twin = holds_state(value), self.twins.get(value)
                 value = core(self.sd).named(value if value in self.sd else self.sd.identity(value), name)
                 set_holds_state(value, is_state)
+                self.twins.update({} if twin is None else {value: twin})
         scope.values[name] = value
 
     def inputs_of(self, nodes: Iterable[NodeProto]) -> list[str]:
@@ -184,6 +218,14 @@ class Importer:
             earlier = self._stored[name, id(message)] = self._store(name, kind, array, exact=scope is self.root)
             self._pinned.append(message)
         return earlier
+
+    def weight(self, name: str, array: NDArray, scope: Scope) -> Variable:
+        if not scope.stores:
+            return core(self.sd).literal(array)
+        key = name, hash(array.tobytes())
+        if key not in self._stored or self._stored[key] not in self.sd:
+            self._stored[key] = self._store(name, "variable", array, exact=False)
+        return self._stored[key]
 
     def _store(self, name: str, kind: Kind, array: NDArray, *, exact: bool) -> Variable:
         names = core(self.sd).names
@@ -216,18 +258,15 @@ class Importer:
         return copy
 
     def _unshared(self, node: NodeProto, place: int, value: Any) -> Any:
-        """Exporters merge tensors that happen to be equal, which training would then tie together."""
+        """A batch norm's statistics may have been merged with equal tensors, which training would then move too."""
         if not isinstance(value, Variable) or not has_value(value) or is_literal(value):
             return value
-        copy = self._kinds.own_copy(node, place, value)
-        if copy is None:
+        name = self._kinds.own_statistic(node, place, value)
+        if name is None:
             return value
-        name, kind = copy
         key = name, id(value)
         if key not in self._stored or self._stored[key] not in self.sd:
-            self._stored[key] = self._store(
-                name, kind, require_stored(value), exact=name in node.output and name not in self.sd
-            )
+            self._stored[key] = self._store(name, "state", require_stored(value), exact=False)
             self._pinned.append(value)
         return self._stored[key]
 
@@ -266,6 +305,20 @@ class Importer:
         ):  # the loop around it is then unrolled
             raise NeedsValue
         return self._evaluate(variable)
+
+
+def evaluated(node: NodeProto, opset: int, arrays: Sequence[NDArray | None]) -> NDArray:
+    """The first output of one node."""
+    sd = BaseGraph(0, "numpy")
+    importer = Importer(sd, Draft(ModelProto(opset_import=[onnx.helper.make_opsetid("", opset)]), Tensors(None)))
+    for name, array in zip(node.input, arrays, strict=True):
+        importer.root.values[name] = None if array is None else core(sd).literal(array)
+    result: NDArray = importer.build(node, importer.root)[0].eval()
+    return result
+
+
+def _has_dtype(value: Any, dtype: DType) -> bool:
+    return isinstance(value, Variable) and value.dtype == dtype
 
 
 @functools.cache

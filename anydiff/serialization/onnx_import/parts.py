@@ -22,6 +22,7 @@ from anydiff.ir.node import Position
 from anydiff.ir.types import TensorType
 from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.running import program_for
+from anydiff.serialization.onnx_import.draft import Draft
 from anydiff.serialization.onnx_import.importer import Importer
 from anydiff.serialization.onnx_import.reading import check_structure, in_order, read_model, with_functions_inlined
 from anydiff.serialization.onnx_import.tensors import Tensors
@@ -137,7 +138,7 @@ def _build(data: bytes, requests: Any, training: bool, key: NDArray, operands: S
 
 
 def _import(sd: BaseGraph, model: ModelProto, fed: list[Variable], evaluate: Any) -> tuple[int, list[Variable]]:
-    importer = Importer(sd, model, Tensors(None), evaluate)
+    importer = Importer(sd, Draft(model, Tensors(None)), evaluate)
     scope = importer.root
     scope.values.update(zip((value.name for value in model.graph.input), fed, strict=False))
     for node in in_order(model.graph.node, scope.values):

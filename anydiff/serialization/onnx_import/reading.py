@@ -27,6 +27,8 @@ from anydiff.support.errors import ArgumentError, FormatError
 from anydiff.support.files import MAGIC, open_to_read
 
 MAX_NESTING = 24  # of subgraphs and of function calls
+# What Python and NumPy raise when they are given attributes or operands that make no sense.
+NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, MemoryError)
 _MAX_INLINED_BYTES = 2**28
 _MAX_INLINED_NODES = 1_000_000
 

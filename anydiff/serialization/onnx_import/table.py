@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import onnx
@@ -10,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, DType, Size, Variable, core
-from anydiff.serialization.onnx_common import dtype_of
+from anydiff.serialization.onnx_common import dtype_of, qualified_name
 from anydiff.serialization.onnx_import.tensors import MAX_RANK, Tensors
 from anydiff.support.errors import FormatError, UnsupportedOpError
 
@@ -19,11 +19,13 @@ class Importing(Protocol):
     """What a node asks of the importer, which depends on this table."""
 
     tensors: Tensors
+    twins: dict[Variable, Variable]
 
     def constant_value(self, variable: Variable) -> NDArray | None: ...
     def fed_value(self, variable: Variable) -> NDArray: ...
     def elements(self, variable: Variable) -> list[Any]: ...
     def is_nonnegative(self, value: Any) -> bool: ...
+    def weight(self, name: str, array: NDArray, scope: Any) -> Variable: ...
     def subgraph(self, graph: GraphProto, outer: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
@@ -56,6 +58,28 @@ def rule(*op_types: str, rank: Callable[..., int | None] | None = None) -> Calla
     return register
 
 
+class ForeignRule(NamedTuple):
+    build: Callable[..., Any]
+    defaults: Mapping[str, Any] | None  # of all the attributes that it takes; None if `build` checks them
+
+
+FOREIGN_RULES: dict[str, ForeignRule] = {}  # by `qualified_name`
+
+
+def foreign_rule(domain: str, *op_types: str, **defaults: Any) -> Callable[[Any], Any]:
+    """`rule`, for an op that the standard lacks. The function's parameters say which inputs it takes.
+
+    An attribute that is not among `defaults` is refused, since it may change what the op means.
+    """
+
+    def register(build: Callable[..., Any]) -> Callable[..., Any]:
+        for op_type in op_types:
+            FOREIGN_RULES[qualified_name(NodeProto(domain=domain, op_type=op_type))] = ForeignRule(build, defaults)
+        return build
+
+    return register
+
+
 def same_rank(node: OnnxNode, x: Variable, *others: object) -> int:
     return x.ndim
 
@@ -68,12 +92,21 @@ class OnnxNode:
     """One node, as its rule sees it."""
 
     def __init__(self, importer: Importing, proto: NodeProto, scope: Any, schema: Any) -> None:
+        """`schema` is ONNX's, or a `ForeignRule`."""
         self._importer, self._scope, self._schema = importer, scope, schema
         self.proto = proto
         self.op_type: str = proto.op_type
         self.opset: int = scope.opset
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
-        self._check()
+        if isinstance(schema, ForeignRule):
+            self._check_foreign(schema)
+        else:
+            self._check()
+
+    def _check_foreign(self, rule: ForeignRule) -> None:
+        for name in self._attributes if rule.defaults is not None else ():
+            if name not in (rule.defaults or ()):
+                self.refuse(f"the attribute {name!r:.40}")
 
     def _check(self) -> None:
         schema, proto, declared = self._schema, self.proto, self._schema.attributes
@@ -107,6 +140,9 @@ class OnnxNode:
     def get(self, name: str, default: Any) -> Any:
         """Text is str, a list is a tuple and a tensor is an array. `default` is for where ONNX has none."""
         attribute = self._attributes.get(name)
+        if attribute is None and isinstance(self._schema, ForeignRule):
+            declared = (self._schema.defaults or {}).get(name)
+            return default if declared is None else declared
         if attribute is None and name in self._schema.attributes:
             attribute = self._schema.attributes[name].default_value
         if attribute is None or attribute.type == AttributeProto.UNDEFINED:
@@ -181,6 +217,22 @@ class OnnxNode:
     def is_nonnegative(self, value: Variable | Size) -> bool:
         """Whether that can be proved of a size, or of every element of a variable."""
         return self._importer.is_nonnegative(value)
+
+    def weight(self, name: str, array: NDArray) -> Variable:
+        """A trainable variable, for learned values that the file holds in an attribute."""
+        return self._importer.weight(f"{self.proto.name or self.proto.output[0]}.{name}", array, self._scope)
+
+    # Quantised values. Integers carry no gradient, so each has a float twin that does.
+
+    def rounded(self, twin: Variable, dtype: DType) -> Variable:
+        """A float that holds whole numbers, as integers."""
+        codes = twin.astype(dtype)
+        self._importer.twins[codes] = twin
+        return codes
+
+    def twin(self, codes: Variable) -> Variable:
+        """The float twin of quantised values. Any other variable is returned as it is."""
+        return self._importer.twins.get(codes, codes)
 
     # Subgraphs
 

@@ -12,7 +12,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import shapes
-from anydiff.serialization.onnx_common import dtype_of
+from anydiff.serialization.onnx_common import NIBBLE_TYPES, dtype_of
 from anydiff.support.errors import FormatError
 
 MAX_RANK = 32
@@ -23,6 +23,17 @@ def checked_shape(sizes: Any, what: str) -> tuple[int, ...]:
     if len(sizes) > MAX_RANK or any(size < 0 for size in sizes) or math.prod(filter(None, sizes)) >= 2**60:
         raise FormatError(f"{what} has the impossible shape {shapes.show(sizes):.80}")
     return tuple(sizes)
+
+
+def _own_folders(model: Path) -> list[Path]:
+    """Where a link to external data may lead. Elsewhere, an unpacked archive could have any private file read.
+
+    A download cache links a model from one of its folders into another, so the folder that holds both counts.
+    Hugging Face's also keeps large files in `blobs`, beside each repository's folder.
+    """
+    named, real = model.parent.resolve(), model.resolve().parent
+    both = next((folder for folder in (real, *real.parents) if named.is_relative_to(folder)), real)
+    return [named, both, both.parent / "blobs"]
 
 
 class Tensors:
@@ -49,6 +60,15 @@ class Tensors:
         array: NDArray = numpy_helper.to_array(tensor)
         return array.view(np.uint8) != 0 if dtype.kind == "b" else array
 
+    def nibbles(self, tensor: TensorProto) -> NDArray:
+        """A tensor of 4-bit integers, with a byte for each."""
+        shape, packed = checked_shape(tensor.dims, f'the tensor "{tensor.name}"'), TensorProto()
+        packed.CopyFrom(tensor)
+        packed.data_type, packed.dims[:] = TensorProto.UINT8, [(math.prod(shape) + 1) // 2]
+        pairs = self.array(packed)
+        high = np.stack([pairs << 4, pairs], 1).view(NIBBLE_TYPES[tensor.data_type])
+        return (high >> 4).reshape(-1)[: math.prod(shape)].reshape(shape)
+
     def _external(self, tensor: TensorProto, size: int) -> NDArray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
@@ -60,9 +80,8 @@ class Tensors:
             outside, written = FormatError(f"{what} is outside the model's folder"), Path(os.path.normpath(location))
             if written.anchor or written.parts[:1] == ("..",):
                 raise outside  # before it is looked up, since on Windows it may name another computer
-            path = Path(os.path.realpath(self._path.parent / location))
-            # A download cache links a model and its data into one other folder, so that counts as the model's too.
-            if not any(map(path.is_relative_to, (self._path.parent.resolve(), self._path.resolve().parent))):
+            path = Path(os.path.realpath(self._path.parent / written))
+            if not any(map(path.is_relative_to, _own_folders(self._path))):
                 raise outside
             if not path.is_file():
                 raise FormatError(f"{what} is missing")

@@ -3,6 +3,7 @@ import pytest
 from onnx import helper
 
 import anydiff as ad
+import anydiff.backend
 from tests.serialization.models import make_model
 from tests.serialization.one_node import case, check, floats, on_reference, one_node, result_of, run
 
@@ -81,7 +82,7 @@ def test_when_dropout_drops(where, mode, training):
     node = helper.make_node("Dropout", ["x", "ratio", "mode" if where else ""], ["y", "mask"])
     sd = ad.from_onnx(make_model([node], feeds, node.output, stored), "numpy", seed=0)
     y, mask, slope = sd.output(feeds, ["y", "mask", sd.grad(sd["y"].sum(), "x")], training=training).values()
-    drops = mode or (training and where != "fed")
+    drops = mode or (training and where != "fed")  # the file uses the mask, so it is obeyed
     assert mask.mean() == (pytest.approx(0.75, abs=0.03) if drops else 1)
     np.testing.assert_allclose([y, slope * 3], [mask * (4 if drops else 3)] * 2, 1e-6)
 
@@ -92,3 +93,27 @@ def test_old_dropout_has_a_mask_of_floats():
     np.testing.assert_array_equal(y, 2 * X * mask)
     assert mask.dtype == "float32"
     assert 0 < mask.mean() < 1
+
+
+@pytest.mark.parametrize("fed", [1, 5], ids=["stored statistics", "fed statistics"])
+@pytest.mark.parametrize("options", [{"training_mode": 1, "outputs": 3}, {"opset": 9, "outputs": 5}])
+def test_a_batch_norm_in_training_mode_follows_the_graph_unless_its_other_outputs_are_used(options, fed):
+    operands = np.array([[1.0], [3.0]]), [1.0], [0.0], [0.0], [1.0]
+    model, feeds = one_node("BatchNormalization", *operands, fed=fed, epsilon=0.0, **options)
+    del model.graph.output[1:]
+    sd = ad.from_onnx(model, "numpy")
+    for training, expected in ((False, [1, 3]), (True, [-1, 1])):
+        np.testing.assert_allclose(sd.output(feeds, "out0", training=training)["out0"].ravel(), expected)
+    np.testing.assert_allclose(anydiff.backend.run_model(model, feeds)[0].ravel(), [-1, 1])
+
+
+def test_a_dropout_in_training_mode_follows_the_graph_if_its_mask_is_unused():
+    model, feeds = one_node("Dropout", np.ones(100, "float32"), np.float32(0.5), np.True_, fed=1, outputs=2)
+    del model.graph.output[1]
+    sd = ad.from_onnx(model, "numpy", seed=0)
+    assert set(run(sd, feeds)[0]) == {1}
+    assert (
+        set(sd.output(feeds, "out0", training=True)["out0"])
+        == set(anydiff.backend.run_model(model, feeds)[0])
+        == {0, 2}
+    )

@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
-from anydiff.ir import Builder, Variable, dtypes
+from onnx import TensorProto
+
+from anydiff.ir import Builder, Variable, dtypes, shapes
+from anydiff.serialization.onnx_common import dtype_of
 from anydiff.serialization.onnx_import.rules.activations import as_float, widened
 from anydiff.serialization.onnx_import.table import OnnxNode, rule
 
@@ -29,9 +32,19 @@ _SAME_AS_OURS = {
 }
 
 
+def _aligned(node: OnnxNode, *operands: Variable) -> tuple[Variable, ...]:
+    """Before opset 7, `axis` said where the second operand's axes begin among the first's."""
+    if node.opset >= 7 or not node["broadcast"] or "axis" not in node or operands[1].size == 1:
+        return operands
+    a, b = operands
+    after = a.ndim - shapes.as_axis(node["axis"], a.ndim) - b.ndim
+    shapes.require_range(after, "the number of axes after the second operand's", 0)
+    return a, b.reshape((*b.shape, *[1] * after))
+
+
 @rule(*_SAME_AS_OURS)
 def same_as_ours(sd: Builder, node: OnnxNode, *operands: Variable) -> Variable:
-    result: Variable = getattr(sd.math, _SAME_AS_OURS[node.op_type])(*operands)
+    result: Variable = getattr(sd.math, _SAME_AS_OURS[node.op_type])(*_aligned(node, *operands))
     return result
 
 
@@ -65,6 +78,7 @@ def truncated_quotient(sd: Builder, node: OnnxNode, a: Variable, b: Variable) ->
 
 @rule("Div")
 def divide(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
+    a, b = _aligned(node, a, b)
     return a / b if dtypes.is_float(a.dtype) else truncated_quotient(sd, node, a, b)
 
 
@@ -80,6 +94,7 @@ def modulo(sd: Builder, node: OnnxNode, a: Variable, b: Variable) -> Variable:
 
 @rule("Pow")
 def power(sd: Builder, node: OnnxNode, x: Variable, exponent: Variable) -> Variable:
+    x, exponent = _aligned(node, x, exponent)
     known = node.peek(exponent) if exponent.size == 1 and exponent.ndim <= x.ndim else None
     if known is not None and abs(number := float(known.item())) <= 64 and x.dtype.type(abs(number)) == abs(number):
         return x ** (number if dtypes.is_float(x.dtype) else int(number))  # small powers compile to products
@@ -121,7 +136,8 @@ def as_scalar(operand: Variable) -> Variable:
 
 @rule("Cast")
 def cast(sd: Builder, node: OnnxNode, x: Variable) -> Variable:
-    return sd.as_variable(x, node.dtype("to"))
+    dtype = dtype_of(TensorProto.DataType.Value(node["to"].upper())) if node.opset < 6 else node.dtype("to")
+    return sd.as_variable(node.twin(x) if dtypes.is_float(dtype) else x, dtype)
 
 
 @rule("CastLike")

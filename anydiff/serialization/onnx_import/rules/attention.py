@@ -17,13 +17,13 @@ from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
 
 
-def _unpacked(x: Variable, heads: int, what: str) -> Variable:
+def unpacked(x: Variable, heads: int, what: str) -> Variable:
     """(batch, length, heads * features) as (batch, length, heads, features)."""
     shapes.require_rank(x.shape, f"an operand that is split into {what}", 3)
     return x.reshape((*x.shape[:2], heads, part_size(x.shape[2], "features", heads, what)))
 
 
-def _shared(x: Variable, heads: Size, axis: int) -> Variable:
+def shared(x: Variable, heads: Size, axis: int) -> Variable:
     """Each head on `axis` repeated, so that there are `heads` of them."""
     before, own, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if own == heads:
@@ -34,7 +34,7 @@ def _shared(x: Variable, heads: Size, axis: int) -> Variable:
     return repeated.reshape((*before, heads, *after))
 
 
-def _scaled(x: Variable, scale: float | None, features: Size) -> Variable:
+def scaled(x: Variable, scale: float | None, features: Size) -> Variable:
     sd = x.graph
     return x * (sd.math.rsqrt(sd.as_variable(dims.maximum(features, 1), x.dtype)) if scale is None else scale)
 
@@ -83,7 +83,7 @@ def attention(
     is_packed = q.ndim == 3
     if is_packed:
         q, k, v = (
-            sd.swapaxes(_unpacked(x, node[heads], heads), 1, 2)
+            sd.swapaxes(unpacked(x, node[heads], heads), 1, 2)
             for x, heads in ((q, "q_num_heads"), (k, "kv_num_heads"), (v, "kv_num_heads"))
         )
     for what, x in (("Q", q), ("K", k), ("V", v)):
@@ -92,8 +92,8 @@ def attention(
         k, v = sd.concat([past_k, k], 2), sd.concat([past_v, v], 2)
     elif past_k is not None or past_v is not None:
         raise FormatError("it has only one of past_key and past_value")
-    keys, values = (_shared(widened(x), q.shape[1], 1) for x in (k, v))
-    product = _scaled(sd.matmul(widened(q), keys, trans_b=True), node["scale"], q.shape[3])
+    keys, values = (shared(widened(x), q.shape[1], 1) for x in (k, v))
+    product = scaled(sd.matmul(widened(q), keys, trans_b=True), node["scale"], q.shape[3])
     capped = sd.math.tanh(product / node["softcap"]) * node["softcap"] if node["softcap"] else product
     scores = capped if mask is None else _with_mask(sd, node, capped, mask)
     scores = _within_reach(sd, node, scores, None if past_k is None else past_k.shape[2], lengths)
@@ -108,7 +108,7 @@ def attention(
 def rotary_embedding(
     sd: Builder, node: OnnxNode, x: Variable, cos: Variable, sin: Variable, positions: Variable | None
 ) -> Variable:
-    data = widened(_unpacked(x, node["num_heads"], "num_heads") if x.ndim == 3 else x)
+    data = widened(unpacked(x, node["num_heads"], "num_heads") if x.ndim == 3 else x)
     shapes.require_rank(data.shape, "X", 4)
     turned = node["rotary_embedding_dim"] or data.shape[3]
     half = part_size(turned, "rotated features", 2, "the size of a pair")
@@ -118,13 +118,17 @@ def rotary_embedding(
             cache = sd.take(cache, in_range(sd, positions, cache.shape[0], "position_ids"), 0)
         return widened(with_shape(sd, cache, (*cache.shape[:2], half), what)).expand_dims(2 if x.ndim == 3 else 1)
 
-    cos, sin = for_each_head(cos, "cos_cache"), for_each_head(sin, "sin_cache")
-    pair_axis, outer = 4 if node["interleaved"] else 3, data.shape[:3]
-    pairs = data[..., :turned].reshape((*outer, *((half, 2) if node["interleaved"] else (2, half))))
-    real, imaginary = sd.unstack(pairs, pair_axis)
-    rotated = sd.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], pair_axis)
-    y = sd.concat([rotated.reshape((*outer, turned)), data[..., turned:]], 3)
+    y = rotated(data, for_each_head(cos, "cos_cache"), for_each_head(sin, "sin_cache"), bool(node["interleaved"]))
     return sd.as_variable(y.reshape(x.shape), x.dtype)
+
+
+def rotated(x: Variable, cos: Variable, sin: Variable, is_interleaved: bool) -> Variable:
+    """`x`, of rank 4, with its first features turned in pairs: one pair for each angle."""
+    sd, half, pair_axis, outer = x.graph, cos.shape[-1], 4 if is_interleaved else 3, x.shape[:3]
+    pairs = x[..., : 2 * half].reshape((*outer, *((half, 2) if is_interleaved else (2, half))))
+    real, imaginary = sd.unstack(pairs, pair_axis)
+    turned = sd.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], pair_axis)
+    return sd.concat([turned.reshape((*outer, 2 * half)), x[..., 2 * half :]], 3)
 
 
 @rule("LinearAttention")
@@ -144,10 +148,10 @@ def linear_attention(
             raise FormatError(f'the update rule "{update}" {"needs" if is_needed else "takes no"} {what}')
     heads = node["v_num_heads"] or node["kv_num_heads"]
     outputs = node["v_num_heads"] or node["q_num_heads"]
-    q = _shared(_unpacked(widened(query), node["q_num_heads"], "q_num_heads"), outputs, 2)
-    k = _shared(_unpacked(widened(key), node["kv_num_heads"], "kv_num_heads"), heads, 2)
-    v = _unpacked(widened(value), heads, "the heads of value")
-    kept = None if decay is None else sd.math.exp(_unpacked(widened(decay), heads, "the heads of decay"))
+    q = shared(unpacked(widened(query), node["q_num_heads"], "q_num_heads"), outputs, 2)
+    k = shared(unpacked(widened(key), node["kv_num_heads"], "kv_num_heads"), heads, 2)
+    v = unpacked(widened(value), heads, "the heads of value")
+    kept = None if decay is None else sd.math.exp(unpacked(widened(decay), heads, "the heads of decay"))
     rates = None if beta is None else widened(beta).expand_dims(3)
     shape, state_dtype = (q.shape[0], heads, k.shape[3], v.shape[3]), query.dtype if past is None else past.dtype
 
@@ -156,14 +160,14 @@ def linear_attention(
         state = state if kept is None else state * kept.expand_dims(3)
         v = v if rate is None else rate * (v - (state * k.expand_dims(3)).sum(2))
         state = state + k.expand_dims(3) * v.expand_dims(2)
-        return state, ((_shared(state, outputs, 1) * q.expand_dims(3)).sum(2), state if node.wants(2) else None)
+        return state, ((shared(state, outputs, 1) * q.expand_dims(3)).sum(2), state if node.wants(2) else None)
 
     start = (
         sd.zeros(shape, q.dtype) if past is None else sd.as_variable(with_shape(sd, past, shape, "past_state"), q.dtype)
     )
     tokens = [None if x is None else sd.swapaxes(x, 0, 1) for x in (q, k, v, kept, rates)]
     last, (y, states) = sd.scan(advance, start, tokens)
-    y = sd.swapaxes(_scaled(y, node["scale"] or None, k.shape[3]), 0, 1).flatten(2)
+    y = sd.swapaxes(scaled(y, node["scale"] or None, k.shape[3]), 0, 1).flatten(2)
     states = None if states is None else sd.as_variable(sd.swapaxes(states, 0, 1), state_dtype)
     return sd.as_variable(y, query.dtype), sd.as_variable(last, state_dtype), states
 

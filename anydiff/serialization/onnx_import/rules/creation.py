@@ -7,9 +7,15 @@ from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.diagonals import diagonal_numbers
 from anydiff.ops.gathering import zeros_if_all
+from anydiff.serialization.onnx_common import OWN_DOMAIN
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
-from anydiff.serialization.onnx_import.table import OnnxNode, rule
+from anydiff.serialization.onnx_import.table import OnnxNode, foreign_rule, rule
 from anydiff.support.errors import FormatError
+
+
+@foreign_rule(OWN_DOMAIN, "Literal", value=None)
+def literal(sd: Builder, node: OnnxNode) -> Variable:
+    return core(sd).literal(node["value"])
 
 
 @rule("Range")

@@ -7,6 +7,7 @@ from anydiff.ops.common.families import to_wide_integer
 from anydiff.ops.conversion import with_shape
 from anydiff.ops.creation import positions_along
 from anydiff.ops.gathering import in_range, indices_along
+from anydiff.serialization.onnx_common import PADDING_KEY, metadata_of
 from anydiff.serialization.onnx_import.rules.arithmetic import as_scalar
 from anydiff.serialization.onnx_import.table import OnnxNode, rule
 from anydiff.support.errors import FormatError
@@ -14,7 +15,8 @@ from anydiff.support.errors import FormatError
 
 @rule("Gather")
 def gather(sd: Builder, node: OnnxNode, x: Variable, indices: Variable) -> Variable:
-    return sd.take(x, indices, node["axis"])
+    padding = metadata_of(node.proto).get(PADDING_KEY)
+    return sd.take(x, indices, node["axis"]) if padding is None else sd.nn.embedding(indices, x, int(padding))
 
 
 def _element_places(sd: Builder, node: OnnxNode, x: Variable, indices: Variable) -> list[Variable]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from anydiff.ir import Builder, Size, Variable, dims, shapes
 from anydiff.serialization.onnx_common import OP_KEY, metadata_of
 from anydiff.serialization.onnx_import.table import OnnxNode, rule
@@ -31,7 +33,8 @@ def length_of(operand: Variable | None) -> int | None:
 
 
 @rule("Reshape")
-def reshape(sd: Builder, node: OnnxNode, x: Variable, shape: Variable) -> Variable:
+def reshape(sd: Builder, node: OnnxNode, x: Variable, shape: Variable | None) -> Variable:
+    shape = sd.as_variable(np.array(node["shape"], "int64")) if shape is None else shape
     sizes, copies_zeros = list(node.symbolic(shape)), not node["allowzero"]
     if any(size is None for size in sizes):
         padded = sd.as_variable([*x.shape, *[0] * len(sizes)][: len(sizes)], "int64")
@@ -92,4 +95,4 @@ def constant_of_shape(sd: Builder, node: OnnxNode, shape: Variable) -> Variable:
 
 @rule("Concat")
 def concat(sd: Builder, node: OnnxNode, *arrays: Variable) -> Variable:
-    return sd.concat(list(arrays), node["axis"])
+    return sd.concat(list(arrays), node.get("axis", 1))

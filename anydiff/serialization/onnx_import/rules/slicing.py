@@ -165,7 +165,11 @@ def center_crop_pad(sd: Builder, node: OnnxNode, x: Variable, shape: Variable) -
 
 
 @rule("Tile", rank=same_rank)
-def tile(sd: Builder, node: OnnxNode, x: Variable, repeats: Variable) -> Variable:
+def tile(sd: Builder, node: OnnxNode, x: Variable, repeats: Variable, axis: Variable | None = None) -> Variable:
+    if axis is not None:  # before opset 6, one axis was tiled
+        return sd.tile(
+            x, shapes.with_size((1,) * x.ndim, shapes.as_axis(node.ints(axis)[0], x.ndim), *node.ints(repeats))
+        )
     counts = node.sizes(repeats)
     _require_count("repeats", counts, x.ndim)
     return sd.tile(x, counts)
