@@ -36,6 +36,7 @@ _ARGUMENTS = {
     ("BatchNormalization", "batch_norm"): _IN_ORDER,
     ("InstanceNormalization", "instance_norm"): _IN_ORDER,
     ("Gather", "embedding"): _IN_ORDER,
+    ("GatherND", "index.Tensor"): (0,),
     ("Dropout", "dropout"): _IN_ORDER,
     ("Gemm", "linear"): _IN_ORDER,
     ("Gemm", "addmm"): (1, 2, 0),
@@ -150,6 +151,8 @@ class _Restorer:
             parameters.transpose(node, name, self._kinds[name])
         elif node.op_type == "PRelu" or "group_norm" in call.function:
             parameters.flatten(node, place, name, self._kinds[name])
+        elif node.op_type == "GatherND" and "None" not in call.text.partition("](args")[2].partition("]")[0]:
+            parameters.rename(node, place, name, self._kinds[name])  # for `table[rows]`, whose axes stay in order
         elif name not in sources:  # or else it was folded in some way that cannot be undone
             parameters.rename(node, place, name, self._kinds[name])
 
