@@ -6,8 +6,9 @@ The names in `__all__` are the public API. Everything in the subpackages is inte
 from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
 from anydiff.api.gradient_checking import check_gradients
 from anydiff.api.graph import Graph, load
-from anydiff.api.onnx_files import from_onnx, onnx_rule
+from anydiff.api.onnx_files import from_onnx, onnx_import, onnx_rule
 from anydiff.api.op_checking import check_op
+from anydiff.api.torch_modules import from_torch
 from anydiff.executors.profiling import Profile
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, Dim, Op, Variable, derivative, kernel_op, op
 from anydiff.ir.registry import registered_ops
@@ -96,9 +97,11 @@ __all__ = [
     "check_op",
     "derivative",
     "from_onnx",
+    "from_torch",
     "init",
     "kernel_op",
     "load",
+    "onnx_import",
     "onnx_rule",
     "op",
     "registered_ops",

@@ -124,10 +124,11 @@ def test_what_the_package_never_imports():
         forbidden = {"torch", "jax", "onnxruntime"} | (
             set() if "serialization" in module or "backend" in module else {"onnx", "google"}
         )
+        forbidden -= {"torch"} if "torch_import" in module else set()
         assert not forbidden & {name.split(".")[0] for name in imports(module)}, module
 
 
 def test_heavy_imports_are_lazy():
     program = "import sys, anydiff; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"scipy", "onnx", "google.protobuf", "anydiff.executors.native"} & set(loaded)
+    assert not {"scipy", "onnx", "torch", "google.protobuf", "anydiff.executors.native"} & set(loaded)

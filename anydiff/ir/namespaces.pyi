@@ -102,6 +102,8 @@ class InternalOps(Namespace):
         """Zeros of `shape`, with `x` written into the slice."""
     def update_at(self, x: Operand, index: Any, updates: Operand, mode: str, *, name: str | None = None) -> Variable:
         """`x.at[index].set(updates)`, and its kin."""
+    def with_update(self, x: Operand, state: Operand, value: Operand, *, name: str | None = None) -> Variable:
+        """`x`. A training step that uses it also stores `value` in `state`."""
 
 class BitwiseOps(Namespace):
     def bitwise_and(self, a: Operand, b: Operand, *, name: str | None = None) -> Variable:

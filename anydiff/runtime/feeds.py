@@ -15,7 +15,7 @@ from anydiff.ir.operands import exact_cast, host_array, ready_for_dlpack
 from anydiff.ir.registry import suggestion
 from anydiff.ir.shapes import as_shape, is_int, plain
 from anydiff.ir.types import TensorType
-from anydiff.ir.variable import frame_of, source_of, type_of
+from anydiff.ir.variable import frame_of, is_fixed, source_of, type_of
 from anydiff.support.errors import Error, FeedError, located
 
 _DLPACK_CUDA = 2
@@ -68,7 +68,10 @@ def find_placeholder(sd: Builder, key: Any) -> Variable:
         variable = core(sd).own(key)
     except Error as error:
         raise FeedError(f"a feed's key: {error}") from None
-    if variable.kind != "placeholder":
+    if variable in getattr(core(sd), "defaults", ()):
+        if is_fixed(variable):
+            raise about(variable, "its value was built into the graph on import; to feed it, name it in shapes=")
+    elif variable.kind != "placeholder":
         hint = "use sd.substitute to replace it" if variable.kind == "array" else "set its .value instead"
         raise about(variable, f"only placeholders are fed; {hint}")
     return variable

@@ -85,6 +85,8 @@ class GraphCore(Core):
         self.reusing = False  # whether `var` and `state` return what already has the name
         self.losses: list[Variable] = []
         self.outputs: list[Variable] = []
+        self.defaults: set[Variable] = set()  # stored values that a feed may replace for one run, as in ONNX
+        self.any_rank: dict[Variable, tuple[Variable, Variable]] = {}  # an imported output's values and true shape
         self.steps: dict[str, Any] = _Steps()  # `training` owns them
         self.edits = 0  # counts the changes that outdate a gradient built earlier
         self._runs_lock = fork_safe_lock(self, "_runs_lock", Protects.BOOKKEEPING)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -19,7 +20,7 @@ from anydiff.ir import Variable, core, shapes
 from anydiff.ir.node import Function, free_variables, upstream
 from anydiff.ir.printer import printable
 from anydiff.ir.variable import has_value, is_literal, serial_of, stored_array
-from anydiff.runtime.feeds import bind_sizes, read_feeds, require_fed
+from anydiff.runtime.feeds import about, bind_sizes, read_feeds, require_fed
 from anydiff.runtime.graph_core import GraphCore
 from anydiff.support.errors import UnknownNameError
 
@@ -44,13 +45,16 @@ class Results(dict[Any, NDArray]):
 
 
 def program_for(
-    outputs: Sequence[Variable], training: bool, cut_at: Sequence[Variable] = ()
+    outputs: Sequence[Variable], training: bool, cut_at: Sequence[Variable] = (), fed: Container[Variable] = ()
 ) -> tuple[Program, list[Variable]]:
-    """The program for `outputs`, and its inputs: placeholders, then the random key, then stored variables."""
+    """The program for `outputs`, and its inputs: placeholders, then the random key, then stored variables.
+
+    The stored variables in `fed` count as placeholders.
+    """
     nodes = upstream(outputs, stop_at=set(cut_at))
     leaves = [v for v in free_variables(outputs, nodes) if not is_literal(v) and v is not v.graph.training]
     leaves += set(cut_at).difference(leaves)
-    leaves.sort(key=lambda v: (has_value(v), v is core(v.graph).run_key))
+    leaves.sort(key=lambda v: (has_value(v) and v not in fed, v is core(v.graph).run_key))
     return prune(flatten(Function(tuple(leaves), tuple(nodes), tuple(outputs)), training)), leaves
 
 
@@ -72,18 +76,27 @@ class Runner:
         updates: Mapping[Variable, Variable] | None = None,
         next_key: Callable[[], int] | None = None,
         rewrite: Callable[[Program], Program] | None = None,
+        fed: frozenset[Variable] = frozenset(),
     ) -> None:
         updates = updates or {}
-        program, inputs = program_for([*outputs, *updates.values()], bool(training), list(updates))
+        for variable in fed.intersection(updates):
+            raise about(variable, "the step changes it, so it cannot be fed; set its .value instead")
+        options: dict[str, Any] = {"training": training, "eager": eager, "updates": updates, "rewrite": rewrite}
+        self._fed, self._variants = fed, functools.partial(Runner, graph, outputs, **options)
+        self._by_fed: dict[frozenset[Variable], Runner] = {}
+        self._reshaped = [place for place, output in enumerate(outputs) if output in graph.any_rank]
+        true_shapes = [graph.any_rank[outputs[place]][1] for place in self._reshaped]
+        outputs = [*(graph.any_rank.get(output, [output])[0] for output in outputs), *true_shapes]
+        program, inputs = program_for([*outputs, *updates.values()], bool(training), list(updates), fed)
         program = rewrite(program) if rewrite else program
-        stored = {v: array for v in inputs if (array := stored_array(v)) is not None}
+        stored = {v: array for v in inputs if (array := stored_array(v)) is not None and v not in fed}
         places = {variable: place for place, variable in enumerate(stored)}
         self._core = graph
         self._eager = eager
         self._request = CompileRequest(
             program, list(stored.values()), [places[variable] for variable in updates], graph.values.lock.revision
         )
-        self._placeholders = [v for v in inputs if not has_value(v) and v is not graph.run_key]
+        self._placeholders = [v for v in inputs if v not in stored and v is not graph.run_key]
         self._takes_key = len(self._placeholders) + len(stored) < len(inputs)
         key = program.inputs[len(self._placeholders)] if self._takes_key else None
         self._draws = any(key in instruction.inputs for instruction in program.instructions)
@@ -98,10 +111,17 @@ class Runner:
         graph = self._core
         is_on_gpu = graph.executor == "cupy"
         arrays = read_feeds(graph.sd, feeds, is_on_gpu)
+        if graph.defaults and (fed := frozenset(graph.defaults.intersection(arrays))) != self._fed:
+            if fed not in self._by_fed:
+                self._by_fed[fed] = self._variants(fed=fed, next_key=lambda: self.next_key())
+            return self._by_fed[fed](arrays, on_device)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
         run = executable.run_to_host if is_on_gpu and not on_device else executable.run  # type: ignore[attr-defined]
-        return self._lock(self._run, run, [*map(arrays.get, self._placeholders)], sizes)
+        results = self._lock(self._run, run, [*map(arrays.get, self._placeholders)], sizes)
+        for place in reversed(self._reshaped):
+            results[place] = results[place].reshape(results.pop().tolist())
+        return results
 
     def _run(self, run: Callable[..., list[NDArray]], fed: list[NDArray], sizes: Bindings) -> list[NDArray]:
         if self._takes_key:

@@ -105,7 +105,9 @@ def test_pytorch_s_identities_stand_for_parameters_that_were_equal():
     assert kinds_in(parsed(nodes, ONES_AND_ZEROS, "pytorch")) == ("gain ones zeros", "mean variance")
 
 
-@pytest.mark.parametrize(("second", "weights"), [("/fc_1/MatMul", "val_1"), ("/other/MatMul", "val_1 val_2")])
+@pytest.mark.parametrize(
+    ("second", "weights"), [("/fc_1/MatMul", "fc.weight"), ("/other/MatMul", "fc.weight other.weight")]
+)
 def test_a_folded_weight_is_shared_only_by_calls_of_one_module(second, weights):
     nodes = "val_2 = Identity(val_1) a = MatMul(x, val_1) y = MatMul(a, val_2)"
     model = parsed(nodes, W.replace(" w ", " val_1 "), "pytorch")
