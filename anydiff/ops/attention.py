@@ -48,6 +48,7 @@ def dot_product_attention(
     *,
     is_causal: bool = False,
     scale: float | None = None,
+    dropout_p: float = 0.0,
 ) -> Variable:
     """`softmax(scale * q @ k.mT) @ v`, where `scale` is `1 / sqrt(features)` by default.
 
@@ -55,10 +56,12 @@ def dot_product_attention(
     `mask` broadcasts to (..., queries, keys). A boolean or integer mask is true where a query may
     attend, and a float mask is added to the scores. `is_causal` also hides from query `i` the keys
     after key `i`. A query with every key hidden gives 0, and adds nothing to any gradient.
+    While `sd.training`, each of the softmax's weights is dropped with probability `dropout_p`.
     """
     _require_sequences(q, k, v)
     shapes.same_size(q.shape[-1], k.shape[-1], "the features of q and k")
     shapes.as_flag(is_causal, "is_causal")
+    shapes.require_range(dropout_p, "dropout_p", 0, 1)
     scores = sd.matmul(q, k, trans_b=True)
     if scale is None:
         scores = scores * sd.math.rsqrt(sd.as_variable(dims.maximum(q.shape[-1], 1), q.dtype))
@@ -71,7 +74,8 @@ def dot_product_attention(
     if is_causal:
         visible = positions_along(sd, k.shape[-2], 1, 2) <= positions_along(sd, q.shape[-2], 0, 2)
         scores = sd.where(visible, scores, -math.inf)
-    return core(sd).ops.attention_weights(scores) @ v
+    weights = core(sd).ops.attention_weights(scores)
+    return (sd.nn.dropout(weights, dropout_p) if dropout_p else weights) @ v
 
 
 def _projected(sd: Builder, x: Variable, weight: Variable, bias: Variable | None, letter: str) -> Variable:
@@ -99,6 +103,7 @@ def multi_head_attention(
     mask: Variable | None = None,
     is_causal: bool = False,
     scale: float | None = None,
+    dropout_p: float = 0.0,
 ) -> Variable:
     """`dot_product_attention` of `num_heads` slices of projections of `q`, `k` and `v`, joined and projected by `w_o`.
 
@@ -116,5 +121,7 @@ def multi_head_attention(
     if mask is not None and mask.ndim not in (2, rank):  # its batch axis would be taken for the heads
         raise ShapeError(f"mask must have rank 2, or rank {rank} with an axis for the heads, not {mask.ndim}")
     q, k, v = _projected(sd, q, w_q, b_q, "q"), _projected(sd, k, w_k, b_k, "k"), _projected(sd, v, w_v, b_v, "v")
-    attended = sd.nn.dot_product_attention(heads(q), heads(k), heads(v), mask, is_causal=is_causal, scale=scale)
+    attended = sd.nn.dot_product_attention(
+        heads(q), heads(k), heads(v), mask, is_causal=is_causal, scale=scale, dropout_p=dropout_p
+    )
     return _projected(sd, sd.swapaxes(attended, -2, -3).flatten(-2), w_o, b_o, "o")

@@ -72,27 +72,36 @@ def _prepare_batch_norm(
     return {"axis": axes, "training": FOLLOW if training == FOLLOW else bool(training)}
 
 
-def _running_moments(
-    sd: Builder,
-    x: Variable,
-    mean: Variable | None,
-    variance: Variable | None,
-    *affine: object,
-    **settings: Any,
+def _moved_moments(
+    x: Variable, mean: Variable, variance: Variable, axes: tuple[int, ...], momentum: float, lost: int
 ) -> dict[str, Variable]:
-    if mean is None or variance is None or settings["training"] is False:
-        return {}
-    axes, momentum = other_axes(x, settings["axis"]), settings["momentum"]
+    """Moved toward the moments of `x` over `axes`, averaged over the batch if those leave it out.
+
+    The variance is divided by `lost` less than the count.
+    """
+    sd = x.graph
     x = sd.as_variable(x, dtypes.widened(x.dtype))
-    batch_mean, batch_variance = (moment.reshape(mean.shape) for moment in moments_over(x, axes))
+    moments = moments_over(x, axes)
     count = sd.as_variable(count_over(x, axes), x.dtype)
-    lost = int(settings["unbiased"])
+    if x.ndim - len(axes) > mean.ndim:
+        moments = moments[0].mean(0), moments[1].mean(0)
+        count = sd.where(sd.as_variable(x.shape[0]) > 0, count, 0)
+    batch_mean, batch_variance = (moment.reshape(mean.shape) for moment in moments)
     estimate = batch_variance * (count / (count - 1)) if lost else batch_variance
     # Too few values say nothing of the moment, so it stays as it was.
     return {
         "mean": sd.where(count > 0, (1 - momentum) * mean + momentum * batch_mean, mean),
         "variance": sd.where(count > lost, (1 - momentum) * variance + momentum * estimate, variance),
     }
+
+
+def _running_moments(
+    sd: Builder, x: Variable, mean: Variable | None, variance: Variable | None, *affine: object, **settings: Any
+) -> dict[str, Variable]:
+    if mean is None or variance is None or settings["training"] is False:
+        return {}
+    axes = other_axes(x, settings["axis"])
+    return _moved_moments(x, mean, variance, axes, settings["momentum"], int(settings["unbiased"]))
 
 
 @composite("nn", prepare=_prepare_batch_norm, updates=_running_moments)
@@ -182,17 +191,44 @@ def part_size(size: Size, items: str, parts: int, what: str) -> Size:
     return size // parts
 
 
-@composite("nn")
+def _running_instance_moments(
+    sd: Builder, x: Variable, gamma: object, beta: object, mean: Any, variance: Any, epsilon: float, momentum: float
+) -> dict[str, Variable]:
+    if mean is None or not (holds_state(mean) and holds_state(variance)):
+        return {}
+    return _moved_moments(x, mean, variance, other_axes(x, (0, 1)), momentum, 1)
+
+
+@composite("nn", updates=_running_instance_moments)
 def instance_norm(
-    sd: Builder, x: Variable, gamma: Variable | None = None, beta: Variable | None = None, epsilon: float = 1e-5
+    sd: Builder,
+    x: Variable,
+    gamma: Variable | None = None,
+    beta: Variable | None = None,
+    epsilon: float = 1e-5,
+    *,
+    mean: Variable | None = None,
+    variance: Variable | None = None,
+    momentum: float = 0.1,
 ) -> Variable:
     """`layer_norm` of each channel in each sample of `x`, which is (batch, channels, length, ...).
 
-    `gamma` and `beta` have one value for each channel. It keeps no running statistics.
+    `gamma` and `beta` have one value for each channel, and so have `mean` and `variance`, which take the place of each
+    sample's own if they are given. If they are states, they do so only outside training, and a step moves them
+    by the share `momentum` toward the samples' average mean and unbiased variance.
     """
     shapes.require_rank(x.shape, "x", 3, or_more=True)
     shapes.require_range(epsilon, "epsilon", 0)
-    return _affine(sd, sd.nn.layer_norm(x, epsilon=epsilon, axis=other_axes(x, (0, 1))), gamma, beta, (1,))
+    shapes.require_range(momentum, "momentum", 0, 1)
+    if mean is None and variance is None:
+        return _affine(sd, sd.nn.layer_norm(x, epsilon=epsilon, axis=other_axes(x, (0, 1))), gamma, beta, (1,))
+    if mean is None or variance is None:
+        raise ArgumentError("give both mean and variance, or neither")
+    center, spread = along(sd, mean, x, (1,), "mean"), along(sd, variance, x, (1,), "variance")
+    if holds_state(mean) and holds_state(variance):
+        own = moments_over(x, other_axes(x, (0, 1)))
+        center, spread = sd.where(sd.training, own[0], center), sd.where(sd.training, own[1], spread)
+    return _affine(sd, (x - center) * sd.math.rsqrt(spread + epsilon), gamma, beta, (1,))
 
 
 @composite("nn", prepare=_sorted_axes)

@@ -15,7 +15,7 @@ def attention_weights(scores):
     return weights
 
 
-def dot_product_attention(q, k, v, mask=None, is_causal=False, scale=None):
+def dot_product_attention(q, k, v, mask=None, is_causal=False, scale=None, dropout_p=0):
     scores = np.einsum("...qf,...kf->...qk", q, k) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores + (mask if mask.dtype.kind == "f" else np.where(mask, 0, -np.inf))
@@ -38,6 +38,8 @@ table(
     case(floats(2, 2), floats(3, 2), floats(3, 1), np.where(HIDES_A_QUERY, 0.5, -np.inf)),
     case(floats(4, 2), floats(3, 2), floats(3, 2), np.array([0, 1, 1]), is_causal=True),
     case(floats(2, 2), floats(0, 2), floats(0, 3)),
+    case(np.eye(2), np.eye(2), np.tri(2), dropout_p=0.5),
+    refuses(ad.ArgumentError, "dropout_p", np.eye(2), np.eye(2), np.eye(2), dropout_p=1.5),
     refuses(ad.ShapeError, "features of q and k", floats(2, 4), floats(3, 2), floats(3, 2)),
     refuses(ad.ShapeError, "lengths of k and v", floats(2, 4), floats(3, 4), floats(1, 2)),
     refuses(ad.ShapeError, "q must have rank 2", floats(4), floats(3, 4), floats(3, 2)),

@@ -76,12 +76,22 @@ table(
     refuses(ad.ArgumentError, "num_groups", floats(2, 4, 3), 0),
     refuses(ad.ShapeError, r"gamma must have shape \[4\]", floats(2, 4, 3), 2, floats(2)),
 )
+
+
+def instance_norm(x, gamma=None, beta=None, epsilon=1e-5, mean=None, variance=None):
+    if mean is None and variance is None:
+        return group_norm(x, x.shape[1], gamma, beta, epsilon)
+    return batch_norm(x, mean, variance, gamma, beta, epsilon)
+
+
 table(
     "instance_norm",
-    lambda x, *rest: group_norm(x, x.shape[1], *rest),
+    instance_norm,
     case(floats(2, 3, 4), floats(3), floats(3)),
     case(floats(1, 2, 2, 3), None, None, 0.1),
+    case(floats(2, 3, 2), floats(3), floats(3), mean=floats(3), variance=positive(3)),
     refuses(ad.ShapeError, "rank 3 or more", floats(2, 3)),
+    refuses(ad.ArgumentError, "both mean and variance", floats(2, 3, 2), mean=floats(3)),
 )
 table(
     "rms_norm",
