@@ -1,0 +1,30 @@
+"""PyTorch's first values for weights, and checks of the settings that several layers take."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from anydiff.init import Uniform
+from anydiff.ir import shapes
+from anydiff.runtime.fans import Fans, ScaledByFans
+
+
+def uniform_for(fan_in: int) -> Uniform:
+    bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
+    return Uniform(-bound, bound)
+
+
+def told_fans(init: Any, fans: Fans) -> Any:
+    """A layer knows its weight's fans, so the initialiser need not wait for the first product."""
+    return functools.partial(init, fans=fans) if isinstance(init, ScaledByFans) and init.in_axis is None else init
+
+
+def as_count(value: Any, what: str) -> int:
+    return shapes.as_ints([shapes.plain(value)], 1, what)[0]
+
+
+def as_share(value: float, what: str) -> float:
+    shapes.require_range(value, what, 0, 1)
+    return value
