@@ -5,16 +5,29 @@ from __future__ import annotations
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
+from anydiff.schedules import recording as _recording
 from anydiff.schedules.base import Schedule
 from anydiff.schedules.base import base_rate as _base_rate
 from anydiff.schedules.base import rate_in_graph as _rate_in_graph
 from anydiff.schedules.base import require_count as _require_count
 
-__all__ = ["Cosine", "Exponential", "Inverse", "OneCycle", "Piecewise", "Polynomial", "Schedule", "Step", "WarmUp"]
+__all__ = [
+    "Cosine",
+    "Exponential",
+    "Inverse",
+    "Lambda",
+    "OneCycle",
+    "Piecewise",
+    "Polynomial",
+    "Schedule",
+    "Step",
+    "WarmUp",
+]
 
 
 def _require_finite(value: float, what: str, *, positive: bool = False) -> None:
@@ -87,6 +100,23 @@ class Inverse(_FromRate):
 
     def _rate(self, sd: Builder, base: Variable, done: Variable) -> Variable:
         return base / (1 + self.gamma * done) ** self.power
+
+
+@dataclass(frozen=True)
+class Lambda(_FromRate):
+    """`learning_rate * factor(updates)`, for any function in graph ops. It is given a float64 scalar variable.
+
+    The function is called once, here. What is kept, compared and saved is the ops that it built.
+    """
+
+    factor: Callable[[Variable], Any] | _recording.Recording = field(repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "factor", _recording.recorded(self.factor))
+        super().__post_init__()
+
+    def _rate(self, sd: Builder, base: Variable, done: Variable) -> Variable:
+        return base * _recording.replayed(sd, self.factor, done)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, overload
 
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
 from anydiff.runtime.graph import BaseGraph
@@ -23,8 +24,15 @@ class Schedule(ABC):
     def __post_init__(self) -> None:
         make_plain(self)
 
-    def __call__(self, updates: int) -> float:
-        """The rate of the update that follows `updates` earlier ones."""
+    @overload
+    def __call__(self, updates: int) -> float: ...
+    @overload
+    def __call__(self, updates: Variable) -> Variable: ...
+    def __call__(self, updates: Any) -> Any:
+        """The rate of the update that follows `updates` earlier ones. A variable gives a variable."""
+        if isinstance(updates, Variable):
+            sd = updates.graph
+            return self._rate(sd, sd.as_variable(self._base, "float64"), sd.as_variable(updates, "float64"))
         require_count(updates, "updates", 0)
         return rate_after(self, self._base, updates)
 
@@ -49,8 +57,10 @@ def require_count(value: int, what: str, least: int = 1) -> None:
         raise ArgumentError(f"{what} must be an integer from {least} to 2**53, not {value!r:.60}")
 
 
-def base_rate(rate: float | Schedule) -> float:
-    return rate._base if isinstance(rate, Schedule) else rate
+def base_rate(rate: Any) -> float:
+    """Of a number or a schedule."""
+    base: float = rate._base if isinstance(rate, Schedule) else rate
+    return base
 
 
 def rate_in_graph(schedule: Schedule, sd: Builder, base: Variable, done: Variable) -> Variable:

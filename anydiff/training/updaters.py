@@ -10,8 +10,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from anydiff.ir import ArgumentError, Builder, Variable, shapes
-from anydiff.schedules import Schedule
-from anydiff.training.updater import Moments, Updater
+from anydiff.training.updater import Change, Moments, Rate, Updater
 
 __all__ = [
     "AMSGrad",
@@ -60,18 +59,18 @@ class Sgd(Updater):
             raise ArgumentError("nesterov needs a momentum above 0 and no dampening")
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
     @property
-    def _scalars(self) -> tuple[str, ...]:
+    def scalars(self) -> tuple[str, ...]:
         return ("count",) if self.momentum and self.dampening else ()
 
     @property
     def _gain(self) -> float:
         return _over(2, 1 - self.momentum)
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         new = {}
         if self.momentum:
             damped = (
@@ -106,11 +105,11 @@ class _AdamFamily(Updater):
             raise ArgumentError(f"betas must be two numbers from 0 up to 1, not {self.betas!r}")
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return "mean", "square"
 
     @property
-    def _scalars(self) -> tuple[str, ...]:
+    def scalars(self) -> tuple[str, ...]:
         return ("count",)
 
     @property
@@ -136,7 +135,7 @@ class _AdamFamily(Updater):
 class Adam(_AdamFamily):
     """Adam (Kingma and Ba, 2015)."""
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         new, count = self._averages(gradient, moments), moments["count"]
         return self._quotient(new["mean"], self._root(sd, new["square"], count), rate, count), new
 
@@ -155,10 +154,10 @@ class AMSGrad(_AdamFamily):
     """Adam that divides by the largest running square so far (Reddi, Kale and Kumar, 2018)."""
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return "mean", "square", "peak"
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         new, count = self._averages(gradient, moments), moments["count"]
         new["peak"] = sd.math.maximum(moments["peak"], new["square"])
         return self._quotient(new["mean"], self._root(sd, new["peak"], count), rate, count), new
@@ -168,13 +167,13 @@ class AMSGrad(_AdamFamily):
 class AdaMax(_AdamFamily):
     """Adam that divides by a decaying maximum of the gradient's size (Kingma and Ba, 2015)."""
 
-    learning_rate: float | Schedule = 2e-3
+    learning_rate: Rate = 2e-3
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return "mean", "peak"
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         mean = _running_mean(moments["mean"], gradient, self.betas[0])
         peak = sd.math.maximum(self.betas[1] * moments["peak"], sd.math.abs(gradient) + self.epsilon)
         return self._quotient(mean, peak, rate, moments["count"]), {"mean": mean, "peak": peak}
@@ -184,18 +183,18 @@ class AdaMax(_AdamFamily):
 class Nadam(_AdamFamily):
     """Adam with Nesterov momentum (Dozat, 2016), which rises towards `betas[0]` at the pace `momentum_decay`."""
 
-    learning_rate: float | Schedule = 2e-3
+    learning_rate: Rate = 2e-3
     momentum_decay: float = 4e-3
 
     @property
-    def _scalars(self) -> tuple[str, ...]:
+    def scalars(self) -> tuple[str, ...]:
         return "count", "correction"  # one minus the product of the momenta so far, so that it starts as zero
 
     def __post_init__(self) -> None:
         super().__post_init__()
         shapes.require_range(self.momentum_decay, "momentum_decay", 0)
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         count = moments["count"]
         now, ahead = (self.betas[0] * (1 - 0.5 * 0.96 ** (self.momentum_decay * n)) for n in (count, count + 1))
         product = (1 - moments["correction"]) * now
@@ -213,10 +212,10 @@ class AdaBelief(_AdamFamily):
     """
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return "mean", "variance"
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         mean, count = _running_mean(moments["mean"], gradient, self.betas[0]), moments["count"]
         variance = _running_square(moments["variance"], gradient - mean, self.betas[1]) + self.epsilon
         return self._quotient(mean, self._root(sd, variance, count), rate, count), {"mean": mean, "variance": variance}
@@ -226,7 +225,7 @@ class AdaBelief(_AdamFamily):
 class AdaGrad(Updater):
     """Divides by the root of the sum of all squared gradients so far (Duchi, Hazan and Singer, 2011)."""
 
-    learning_rate: float | Schedule = 1e-2
+    learning_rate: Rate = 1e-2
     lr_decay: float = 0.0
     initial_accumulator_value: float = 0.0
     epsilon: float = 1e-10
@@ -237,18 +236,18 @@ class AdaGrad(Updater):
             shapes.require_range(getattr(self, name), name, 0)
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return ("sum",)
 
     @property
-    def _scalars(self) -> tuple[str, ...]:
+    def scalars(self) -> tuple[str, ...]:
         return ("count",)
 
     @property
     def _gain(self) -> float:
         return _over(1, self.epsilon)
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         total = moments["sum"] + gradient * gradient
         step_size = (rate / (1 + (moments["count"] - 1) * self.lr_decay)).astype(gradient.dtype)
         root = sd.math.sqrt(total + self.initial_accumulator_value) + self.epsilon
@@ -259,7 +258,7 @@ class AdaGrad(Updater):
 class AdaDelta(Updater):
     """Scales the gradient by the size of recent changes over the size of recent gradients (Zeiler, 2012)."""
 
-    learning_rate: float | Schedule = 1.0
+    learning_rate: Rate = 1.0
     rho: float = 0.9
     epsilon: float = 1e-6
 
@@ -269,10 +268,10 @@ class AdaDelta(Updater):
         shapes.require_range(self.epsilon, "epsilon", 0)
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return "square", "change_square"
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         square = _running_square(moments["square"], gradient, self.rho)
         change = sd.math.sqrt(moments["change_square"] + self.epsilon) / sd.math.sqrt(square + self.epsilon) * gradient
         new = {"square": square, "change_square": _running_square(moments["change_square"], change, self.rho)}
@@ -283,7 +282,7 @@ class AdaDelta(Updater):
 class RmsProp(Updater):
     """Divides by the root of the gradient's running square or, if `centered`, of its running variance."""
 
-    learning_rate: float | Schedule = 1e-2
+    learning_rate: Rate = 1e-2
     alpha: float = 0.99
     epsilon: float = 1e-8
     momentum: float = 0.0
@@ -297,14 +296,14 @@ class RmsProp(Updater):
         shapes.as_flag(self.centered, "centered")
 
     @property
-    def _moments(self) -> tuple[str, ...]:
+    def moments(self) -> tuple[str, ...]:
         return (("mean", "variance") if self.centered else ("square",)) + (("velocity",) if self.momentum else ())
 
     @property
     def _gain(self) -> float:
         return _over(_over(1, self.epsilon), 1 - self.momentum)
 
-    def _change(self, sd: Builder, gradient: Variable, moments: Moments, rate: Variable) -> tuple[Variable, Moments]:
+    def change(self, sd: Builder, weight: Variable, gradient: Variable, moments: Moments, rate: Variable) -> Change:
         if self.centered:
             # This equals the running square less the squared mean, but rounding cannot make it negative.
             deviation = gradient - moments["mean"]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from anydiff.ir import Builder, Variable, core, dtypes
@@ -12,6 +14,8 @@ from anydiff.ir.node import upstream
 from anydiff.schedules.base import Schedule, rate_in_graph
 from anydiff.training import finiteness
 from anydiff.training.accumulating import Accumulation, Values
+from anydiff.training.lbfgs import LBFGS, iterate
+from anydiff.training.renorming import renormed_tables
 from anydiff.training.state_updates import add_updates
 from anydiff.training.step_state import StepState
 from anydiff.training.terms import Analysis, Terms, added, analyse, is_empty
@@ -20,6 +24,7 @@ from anydiff.transforms.derivatives import loss_gradients, warn_of_unreached
 from anydiff.transforms.substitution import substitute
 
 _CLIP_EPSILON = 1e-6  # as in PyTorch
+_FIRST_UPDATER_STREAM = 2**62
 
 
 class Update(NamedTuple):
@@ -43,12 +48,22 @@ def build_update(step: StepState, *, is_exact: bool) -> Update:
         is_idle = _either([_is_idle(terms), is_empty_function, analysis.idleness()])
         states: Values = {}
         add_updates(sd, upstream(step.losses + step.outputs), states)
-        found, unreached = loss_gradients(sd, _to_differentiate(sd, step.losses, terms), weights)
+        objective = _to_differentiate(sd, step.losses, terms)
+        found, unreached = loss_gradients(sd, objective, weights)
         warn_of_unreached(unreached)
         own = {w: sd.as_variable(g, dtypes.widened(w.dtype)) for w, g in zip(weights, found, strict=True)}
         gradients, accumulated, waits = _accumulated(step, own, analysis, terms, is_idle)
-        updated, scales = _updated(step, gradients)
-        new = {stored: _unless(sd, waits, stored, value) for stored, value in updated.items()} | accumulated
+        starts = renormed_tables(sd, step.losses + step.outputs, weights)
+        if isinstance(step.updater, LBFGS):
+            rate = _rate(step, step.rate, step.updater.learning_rate)
+            updated, used = iterate(step, objective, {w: starts.get(w, w) for w in weights}, rate)
+            checked, scales = [_unless(sd, is_idle, 0, gradient) for gradient in used], list[finiteness.Scale]()
+        else:
+            with _own_streams(sd):
+                updated, scales = _updated(step, gradients, starts)
+            checked = list(gradients.values())
+        waiting = {weight: _unless(sd, is_idle, weight, start) for weight, start in starts.items()}
+        new = {v: _unless(sd, waits, waiting.get(v, v), value) for v, value in updated.items()} | accumulated
         new |= {state: _unless(sd, is_idle, state, value) for state, value in states.items()}
         new[step.count] = step.count + 1
         targets = [target for target in step.updates if target.kind != "constant"]
@@ -60,7 +75,7 @@ def build_update(step: StepState, *, is_exact: bool) -> Update:
         floats = {stored: value for stored, value in new.items() if dtypes.is_float(stored.dtype)}
         watched |= {value: f'the next value of "{stored.name}"' for stored, value in floats.items()}
         if is_exact:
-            is_finite = finiteness.are_finite(sd, [*losses, *gradients.values()], floats)
+            is_finite = finiteness.are_finite(sd, [*losses, *checked], floats)
         else:
             unbounded = {*states, *targets, *(weight for weight in weights if dtypes.is_narrow(weight.dtype))}
             is_finite = finiteness.are_finite(sd, losses, {s: v for s, v in floats.items() if s in unbounded})
@@ -130,9 +145,26 @@ def _accumulated(
     return gradients, {state: sd.where(is_early, value, 0) for state, value in stored.items()}, waits
 
 
-def _updated(step: StepState, gradients: Values) -> tuple[Values, list[finiteness.Scale]]:
-    sd, calls = step.sd, step.updater.accumulate
-    done = (step.count // calls if calls > 1 else step.count).astype("float64")
+@contextmanager
+def _own_streams(sd: Builder) -> Iterator[None]:
+    """An updater's random numbers must be the same each time that its step is built, as it is after a load."""
+    frame = core(sd).frame
+    streams, frame.streams = frame.streams, _FIRST_UPDATER_STREAM
+    try:
+        yield
+    finally:
+        frame.streams = streams
+
+
+def _rate(step: StepState, base: Variable, schedule: object) -> Variable:
+    if not isinstance(schedule, Schedule):
+        return base
+    calls = step.updater.accumulate
+    return rate_in_graph(schedule, step.sd, base, (step.count // calls if calls > 1 else step.count).astype("float64"))
+
+
+def _updated(step: StepState, gradients: Values, starts: Values) -> tuple[Values, list[finiteness.Scale]]:
+    sd = step.sd
     updaters = {weight: for_groups(step.updater, step.groups[weight]) for weight in gradients}
     clipped = {
         weight: gradients[weight]
@@ -147,11 +179,12 @@ def _updated(step: StepState, gradients: Values) -> tuple[Values, list[finitenes
         own = [step.group_rates[group] for group in step.groups[weight] if group in step.group_rates]
         base, schedule, old = (own or [step.rate])[-1], updater.learning_rate, step.moments[weight]
         if (base, schedule) not in rates:
-            rates[base, schedule] = rate_in_graph(schedule, sd, base, done) if isinstance(schedule, Schedule) else base
+            rates[base, schedule] = _rate(step, base, schedule)
         with core(sd).setting(serving=weight):
-            wide = sd.as_variable(weight, gradients[weight].dtype)
+            start = starts.get(weight, weight)
+            wide = sd.as_variable(start, gradients[weight].dtype)
             if "master" in old:  # it is out of date if something else has changed the weight
-                wide = sd.where(old["master"].astype(weight.dtype) == weight, old["master"], wide)
+                wide = sd.where(old["master"].astype(weight.dtype) == start, old["master"], wide)
             value, moments = apply_update(updater, sd, wide, clipped[weight], old, rates[base, schedule])
             new[weight] = sd.as_variable(value, weight.dtype)
         new.update((old[name], moment) for name, moment in (moments | {"master": value}).items() if name in old)

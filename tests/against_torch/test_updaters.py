@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import anydiff as ad
 from anydiff.training import updaters
 
 ADAM = {"betas": (0.5, 0.9), "epsilon": 1e-2}
@@ -52,3 +53,35 @@ def test_step_for_step(sd, name, settings):
         optimizer.step()
         step({"x": x})
         np.testing.assert_allclose(w.value, tensor.detach().numpy(), rtol=1e-12)
+
+
+def valley(x, exp):
+    return (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+def cliffs(x, exp):
+    return (exp(3 * x) + exp(-x) - 2 * x * x[0] + x[0] ** 4).sum()
+
+
+def plain(x, exp):
+    """So flat that the first searches must grow."""
+    return (((x - 40) ** 2 + 100) ** 0.5).sum() + (x[0] - x[1]) ** 2 / 100
+
+
+@pytest.mark.parametrize(("function", "iterations"), [(valley, 30), (cliffs, 12), (plain, 8)])
+@pytest.mark.parametrize(("rate", "history"), [(1.0, 10), (3.0, 2)])
+def test_lbfgs_iteration_for_iteration(sd, function, iterations, rate, history):
+    start = np.random.default_rng(1).uniform(-1, 2, 7)
+    w, tensor = sd.var("w", start), torch.tensor(start, requires_grad=True)
+    step = sd.train_step(function(w, sd.math.exp), ad.LBFGS(rate, history=history))
+    optimizer = torch.optim.LBFGS([tensor], rate, 1, 26, 0, 0, history, "strong_wolfe")
+
+    def closure():
+        optimizer.zero_grad()
+        loss = function(tensor, torch.exp)
+        loss.backward()
+        return loss
+
+    for _ in range(iterations):
+        assert step().loss == pytest.approx(optimizer.step(closure).item(), rel=1e-7)
+        np.testing.assert_allclose(w.value, tensor.detach().numpy(), rtol=1e-6)
