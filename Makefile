@@ -42,10 +42,12 @@ FILE_TESTS = tests/serialization tests/ops/test_registry_onnx.py tests/ops/test_
 demo: $(call needs,demo)
 	$(RUN) examples/gon_mnist.py $(if $(MNIST),"$(MNIST)") $(ARGS)
 
-# make examples STEPS=20 cuts the first two short.
+# make examples STEPS=20 cuts all but the last short.
 examples: $(call needs,demo)
 	$(RUN) examples/wgan_lstm.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/poisson_pinn.py $(if $(STEPS),--steps $(STEPS))
+	$(RUN) examples/burgers_pinn.py $(if $(STEPS),--steps $(STEPS))
+	$(RUN) examples/force_field.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/cnn_mnist.py
 
 # Downloads the model (90 MB) from Hugging Face.

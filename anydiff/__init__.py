@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Everything in the subpackages is internal.
 """
 
-from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
+from anydiff import init, layers, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
 from anydiff.api.gradient_checking import check_gradients
 from anydiff.api.graph import Graph, load
 from anydiff.api.onnx_files import from_onnx, onnx_rule
@@ -30,9 +30,11 @@ from anydiff.support.errors import (
 from anydiff.support.version import VERSION as __version__  # noqa: F401
 from anydiff.training import launcher as _launcher
 from anydiff.training.history import History
+from anydiff.training.lbfgs import LBFGS
 from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
 from anydiff.training.metrics import Classification, Regression
 from anydiff.training.step import TrainStep
+from anydiff.training.updater import Updater
 from anydiff.training.updaters import (
     AdaBelief,
     AdaDelta,
@@ -51,6 +53,7 @@ __all__ = [
     "ALL_DTYPES",
     "FLOATS",
     "INTEGERS",
+    "LBFGS",
     "NUMBERS",
     "AMSGrad",
     "AdaBelief",
@@ -91,6 +94,7 @@ __all__ = [
     "TrainStep",
     "UnknownNameError",
     "UnsupportedOpError",
+    "Updater",
     "Variable",
     "check_gradients",
     "check_op",
@@ -98,6 +102,7 @@ __all__ = [
     "from_onnx",
     "init",
     "kernel_op",
+    "layers",
     "load",
     "onnx_rule",
     "op",

@@ -15,6 +15,7 @@ import onnxruntime
 from mnist_digits import load_labelled_digits
 
 import anydiff as ad
+from anydiff.layers import BatchNorm, Conv2d, Linear, Sequential
 
 HELD_OUT, BATCH, EPOCHS = 1000, 64, 6
 
@@ -23,15 +24,10 @@ def build() -> ad.Graph:
     sd = ad.Graph(seed=0)
     x = sd.placeholder("images", ("batch", 1, 28, 28))
     labels = sd.placeholder("labels", ("batch",), "int64")
-    for layer, channels in enumerate((16, 32)):
-        with sd.name_scope(f"layer{layer}"):
-            filters = sd.var("filters", shape=(channels, x.shape[1], 5, 5), init=ad.init.He())
-            moments = sd.state("mean", shape=(channels,)), sd.state("variance", 1.0, shape=(channels,))
-            affine = sd.var("gamma", 1, shape=(channels,)), sd.var("beta", shape=(channels,))
-            x = sd.cnn.max_pool2d(sd.nn.relu(sd.nn.batch_norm(sd.cnn.conv2d(x, filters), *moments, *affine)), 2)
-    features = sd.nn.dropout(x.flatten(1), 0.25)
-    weight = sd.var("weight", shape=(10, features.shape[1]), init=ad.init.Xavier())
-    sd.outputs = [sd.nn.linear(features, weight, sd.var("bias", shape=(10,)), name="logits")]
+    for number, channels in enumerate((16, 32)):
+        block = Sequential(Conv2d(channels, 5, bias=False), BatchNorm(), sd.nn.relu, name=f"block{number}")
+        x = sd.cnn.max_pool2d(block(x), 2)
+    sd.outputs = [Linear(10, name="head")(sd.nn.dropout(x.flatten(1), 0.25)).rename("logits")]
     sd.set_loss_variables(sd.loss.sparse_softmax_cross_entropy("logits", labels))
     return sd
 

@@ -7,7 +7,6 @@ training differentiates through a gradient, and through the batch norms inside i
 from __future__ import annotations
 
 import argparse
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -17,38 +16,37 @@ from mnist_digits import load_digits
 from tqdm import trange
 
 import anydiff as ad
+from anydiff.layers import BatchNorm, ConvTranspose2d, Layer, Linear, Sequential
 
 BATCH, LATENT, CHANNELS = 64, 48, (128, 64, 32, 1)
 HELD_OUT = 8 * BATCH
 
 
-def decode(sd: ad.Graph, z: ad.Variable, images: ad.Variable) -> tuple[ad.Variable, ad.Variable]:
-    """The logits of the pixels, and the loss."""
+class Decoder(Layer):
+    def __init__(self, sd: ad.Graph) -> None:
+        self.mean, self.log_variance = Linear(LATENT), Linear(LATENT)
+        items = [ConvTranspose2d(CHANNELS[0], 4)]
+        for channels in CHANNELS[1:]:
+            items += [
+                BatchNorm(track_running_stats=False),
+                sd.nn.elu,
+                ConvTranspose2d(channels, 4, stride=2, padding=1),
+            ]
+        self.pixels = Sequential(*items)
 
-    def linear(name: str) -> ad.Variable:
-        weight = sd.var(f"{name}/weight", shape=(LATENT, LATENT), init=ad.init.LeCun())
-        return sd.nn.linear(z, weight, sd.var(f"{name}/bias", shape=(LATENT,)))
-
-    mean, log_variance = linear("mean"), linear("log_variance")
-    x = (mean + sd.random.normal(z.shape) * sd.math.exp(0.5 * log_variance)).reshape(-1, LATENT, 1, 1)
-    for layer, (inward, outward) in enumerate(itertools.pairwise((LATENT, *CHANNELS))):
-        with sd.name_scope(f"layer{layer}"):
-            weight = sd.var("weight", shape=(inward, outward, 4, 4), init=ad.init.LeCun(in_axis=0))
-            x = sd.cnn.deconv2d(x, weight, sd.var("bias", shape=(outward,)), 2 if layer else 1, 1 if layer else 0)
-            if layer < len(CHANNELS) - 1:
-                gamma, beta = sd.var("gamma", np.ones(outward, "float32")), sd.var("beta", shape=(outward,))
-                x = sd.nn.elu(sd.nn.batch_norm(x, None, None, gamma, beta, training=True))
-    divergence = -0.5 * (1 + log_variance - mean**2 - sd.math.exp(log_variance)).sum()
-    return x, (sd.loss.sigmoid_cross_entropy(x, images, reduction="sum") + divergence) / z.shape[0]
+    def __call__(self, z: ad.Variable, images: ad.Variable) -> tuple[ad.Variable, ad.Variable]:
+        """The logits of the pixels, and the loss."""
+        sd, mean, log_variance = z.graph, self.mean(z), self.log_variance(z)
+        x = self.pixels((mean + sd.random.normal(z.shape) * sd.math.exp(0.5 * log_variance))[:, :, None, None])
+        divergence = -0.5 * (1 + log_variance - mean**2 - sd.math.exp(log_variance)).sum()
+        return x, (sd.loss.sigmoid_cross_entropy(x, images, reduction="sum") + divergence) / z.shape[0]
 
 
 def build(sd: ad.Graph) -> tuple[ad.Variable, ad.Variable]:
     """The reconstructions of the placeholder "images", and the loss."""
     images = sd.placeholder("images", ("batch", 1, 32, 32))
-    origin = sd.zeros((images.shape[0], LATENT))
-    with sd.name_scope("decoder", reuse=True):
-        z = -sd.grad(decode(sd, origin, images)[1], origin)
-        logits, loss = decode(sd, z, images)
+    origin, decode = sd.zeros((images.shape[0], LATENT)), Decoder(sd)
+    logits, loss = decode(-sd.grad(decode(origin, images)[1], origin), images)
     return sd.nn.sigmoid(logits), loss
 
 

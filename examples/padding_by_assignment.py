@@ -6,8 +6,7 @@ import anydiff as ad
 
 sd = ad.Graph(seed=0)
 x = sd.placeholder("x", ("batch", 2, 3, 3))
-w = sd.var("w", shape=(2, 1, 2, 2), init=ad.init.He(in_axis=0))
-y = sd.cnn.deconv2d(x, w, stride=2)
+y = ad.layers.ConvTranspose2d(1, 2, stride=2)(x)
 
 assigned = sd.zeros((x.shape[0], 1, 8, 8)).at[:, :, 1:-1, 1:-1].set(y) + np.zeros((1, 1, 8, 8))
 padded = sd.pad(y, ((0, 0), (0, 0), (1, 1), (1, 1)))
@@ -15,4 +14,4 @@ print("Adding NumPy's float64 zeros leaves it", assigned.dtype)
 
 feeds = {"x": np.random.default_rng(0).standard_normal((4, 2, 3, 3))}
 for how, result in (("at[].set", assigned), ("pad", padded)):
-    print(f"The gradient through {how}:", sd.grad((result**2).sum(), w).eval(feeds).ravel())
+    print(f"The gradient through {how}:", sd.grad((result**2).sum(), "weight").eval(feeds).ravel())

@@ -9,7 +9,6 @@ the equation, so each training step takes a third derivative.
 from __future__ import annotations
 
 import argparse
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +22,10 @@ POINTS, WIDTH, LEARNING_RATE = 256, 32, 1e-2
 
 
 def network(sd: ad.Graph, points: ad.Variable) -> ad.Variable:
-    h = 2 * points - 1
-    for layer, shape in enumerate(itertools.pairwise([2, WIDTH, WIDTH, WIDTH])):
-        h = sd.math.tanh(h @ sd.var(f"w{layer}", shape=shape, init=ad.init.Xavier()) + sd.var(f"b{layer}", shape=WIDTH))
+    hidden = [item for _ in range(3) for item in (ad.layers.Linear(WIDTH, init=ad.init.Xavier()), sd.math.tanh)]
     x, y = sd.unstack(points, axis=1)
     edge = 16 * x * (1 - x) * y * (1 - y)  # 0 on the edge, so that condition holds exactly
-    return edge * (h @ sd.var("output", shape=WIDTH))
+    return edge * ad.layers.Sequential(*hidden, ad.layers.Linear(1))(2 * points - 1)[:, 0]
 
 
 def laplacian(sd: ad.Graph, u: ad.Variable, points: ad.Variable) -> ad.Variable:
@@ -52,11 +49,11 @@ def main(steps: int, path: Path) -> None:
     points = sd.placeholder("points", ("count", 2))
     u = network(sd, points)
     source = 5 * np.pi**2 * sd.math.sin(np.pi * points[:, 0]) * sd.math.sin(2 * np.pi * points[:, 1])
-    step = sd.train_step(((laplacian(sd, u, points) + source) ** 2).mean(), ad.Adam(LEARNING_RATE))
+    adam = ad.Adam(lambda count: LEARNING_RATE * 0.01 ** (count / steps))
+    step = sd.train_step(((laplacian(sd, u, points) + source) ** 2).mean(), adam)
 
     generator = np.random.default_rng(0)
     for number in range(steps):
-        step.learning_rate = LEARNING_RATE * 0.01 ** (number / steps)
         loss = step({points: generator.random((POINTS, 2))}).loss
         if number % 500 == 0:
             print(f"step {number:5}  mean squared residual {loss:.2e}")

@@ -15,18 +15,11 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import anydiff as ad
+from anydiff.layers import LSTM, Layer, Linear, Sequential
 
 TIME, BATCH, LATENT, HIDDEN = 16, 32, 4, 32
 CYCLES = 2  # of each wave, over its TIME steps
 LEARNING_RATE, PENALTY_WEIGHT, CRITIC_STEPS = 4e-3, 1.0, 5
-
-
-def weight(sd: ad.Graph, name: str, *shape: int) -> ad.Variable:
-    return sd.var(name, shape=shape, init=ad.init.Xavier())
-
-
-def dense(sd: ad.Graph, name: str, x: ad.Variable, inputs: int, outputs: int) -> ad.Variable:
-    return x @ weight(sd, f"{name}/weight", inputs, outputs) + sd.var(f"{name}/bias", shape=outputs)
 
 
 def waves(sd: ad.Graph) -> ad.Variable:
@@ -35,19 +28,14 @@ def waves(sd: ad.Graph) -> ad.Variable:
     return sd.random.uniform((BATCH,), 0.5, 1.0) * sd.math.sin(sd.random.uniform((BATCH,), 0, 2 * np.pi) + angle)
 
 
-def generator(sd: ad.Graph) -> ad.Variable:
-    with sd.name_scope("generator"):
-        h = sd.math.tanh(dense(sd, "hidden", sd.random.normal((BATCH, LATENT)), LATENT, HIDDEN))
-        return dense(sd, "output", h, HIDDEN, TIME).T
+class Critic(Layer):
+    def __init__(self) -> None:
+        self.lstm, self.score = LSTM(HIDDEN), Linear(1, bias=False)
 
-
-def critic(sd: ad.Graph, sequences: ad.Variable) -> ad.Variable:
-    """A score for each sequence. Every call shares the same weights."""
-    with sd.name_scope("critic", reuse=True):
-        w_ih = sd.var("w_ih", shape=(4 * HIDDEN, 1), init=ad.init.Normal(std=1.0))
-        w_hh, bias = weight(sd, "w_hh", 4 * HIDDEN, HIDDEN), sd.var("bias", shape=4 * HIDDEN)
-        y, _, _ = sd.rnn.lstm(sequences[:, :, None], w_ih, w_hh, bias)
-        return (y @ weight(sd, "score", HIDDEN, 1)).sum((0, 2))
+    def __call__(self, sequences: ad.Variable) -> ad.Variable:
+        """A score for each sequence."""
+        y, _ = self.lstm(sequences[:, :, None])
+        return self.score(y).sum((0, 2))
 
 
 def plot(panels: dict[str, NDArray[Any]], distances: list[float], path: Path) -> None:
@@ -69,19 +57,18 @@ def share_at_true_frequency(sequences: NDArray[Any]) -> float:
 
 def main(steps: int, path: Path) -> None:
     sd = ad.Graph(seed=0)
-    real, fake = waves(sd), generator(sd)
-    fake_score = critic(sd, fake).mean()
-    distance = critic(sd, real).mean() - fake_score
+    generator, critic = Sequential(Linear(HIDDEN), sd.math.tanh, Linear(TIME)), Critic()
+    real, fake = waves(sd), generator(sd.random.normal((BATCH, LATENT))).T
+    fake_score = critic(fake).mean()
+    distance = critic(real).mean() - fake_score
 
     mix = fake + sd.random.uniform((BATCH,)) * (real - fake)
-    slope = sd.linalg.norm(sd.grad(critic(sd, mix), mix), axis=0)
+    slope = sd.linalg.norm(sd.grad(critic(mix), mix), axis=0)
     penalty = ((slope - 1) ** 2).mean()
 
     adam = ad.Adam(LEARNING_RATE, betas=(0.5, 0.9))
-    critic_step = sd.train_step(
-        PENALTY_WEIGHT * penalty - distance, adam, sd.variables("variable", scope="critic"), [distance]
-    )
-    generator_step = sd.train_step(-fake_score, adam, sd.variables("variable", scope="generator"))
+    critic_step = sd.train_step(PENALTY_WEIGHT * penalty - distance, adam, critic.weights, [distance])
+    generator_step = sd.train_step(-fake_score, adam, generator.weights)
 
     untrained, distances = fake.eval(), []
     for number in range(steps):

@@ -23,6 +23,7 @@ ORDER = [
     ["executors.choice"],
     ["runtime"],
     ["init", "schedules"],
+    ["layers"],
     ["training"],
     ["serialization"],
     ["pictures"],

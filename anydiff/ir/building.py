@@ -216,7 +216,9 @@ class Core(ABC):
         if not isinstance(variable, Variable):
             raise ArgumentError(f"expected a variable or its name, not {variable!r:.60}")
         if variable.graph is not self.sd:
-            raise ArgumentError(f'"{variable.name}" belongs to another graph')
+            error = ArgumentError(f'"{variable.name}" belongs to another graph')
+            details(error).graphs = (self.sd, variable.graph)
+            raise error
         return variable
 
     def rename(self, variable: Variable, name: str) -> None:

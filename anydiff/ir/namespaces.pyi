@@ -53,6 +53,8 @@ class InternalOps(Namespace):
         """Equal rows as groups, in sorted order: each group's first row, each row's group, and each group's size."""
     def iota(self, shape: ShapeLike, *, name: str | None = None) -> Variable:
         """0, 1, 2, ... in row-major order."""
+    def largest_singular_value(self, matrix: Operand, u: Operand, v: Operand, iterations: int, epsilon: float, *, name: str | None = None) -> Variable:
+        """`u @ matrix @ v`, for estimates of the singular vectors. In training, power iterations improve those first."""
     def logistic_loss(self, x: Operand, target: Operand, *, name: str | None = None) -> Variable:
         """The binary cross-entropy of each logit."""
     def max_pool_indices(self, x: Operand, rank: int, kernel_size: Ints, stride: Ints | None = None, padding: Ints | str = 0, dilation: Ints = 1, ceil_mode: bool = False, *, name: str | None = None) -> Variable:
@@ -73,6 +75,8 @@ class InternalOps(Namespace):
         """`svd` with one pair of vectors for each singular value."""
     def reflection_signs(self, a: Operand, *, name: str | None = None) -> Variable:
         """For each column of `qr`'s `q`: 1, or -1 where LAPACK skipped a reflection that would only have negated it."""
+    def renormed_rows(self, indices: Operand, weight: Operand, max_norm: float, norm_type: float, *, name: str | None = None) -> Variable:
+        """The rows at `indices`, scaled to a norm of at most `max_norm`. The gradient passes straight through that."""
     def running_product(self, x: Operand, axis: int, *, name: str | None = None) -> Variable:
         """Each element multiplied by all before it."""
     def running_sum(self, x: Operand, axis: int, *, name: str | None = None) -> Variable:
@@ -577,23 +581,26 @@ class NnOps(Namespace):
         """`x` plus `bias`, which has one value for each channel on `axis`."""
     def celu(self, x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Variable:
         """`x` where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
-    def dot_product_attention(self, q: Operand, k: Operand, v: Operand, mask: Operand | None = None, *, is_causal: bool = False, scale: float | None = None, name: str | None = None) -> Variable:
+    def dot_product_attention(self, q: Operand, k: Operand, v: Operand, mask: Operand | None = None, *, is_causal: bool = False, scale: float | None = None, dropout_p: float = 0.0, name: str | None = None) -> Variable:
         """`softmax(scale * q @ k.mT) @ v`, where `scale` is `1 / sqrt(features)` by default.
 
         `q` is (..., queries, features), `k` is (..., keys, features) and `v` is (..., keys, values).
         `mask` broadcasts to (..., queries, keys). A boolean or integer mask is true where a query may
         attend, and a float mask is added to the scores. `is_causal` also hides from query `i` the keys
-        after key `i`. A query with every key hidden gives 0, and adds nothing to any gradient."""
+        after key `i`. A query with every key hidden gives 0, and adds nothing to any gradient.
+        While `sd.training`, each of the softmax's weights is dropped with probability `dropout_p`."""
     def dropout(self, x: Operand, p: float = 0.5, *, training: bool | None = None, name: str | None = None) -> Variable:
         """`x` with each element zeroed with probability `p`, and the others scaled by `1 / (1 - p)`.
 
         When not training it is `x`. `training=None` follows `sd.training`."""
     def elu(self, x: Operand, alpha: float = 1.0, *, name: str | None = None) -> Variable:
         """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    def embedding(self, indices: Operand, weight: Operand, padding_idx: int | None = None, *, name: str | None = None) -> Variable:
+    def embedding(self, indices: Operand, weight: Operand, padding_idx: int | None = None, max_norm: float | None = None, norm_type: float = 2.0, *, name: str | None = None) -> Variable:
         """The rows of the matrix `weight` at `indices`, each of which is from 0 to the last row.
 
-        The row `padding_idx` is read like any other, but gets no gradient."""
+        The row `padding_idx` is read like any other, but gets no gradient. A row whose norm of order `norm_type` is above
+        `max_norm` is scaled down to that. As in PyTorch, the gradient is that at the scaled row, and a step that trains
+        `weight` stores the row so before it updates it."""
     def gelu(self, x: Operand, approximate: str = "none", *, name: str | None = None) -> Variable:
         """`x` times the standard normal distribution function of `x`.
 
@@ -610,10 +617,12 @@ class NnOps(Namespace):
         """`x * hard_sigmoid(x)`. Its slope is 0 at -3, and 1 at 3."""
     def hard_tanh(self, x: Operand, min_val: float = -1.0, max_val: float = 1.0, *, name: str | None = None) -> Variable:
         """`x` kept within `min_val` and `max_val`. Its slope at either is 0."""
-    def instance_norm(self, x: Operand, gamma: Operand | None = None, beta: Operand | None = None, epsilon: float = 1e-05, *, name: str | None = None) -> Variable:
+    def instance_norm(self, x: Operand, gamma: Operand | None = None, beta: Operand | None = None, epsilon: float = 1e-05, *, mean: Operand | None = None, variance: Operand | None = None, momentum: float = 0.1, name: str | None = None) -> Variable:
         """`layer_norm` of each channel in each sample of `x`, which is (batch, channels, length, ...).
 
-        `gamma` and `beta` have one value for each channel. It keeps no running statistics."""
+        `gamma` and `beta` have one value for each channel, and so have `mean` and `variance`, which take the place of each
+        sample's own if they are given. If they are states, they do so only outside training, and a step moves them
+        by the share `momentum` toward the samples' average mean and unbiased variance."""
     def layer_norm(self, x: Operand, gamma: Operand | None = None, beta: Operand | None = None, epsilon: float = 1e-05, axis: Ints = -1, *, name: str | None = None) -> Variable:
         """`gamma * (x - mean) / sqrt(variance + epsilon) + beta`, with the mean and biased variance over `axis` (or axes).
 
@@ -628,7 +637,7 @@ class NnOps(Namespace):
         """`log(softmax(x))`, without overflow or underflow."""
     def mish(self, x: Operand, *, name: str | None = None) -> Variable:
         """`x * tanh(softplus(x))`."""
-    def multi_head_attention(self, q: Operand, k: Operand, v: Operand, num_heads: int, w_q: Operand, w_k: Operand, w_v: Operand, w_o: Operand, b_q: Operand | None = None, b_k: Operand | None = None, b_v: Operand | None = None, b_o: Operand | None = None, *, mask: Operand | None = None, is_causal: bool = False, scale: float | None = None, name: str | None = None) -> Variable:
+    def multi_head_attention(self, q: Operand, k: Operand, v: Operand, num_heads: int, w_q: Operand, w_k: Operand, w_v: Operand, w_o: Operand, b_q: Operand | None = None, b_k: Operand | None = None, b_v: Operand | None = None, b_o: Operand | None = None, *, mask: Operand | None = None, is_causal: bool = False, scale: float | None = None, dropout_p: float = 0.0, name: str | None = None) -> Variable:
         """`dot_product_attention` of `num_heads` slices of projections of `q`, `k` and `v`, joined and projected by `w_o`.
 
         `q`, `k` and `v` are (..., length, features), and each weight is (out, in), as for `linear`.

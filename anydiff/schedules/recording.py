@@ -30,7 +30,7 @@ _COUNT = TensorType(dtypes.float64, ())
 def recorded(function: Any) -> Any:
     """The recording of a function. One that is a recording already, as from a file, is checked."""
     scratch = BaseGraph(seed=0, executor="numpy")
-    if isinstance(function, tuple) and len(function) == 3:
+    if isinstance(function, tuple) and list(map(type, function)) == [tuple] * 3:
         _traced(scratch, lambda count: replayed(scratch, function, count))
         return function
     require_callable(function, "a schedule", "count")

@@ -15,6 +15,7 @@ class Details:
     subject: str | None = None
     operands: tuple[str, ...] = ()
     source: Source | None = None
+    graphs: tuple[object, ...] = ()  # if a variable of one was used in the other
 
 
 class Error(Exception):
@@ -41,7 +42,7 @@ def details(error: Error) -> Details:
 
 def located(error: AnyError, subject: str, operands: Iterable[str] = (), source: Source | None = None) -> AnyError:
     """Code that finds a fault raises the bare reason. Whoever knows the op and its operands adds them with this."""
-    error._details = Details(error._details.reason, subject, tuple(operands), source)
+    error._details = Details(error._details.reason, subject, tuple(operands), source, error._details.graphs)
     return error
 
 

@@ -11,13 +11,14 @@ import numpy as np
 
 from anydiff.ir import ArgumentError, Builder, DTypeError, Shape, Variable, core, dtypes, shapes
 from anydiff.ir.node import free_variables, upstream
-from anydiff.ir.variable import describe
+from anydiff.ir.variable import describe, frame_of
 from anydiff.training.line_search import Point, strong_wolfe
 from anydiff.training.step_state import StepState
 from anydiff.training.updater import Change, Moments, Rate, Updater, for_groups
 from anydiff.transforms.derivatives import loss_gradients
 from anydiff.transforms.substitution import substitute
 
+_SCRAMBLER = np.uint32(2654435761)  # of multiplicative hashing: near 2 ** 32 over the golden ratio
 _HISTORIES = ("steps", "changes")
 _REFUSED = ("decoupled_weight_decay", "l1", "clip_value", "clip_norm", "accumulate")
 
@@ -53,7 +54,8 @@ class LBFGS(Updater):
 
     @property
     def scalars(self) -> tuple[str, ...]:
-        return "loss", "has_moved"  # at that position, and in that search
+        """The loss there, a checksum of the data that gave it, and whether that search found a lower one."""
+        return "loss", "checksum", "has_moved"
 
     def moment_shape(self, name: str, shape: Shape) -> Shape:
         return (self.history, *shape) if name in _HISTORIES else shape
@@ -86,6 +88,16 @@ def _wide(x: Variable) -> Variable:
 def _dot(a: Variable, b: Variable) -> Variable:
     """In float64, where the squares of float32 neither overflow nor vanish."""
     return (_wide(a) * _wide(b)).sum(-1)
+
+
+def _checksum(sd: Builder, leaves: Sequence[Variable]) -> Variable:
+    """A sum of the feeds' and stored values' elements, each with a pseudo-random factor."""
+    total = sd.as_variable(0, dtypes.float64)
+    for number, leaf in enumerate((leaf for leaf in leaves if frame_of(leaf) is not None), 1):
+        places = core(sd).ops.iota(leaf.shape).astype("uint32") + np.uint32(number * int(_SCRAMBLER) % 2**32)
+        values = _wide(leaf)
+        total += (sd.where(sd.math.isfinite(values), values, 0.5) * (places * places * _SCRAMBLER)).sum()
+    return sd.where(sd.math.isfinite(total), total, 0)
 
 
 def _direction(sd: Builder, gradient: Variable, steps: Variable, changes: Variable) -> tuple[Variable, Variable]:
@@ -131,22 +143,19 @@ def iterate(
         return there, flat.joined(loss_gradients(sd, [there], values)[0])
 
     # The last search has left the gradient here, unless the weights, the data or the draws have changed since. The loss
-    # is computed anyway, and tells that of the data. It comes from other kernels, so it may be rounded otherwise.
+    # shows changes that the checksum's rounding hides. It comes from other kernels than the search's, so it may differ.
+    x, leaves = flat.joined(list(starts.values())), set(free_variables([loss], upstream([loss])))
+    checksum = _checksum(sd, sorted(leaves - {*weights, core(sd).run_key}, key=lambda leaf: leaf.name))
     position, old_gradient = (flat.joined([own[name] for own in kept]) for name in ("position", "gradient"))
-    x, old_losses, have_moved = flat.joined(list(starts.values())), *(_stacked(sd, kept, n) for n in updater.scalars)
-    is_known = ((have_moved > 0) & (abs(old_losses - loss) <= epsilon ** (2 / 3) * abs(loss))).all() & (
-        x == position
-    ).all()
-    if core(sd).run_key in set(free_variables([loss], upstream([loss]))):
-        is_known = sd.as_variable(False)
-    level, gradient = sd.if_cond(is_known, lambda: (old_losses[0], old_gradient), lambda: evaluate(x))
+    old_loss, old_checksum, had_moved = (sd.stack([own[name] for own in kept]) for name in updater.scalars)
+    is_alike = (had_moved > 0) & (old_checksum == checksum) & (abs(old_loss - loss) <= epsilon**0.5 * abs(loss))
+    is_known = is_alike.all() & (x == position).all() & (core(sd).run_key not in leaves)
+    level, gradient = sd.if_cond(is_known, lambda: (old_loss[0], old_gradient), lambda: evaluate(x))
 
     steps, changes = (flat.joined([own[name] for own in kept], (updater.history,)) for name in _HISTORIES)
     direction, has_history = _direction(sd, gradient, steps, changes)
     start = Point(sd.as_variable(0, dtypes.float64), level, _dot(gradient, direction))
-    # With no history to give a scale, the step's elements add up to at most 1, but it must be felt in the loss.
-    felt = sd.math.maximum(epsilon**0.5 * abs(level / start.slope), 1)
-    first_length = rate * sd.where(has_history, 1, sd.math.minimum(1 / abs(direction).sum(), felt))
+    first_length = rate * sd.where(has_history, 1, sd.math.minimum(1 / abs(direction).sum(), 1))
 
     def at(length: Variable) -> Variable:
         return flat.joined(flat.parts(x + length * direction))  # each weight is rounded to its own dtype
@@ -155,15 +164,14 @@ def iterate(
         there, slopes = evaluate(at(length))
         return Point(length, there, _dot(slopes, direction)), slopes
 
-    resolution = epsilon * abs(level / start.slope)  # a shorter step changes the loss by less than its rounding
+    resolution = epsilon * abs(level / start.slope)
     end, end_gradient = strong_wolfe(sd, trial, start, gradient, first_length, resolution, updater.max_evaluations)
 
     has_moved = end.length > 0
     new_x = sd.where(has_moved, at(end.length), x)
     taken, change = new_x - x, end_gradient - gradient
-    is_convex = _dot(taken, change) > epsilon * abs(
-        _dot(taken, gradient)
-    )  # or the estimate would lose its definiteness
+    # Only a pair of positive curvature keeps the estimate of the Hessian positive definite.
+    is_convex = _dot(taken, change) > epsilon * abs(_dot(taken, gradient))
     new = {"position": new_x, "gradient": end_gradient}
     for name, rows, row in zip(_HISTORIES, (steps, changes), (taken, change), strict=True):
         new[name] = sd.where(is_convex, sd.concat([rows[1:], row[None]]), sd.where(has_moved | (rate == 0), rows, 0))
@@ -171,9 +179,5 @@ def iterate(
     for name, value in new.items():
         stored.update(zip((own[name] for own in kept), flat.parts(value), strict=True))
     for own in kept:
-        stored |= {own["loss"]: end.loss, own["has_moved"]: _wide(has_moved)}
+        stored |= {own["loss"]: end.loss, own["checksum"]: checksum, own["has_moved"]: _wide(has_moved)}
     return stored, [gradient]
-
-
-def _stacked(sd: Builder, kept: Sequence[Moments], name: str) -> Variable:
-    return sd.stack([own[name] for own in kept])

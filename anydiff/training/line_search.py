@@ -14,6 +14,7 @@ from anydiff.ir import Builder, Variable
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # Wolfe's two constants
 _MIN_GROWTH, _MAX_GROWTH = 0.01, 10.0
+_LEAP = 1e4  # the growth of a step that rounding has swallowed
 _MARGIN = 0.1  # of a bracket, at each end
 
 
@@ -71,18 +72,23 @@ def strong_wolfe(
 ) -> tuple[Point, Variable]:
     """A point that meets both conditions, and the gradient there, given a function of the length that gives those.
 
-    If the trials run out, or the bracket gets narrower than `resolution`, it is the lowest that meets the first
-    condition, which may be `start`. A trial whose loss or slope is not finite counts as too long.
+    `resolution` is the length that changes the loss by its rounding. If the bracket gets narrower, or the trials run
+    out, the point is the lowest that meets the first condition, which may be `start`. A trial whose loss or slope is
+    not finite counts as too long.
     """
 
     def trial(search: _Search) -> tuple[_Search]:
         new, new_gradient = evaluate(search.length)
-        is_lower = (new.loss < search.best.loss) | (search.trials == 0)
+        is_swallowed = (new.length < 16 * resolution) | ((new.loss == start.loss) & (new.slope == start.slope))
+        is_first = (search.best.length == 0) & sd.math.isinf(search.other.length)
+        leaps = is_first & is_swallowed & (new.slope < _CURVATURE * start.slope)
+        is_lower = ~leaps & (is_first | (new.loss < search.best.loss))
         improves = _is_finite(sd, new) & (new.loss <= start.loss + _DECREASE * new.length * start.slope) & is_lower
         is_flat = abs(new.slope) <= -_CURVATURE * start.slope
         has_passed = new.slope * sd.math.sign(search.other.length - search.best.length) >= 0
         best = _chosen(sd, improves, new, search.best)
         other = _chosen(sd, improves, _chosen(sd, has_passed, search.best, search.other), new)
+        other = _chosen(sd, leaps, search.other, other)
 
         is_bracketed = sd.math.isfinite(other.length)
         inside, is_near_end = _inside(sd, best, other, search.was_near_end)
@@ -91,7 +97,7 @@ def strong_wolfe(
         trials = search.trials + 1
         goes_on = ~(improves & is_flat) & (abs(other.length - best.length) > resolution) & (trials < max_trials)
         best_gradient = sd.where(improves, new_gradient, search.gradient)
-        length = sd.where(is_bracketed, inside, beyond)
+        length = sd.where(is_bracketed, inside, sd.where(leaps, _LEAP * new.length, beyond))
         return (_Search(best, best_gradient, other, length, is_bracketed & is_near_end, goes_on, trials),)
 
     far = Point(*[sd.as_variable(math.inf, "float64")] * 3)

@@ -56,7 +56,7 @@ def only_adds_to_carries(scan: Instruction) -> bool:
 def is_batch_norm(node: Node) -> bool:
     """It mixes examples, but is meant for whatever part of the batch it is given."""
     op = undifferentiated(node.op)
-    return spec(op).builtin and (op.name == "batch_norm" or spec(op).traits.updates is not None)
+    return spec(op).builtin and op.name == "batch_norm"
 
 
 def mixes_inside(batch: BatchDims, node: Node) -> bool:

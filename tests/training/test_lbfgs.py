@@ -113,6 +113,23 @@ def test_the_last_gradient_is_used_again_only_while_it_holds():
     assert [gradients_taken(0), gradients_taken(0), gradients_taken(1), gradients_taken(1)] == [2, 1, 2, 1]
 
 
+def test_other_data_with_the_same_loss_gets_its_own_gradient(sd):
+    w, target = sd.var("w", 0.0), sd.placeholder("target", ())
+    step = sd.train_step((w - target) ** 2, ad.LBFGS())
+    step({target: 2})
+    assert w.value == 1 and step({target: 0}).loss == 1 and w.value == 0
+
+
+@pytest.mark.parametrize(("start", "target"), [(0, 1e9), (1e9, 1e9 + 1024)])
+def test_a_first_step_that_rounding_swallows_is_lengthened(start, target):
+    sd = graph()
+    w = sd.var("w", start, dtype="float32")
+    step = sd.train_step((w - target) ** 2, ad.LBFGS())
+    for _ in range(5):
+        step()
+    assert w.value == target
+
+
 def test_a_search_sees_one_draw_and_moves_running_statistics_once():
     sd, norm = graph(), ad.layers.BatchNorm(momentum=0.5, affine=False)
     w, noise = sd.var("w", [5.0, -5.0]), sd.random.normal((2,), dtype="float64")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,9 +13,9 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ALL_DTYPES, Dim, dims, dtypes
 from anydiff.ir.attributes import key_of
 from anydiff.ir.dims import Formula, Symbol, Symbolic, terms_of
+from anydiff.serialization.saving.records import as_record, from_record
 from anydiff.serialization.saving.schema import decoded, encoded
 from anydiff.support.errors import FormatError, UnsupportedOpError
-from anydiff.training import updaters
 from anydiff.training.updater import Updater
 
 _SIZE_FUNCTIONS: dict[str, Any] = {
@@ -24,7 +23,6 @@ _SIZE_FUNCTIONS: dict[str, Any] = {
     for function in (dims.floordiv, dims.scaled, dims.maximum, dims.minimum, dims.broadcast, dims.slice_length)
 }
 _FORMULAS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "pow")}
-_RECORDS = {name: getattr(module, name) for module in (updaters, schedules) for name in module.__all__}
 
 # A value may use an earlier one many times, so a small table could stand for an enormous value.
 _MAX_DEPTH = 100
@@ -102,20 +100,21 @@ class ValueWriter:
         return {"opaque": encoded(f"{value!r:.200}")}
 
     def _record(self, value: Any) -> dict[str, Any]:
-        name = type(value).__name__
-        if _RECORDS.get(name) is not type(value):
-            raise UnsupportedOpError(f"{name} is not one of anydiff's updaters or schedules, so it cannot be saved")
-        settings = [field.name for field in dataclasses.fields(value) if field.init]
-        return {"type": name, "fields": [{"name": encoded(n), "value": self.add(getattr(value, n))} for n in settings]}
+        name, settings = as_record(value)
+        for key, setting in settings.items():
+            if not is_plain(setting, schedules.Schedule):
+                reason = "cannot be saved; use numbers, text, schedules and tuples"
+                raise UnsupportedOpError(f"the {key} of {type(value).__name__}, {setting!r:.60}, {reason}")
+        return {"type": name, "fields": [{"name": encoded(n), "value": self.add(v)} for n, v in settings.items()]}
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, *records: type) -> bool:
     """Whether the table gives the value back as it was."""
     if isinstance(value, tuple | dict):
-        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+        return all(is_plain(item, *records) for item in (value.items() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray | np.dtype):
         return getattr(value, "dtype", value) in ALL_DTYPES
-    return value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, Symbolic)
+    return value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, (Symbolic, *records))
 
 
 def read_symbols(messages: Sequence[Any]) -> list[Symbol]:
@@ -190,7 +189,5 @@ def _value(kind: str | None, body: Any, values: list[Any], symbols: Sequence[Sym
             coefficients = _typed(values, [term.coefficient for term in body.terms], int)
             return dims.polynomial(dict(zip(factors, coefficients, strict=True)))
         case "record":
-            if body.type not in _RECORDS:
-                raise FormatError(f"it is too new: there is no updater or schedule {body.type!r:.60} in this release")
-            return _RECORDS[body.type](**{decoded(field.name): values[field.value] for field in body.fields})
+            return from_record(body.type, {decoded(field.name): values[field.value] for field in body.fields})
     return body

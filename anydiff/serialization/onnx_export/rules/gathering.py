@@ -43,8 +43,8 @@ def take(onnx: Writer, x: Wire, indices: Wire, axis: int | None) -> Wire:
     return onnx.op("Gather", x, _for_gather(onnx, indices, x.shape[axis]), axis=axis)
 
 
-@writes("embedding", when=lambda onnx, indices, weight, padding_idx: padding_idx is None)
-def embedding(onnx: Writer, indices: Wire, weight: Wire, padding_idx: None) -> Wire:
+@writes("embedding", when=lambda onnx, *_, padding_idx, max_norm, norm_type: padding_idx is max_norm is None)
+def embedding(onnx: Writer, indices: Wire, weight: Wire, **settings: object) -> Wire:
     return onnx.op("Gather", weight, _for_gather(onnx, indices, weight.shape[0], wrap=False), axis=0)
 
 

@@ -61,8 +61,14 @@ def layer_norm(
     return onnx.op("LayerNormalization", x, scale, *filter(None, [beta]), axis=-len(axis), epsilon=float(epsilon))
 
 
-@writes("instance_norm", when=_is_plain)
-def instance_norm(onnx: Writer, x: Wire, gamma: Wire | None, beta: Wire | None, epsilon: float) -> Wire:
+def _uses_own_statistics(onnx: Writer, x: Variable, *others: object, **settings: Any) -> bool:
+    return others[-1] is None and _is_plain(onnx, x, **settings)
+
+
+@writes("instance_norm", when=_uses_own_statistics)
+def instance_norm(
+    onnx: Writer, x: Wire, gamma: Wire | None, beta: Wire | None, *absent: None, epsilon: float, momentum: float
+) -> Wire:
     # onnxruntime scales before it subtracts the mean, which loses digits unless that mean is near 0.
     centred = onnx.op("Sub", x, reduced(onnx, "ReduceMean", x, range(2, x.ndim), keepdims=True))
     return onnx.op("InstanceNormalization", centred, *_channel_affine(onnx, x, gamma, beta), epsilon=float(epsilon))
