@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from anydiff.ir import Builder, DTypeError, Variable, dtypes, forms
 from anydiff.ir.cloning import call, expand
 from anydiff.ir.node import Function, Node, map_slots, positions
 from anydiff.ir.record import with_lists
-from anydiff.ir.variable import describe, producer
+from anydiff.ir.variable import describe, has_value, holds_state, is_literal, producer
 
 Latest = dict[Variable, Variable]  # each state's newest value
 
@@ -28,10 +28,33 @@ def add_updates(sd: Builder, nodes: Sequence[Node], latest: Latest) -> None:
             latest.update(zip(states, _through_control(sd, node, states, latest), strict=True))
 
 
-def _state_behind(variable: Variable) -> Variable | None:
+class Keeper(NamedTuple):
+    """The stored values of one op that keeps states, frozen or not."""
+
+    states: list[Variable]
+    weights: list[Variable]
+
+
+def keepers(nodes: Iterable[Node], outer: Mapping[Variable, Variable] | None = None) -> Iterator[Keeper]:
+    """`outer` has what each parameter stands for, if the nodes are a body's."""
+    for node in filter(_updates_anything, nodes):
+        inputs = [(outer or {}).get(source, source) for source in map(_uncast, node.inputs)]
+        if node.spec.traits.updates is not None:
+            stored = [variable for variable in inputs[1:] if has_value(variable) and not is_literal(variable)]
+            yield Keeper(list(filter(holds_state, stored)), [v for v in stored if not holds_state(v)])
+            continue
+        for body in [node.body] if node.body is not None else node.regions:
+            yield from keepers(body.nodes, dict(zip(reversed(body.parameters), reversed(inputs), strict=False)))
+
+
+def _uncast(variable: Variable) -> Variable:
     while (node := producer(variable)) is not None and isinstance(node.spec.traits.form, forms.Convert):
         variable = node.inputs[0]
-    return variable if variable.kind == "state" else None
+    return variable
+
+
+def _state_behind(variable: Variable) -> Variable | None:
+    return source if (source := _uncast(variable)).kind == "state" else None
 
 
 def _updates_anything(node: Node) -> bool:
@@ -43,6 +66,10 @@ def _updates_anything(node: Node) -> bool:
 
 def _update(sd: Builder, node: Node, latest: Latest) -> None:
     assert node.spec.traits.updates is not None
+    if any(
+        holds_state(source) and source.kind != "state" and has_value(source) for source in map(_uncast, node.inputs)
+    ):
+        return  # with one of them frozen, the op works as in inference
     states = {at: _state_behind(variable) for at, variable in positions(node.arguments)}
 
     def newest(at: Any, variable: Variable) -> Variable:

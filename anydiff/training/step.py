@@ -12,10 +12,11 @@ import numpy as np
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.profiling import Profile
 from anydiff.ir import ArgumentError, DType, DTypeError, Variable, core, dtypes, shapes
+from anydiff.ir.names import matching, no_match
 from anydiff.ir.variable import describe, has_value
 from anydiff.ops.conversion import with_shape
 from anydiff.runtime.graph import BaseGraph
-from anydiff.runtime.graph_core import StepExport
+from anydiff.runtime.graph_core import StepExport, flattened
 from anydiff.runtime.running import Results
 from anydiff.runtime.storage import require_stored
 from anydiff.schedules.base import Schedule, base_rate, rate_after
@@ -116,6 +117,8 @@ class TrainStep:
 
     def _runners(self) -> Runners:
         if self._built is None or self._built.revision != core(self._state.sd).revision():
+            if not self._state.updates and all(weight.kind != "variable" for weight in self._state.moments):
+                raise ArgumentError(f'there is nothing to train: the weights of "{self.name}" are frozen or merged')
             self._built = Runners(self._state)
         return self._built
 
@@ -222,9 +225,11 @@ def free_name(sd: BaseGraph, stem: str) -> str:
 
 
 def weights_of(sd: BaseGraph, losses: list[Variable], wrt: Any) -> list[Variable]:
-    weights = (
-        sd.variables("variable", upstream_of=losses) if wrt is None else list(dict.fromkeys(core(sd).resolve_all(wrt)))
-    )
+    reached = sd.variables("variable", upstream_of=losses)
+    if wrt is None:
+        weights = reached
+    else:
+        weights = list(dict.fromkeys(weight for item in flattened([wrt]) for weight in _meant(sd, item, reached)))
     if not weights:
         raise ArgumentError(
             "there is nothing to train: " + ("no sd.var reaches the loss" if wrt is None else "wrt is empty")
@@ -235,13 +240,23 @@ def weights_of(sd: BaseGraph, losses: list[Variable], wrt: Any) -> list[Variable
     return weights
 
 
+def _meant(sd: BaseGraph, item: Any, reached: list[Variable]) -> list[Variable]:
+    """A scope or a pattern leaves out the weights that are frozen, or that the loss does not depend on."""
+    if not isinstance(item, str) or (item in sd and has_value(sd[item])):
+        return [core(sd).resolve(item)]
+    if found := matching(item, reached) or ([sd[item]] if item in sd else []):
+        return found
+    raise no_match(item, "trainable variable that reaches the loss", reached)
+
+
 def _groups_of(sd: BaseGraph, updater: Updater, weights: list[Variable]) -> dict[Variable, tuple[int, ...]]:
     found: dict[Variable, list[int]] = {weight: [] for weight in weights}
+    stored = list(filter(has_value, core(sd).names)) if updater.groups else []
     for number, (names, _) in enumerate(updater.groups):
         for name in names:
-            members = [sd[name]] if name in sd and has_value(sd[name]) else sd.variables(scope=name)
-            if not any(has_value(member) for member in members):
-                raise ArgumentError(f'groups names "{name}", which is neither a weight nor a scope that holds one')
+            members = matching(name, stored)
+            if not members:
+                raise ArgumentError(f'groups names "{name}", which is neither a weight nor a scope, and matches none')
             for member in members:
                 found.get(member, []).append(number)
     return {weight: tuple(dict.fromkeys(numbers)) for weight, numbers in found.items()}
