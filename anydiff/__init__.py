@@ -31,6 +31,7 @@ from anydiff.support.version import VERSION as __version__  # noqa: F401
 from anydiff.training import launcher as _launcher
 from anydiff.training.history import History
 from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
+from anydiff.training.lora import Lora, lora
 from anydiff.training.metrics import Classification, Regression
 from anydiff.training.step import TrainStep
 from anydiff.training.updaters import (
@@ -76,6 +77,7 @@ __all__ = [
     "History",
     "IndexRangeError",
     "Listener",
+    "Lora",
     "Nadam",
     "Nesterovs",
     "NotFiniteError",
@@ -99,6 +101,7 @@ __all__ = [
     "init",
     "kernel_op",
     "load",
+    "lora",
     "onnx_rule",
     "op",
     "registered_ops",

@@ -39,6 +39,7 @@ def copy_into(sd: BaseGraph, original: BaseGraph) -> None:
     twins.add_nodes(upstream(old.names))
     for variable in old.names:
         new.names.add(twins.variable(variable), generated=not old.names.was_chosen(variable))
+    new.names.frozen = set(map(twins.variable, old.names.frozen))
     new.nodes = [twins.nodes[node] for node in old.nodes]
     sources = old.root.size_sources.items()
     new.root.size_sources = {symbol: twins.variable(v) for symbol, v in sources if producer(v) in twins.nodes}

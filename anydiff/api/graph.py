@@ -8,18 +8,16 @@ from types import MappingProxyType
 from typing import Any
 
 from anydiff.api.copying import copy_into
-from anydiff.ir import ArgumentError, DTypeLike, core, shapes
-from anydiff.ir.variable import is_fixed
+from anydiff.ir import ArgumentError, DTypeLike, Variable, core, shapes
 from anydiff.runtime import storage
 from anydiff.runtime.fans import ByName
 from anydiff.runtime.graph import BaseGraph, VariableOrName
 from anydiff.runtime.graph_core import StepExport
 from anydiff.support.files import PathLike
 from anydiff.support.forking import importing
-from anydiff.training import evaluating, fitting
+from anydiff.training import evaluating, fitting, freezing
 from anydiff.training.history import History
-from anydiff.training.listeners import is_best_figure
-from anydiff.training.step import TrainStep, add_step, state_of
+from anydiff.training.step import TrainStep, add_step
 from anydiff.training.updater import Updater
 
 # `serialization` and `pictures` are slow to import, so that waits until they are used.
@@ -44,9 +42,7 @@ class Graph(BaseGraph):
         With `strict`, every name must be known, and all trainable variables and states must be given, but a step's own.
         Without it, those that match are set, and the `missing` and `unknown` names are returned.
         """
-        of_steps = {state for step in self._core.steps.values() for state in state_of(step).own_states}
-        stored = (v for v in self._core.names if v.kind in ("variable", "state") and not is_fixed(v))
-        required = [variable for variable in stored if variable not in of_steps and not is_best_figure(variable)]
+        required = [variable for variable in freezing.model_values(self) if variable.kind != "constant"]
         arrays, mismatches = storage.checked_values(self, mapping, required, strict)
         self._core.values.store(arrays)
         return mismatches
@@ -75,6 +71,18 @@ class Graph(BaseGraph):
 
     # Training
 
+    def freeze(self, pattern: Any) -> list[Variable]:
+        """Keep every step from changing the weights and states that match, and return them.
+
+        `pattern` is a variable, a name, a scope, a shell pattern such as `"h.[0-3].*"`, or a list of them. A batch
+        norm's statistics freeze with its scale and shift, and it then uses them in training too.
+        """
+        return freezing.freeze(self, pattern)
+
+    def unfreeze(self, pattern: Any) -> list[Variable]:
+        """Undo `freeze` for what matches, and return that. A step trains only the weights that it was made with."""
+        return freezing.unfreeze(self, pattern)
+
     def train_step(
         self,
         loss: Any,
@@ -87,9 +95,9 @@ class Graph(BaseGraph):
     ) -> TrainStep:
         """A function that runs forward, backward and `updater` as one compiled call.
 
-        `wrt` defaults to every trainable variable that the loss depends on. `updates={state: new}`
-        stores more, with `new` seeing the updated weights. The step keeps its moments and its
-        counter as states under `<name>/`.
+        `wrt` takes variables, scopes and shell patterns, and defaults to every trainable variable that the loss
+        depends on. `updates={state: new}` stores more, with `new` seeing the updated weights. The step keeps its
+        moments and its counter as states under `<name>/`.
         """
         return add_step(self, loss, updater, wrt, outputs, updates or {}, name)
 
@@ -175,6 +183,26 @@ class Graph(BaseGraph):
                 from anydiff.serialization import saving
 
             self._core.values.on_host(saving.save, self, path)
+
+    def save_weights(self, path: PathLike, *, match: Any = None) -> None:
+        """Write the weights, states and constants, or those that `match`, to a safetensors file. No step's are."""
+        with importing():
+            from anydiff.serialization.weight_files import save_weights
+
+        with self._core.build_lock:
+            self._core.values.on_host(save_weights, self, path, match)
+
+    def load_weights(self, path: PathLike, strict: bool = True) -> storage.Mismatches:
+        """Set stored values from a safetensors file, all or nothing.
+
+        With `strict`, the file must hold every weight and state, frozen or not, and nothing unknown. Without it, those
+        that match are set, and the `missing` and `unknown` names are returned. PyTorch's `num_batches_tracked`, and
+        the second name of a tied weight, are not unknown.
+        """
+        with importing():
+            from anydiff.serialization.weight_files import load_weights
+
+        return load_weights(self, path, shapes.as_flag(strict, "strict"))
 
     def to_onnx(
         self,

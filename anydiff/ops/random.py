@@ -32,8 +32,8 @@ from anydiff.ops.common.families import Declare, composite, pointwise
 from anydiff.ops.gathering import in_range, zeros_if_all
 from anydiff.ops.special import polynomial
 
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_KEY_PARITY = 0x1BD11BDA
+ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+KEY_PARITY = 0x1BD11BDA
 _MIN_MASS = 1e-280  # between a truncated normal's bounds: below it, the quantiles underflow
 _MAX_TRIALS = 2**36  # of a binomial: beyond, differences of log-factorials lose too many digits
 _SMALL_MEAN = 10  # of a binomial: rejection needs at least this
@@ -43,10 +43,10 @@ _SMALL_MEAN = 10  # of a binomial: rejection needs at least this
 def random_bits(xp: Any, key: Array, counter: Array) -> Array:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011). The low half of each number is its first word."""
     keys = [key.astype("uint32"), (key >> 32).astype("uint32")]
-    keys.append(keys[0] ^ keys[1] ^ _KEY_PARITY)
+    keys.append(keys[0] ^ keys[1] ^ KEY_PARITY)
     low, high = counter.astype("uint32") + keys[0], (counter >> 32).astype("uint32") + keys[1]
     for turn in range(20):
-        shift = _ROTATIONS[turn % 8]
+        shift = ROTATIONS[turn % 8]
         low = low + high
         high = ((high << shift) | (high >> (32 - shift))) ^ low
         if turn % 4 == 3:

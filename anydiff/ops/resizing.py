@@ -106,7 +106,7 @@ def _blended(
     return (sd.where(weights == 0, 0, pixels_at(sd, x, places, axis)) * weights).sum(axis + 1)
 
 
-def _target(before: Shape, size: Any, scale_factor: Any) -> tuple[Shape, tuple[float | None, ...]]:
+def target_sizes(before: Shape, size: Any, scale_factor: Any) -> tuple[Shape, tuple[float | None, ...]]:
     """The new sizes, and the factors if those were given."""
     rank = len(before)
     if (size is None) == (scale_factor is None):
@@ -154,7 +154,7 @@ def resize(
         raise ArgumentError("align_corners and antialias cannot both be true")
     if not kind.startswith("nearest") and not dtypes.is_float(x.dtype):
         raise DTypeError(f"x is {x.dtype}, but mode {mode!r} needs floats")
-    counts, factors = _target(spatial_size(x, x.ndim - 2), size, scale_factor)
+    counts, factors = target_sizes(spatial_size(x, x.ndim - 2), size, scale_factor)
     for axis, count in enumerate(counts, 2):
         factor = None if recompute_scale_factor else factors[axis - 2]
         if kind == "area":

@@ -7,7 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, get_args, overload
 
-from anydiff.ir import ArgumentError, Builder, DTypeLike, Op, Operand, Variable, dtypes, printer, registry, shapes
+from anydiff.ir import (
+    Builder,
+    DTypeLike,
+    Op,
+    Operand,
+    Variable,
+    dtypes,
+    names,
+    printer,
+    registry,
+    shapes,
+)
 from anydiff.ir.node import OpUse, free_variables, upstream
 from anydiff.ir.variable import Kind, serial_of
 from anydiff.runtime.feeds import placeholder_type
@@ -112,14 +123,19 @@ class BaseGraph(Builder):
         return iter([variable.name for variable in self._core.names])
 
     def variables(
-        self, kind: str | None = None, *, scope: str | None = None, upstream_of: Any = None
+        self, kind: str | None = None, *, scope: str | None = None, match: str | None = None, upstream_of: Any = None
     ) -> list[Variable]:
-        """The named variables in order of creation: of one `kind`, in a `scope`, or that others are computed from."""
+        """The named variables in order of creation: of one `kind`, in a `scope`, or that others are computed from.
+
+        Dots and slashes separate scopes. `match` is a shell pattern, such as `"h.*.bias"`. A scope or a pattern that
+        matches nothing in the graph is an error.
+        """
         shapes.require_choice(kind, "kind", None, *get_args(Kind))
-        if not isinstance(scope, str | None):
-            raise ArgumentError(f"scope must be a string, not {scope!r:.60}")
-        prefix = "" if scope is None else f"{scope.rstrip('/')}/"
-        found = [v for v in self._core.names if kind in (None, v.kind) and v.name.startswith(prefix)]
+        everything = list(self._core.names)
+        found = [variable for variable in everything if kind in (None, variable.kind)]
+        for text, select in ((scope, names.in_scope), (match, names.matching)):
+            if text is not None and not (found := select(text, found)) and not select(text, everything):
+                raise names.no_match(text, "scope" if select is names.in_scope else "variable", everything)
         if upstream_of is None:
             return found
         ends = self._core.resolve_all(upstream_of)
@@ -259,7 +275,7 @@ class BaseGraph(Builder):
 
     def calculate_gradients(self, feeds: Any, *wrt: Any, training: bool = False) -> Results:
         """The loss's gradients by name, with respect to any float variables, or else all trainable ones."""
-        return self.calculate_gradients_and_outputs(feeds, (), self._core.resolve_all(*wrt), training=training)[1]
+        return self.calculate_gradients_and_outputs(feeds, (), flattened(wrt), training=training)[1]
 
     def calculate_gradients_and_outputs(
         self, feeds: Any, outputs: Any, wrt: Any = None, *, training: bool = False
@@ -268,7 +284,7 @@ class BaseGraph(Builder):
         if not self._core.losses:
             raise GradientError("the graph has no loss; choose one with sd.set_loss_variables")
         shown = self._core.resolve_all(() if outputs is None else outputs)
-        asked = self._core.resolve_all(() if wrt is None else wrt) or self.variables("variable")
+        asked = self._core.resolve_wrt(() if wrt is None else wrt) or self.variables("variable")
         groups = (tuple(serial_of(variable) for variable in group) for group in (shown, asked, self._core.losses))
 
         def make() -> tuple[Runner, list[Variable]]:
@@ -284,6 +300,5 @@ class BaseGraph(Builder):
         )
         values = runner(feeds)
         derivatives.warn_of_unreached(unreached)
-        names = [variable.name for variable in shown + asked]
-        pairs = list(zip(names, values, strict=False))
+        pairs = list(zip((variable.name for variable in shown + asked), values, strict=False))
         return Results(pairs[: len(shown)]), Results(pairs[len(shown) :])

@@ -16,6 +16,7 @@ from anydiff.executors.choice import check_executor
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import ArgumentError, Builder, DTypeError, DTypeLike, Op, Variable, dtypes, registry, shapes
 from anydiff.ir.building import Core
+from anydiff.ir.names import matching, no_match
 from anydiff.ir.node import Node
 from anydiff.ir.record import spec
 from anydiff.ir.types import TensorType
@@ -146,10 +147,29 @@ class GraphCore(Core):
             raise ArgumentError(f'"{variable.name}" is not a named, stored value, so it cannot become a {kind}')
         if is_fixed(variable) and kind != "constant":
             raise ArgumentError(f'the value of "{variable.name}" was built into the graph on import')
+        if variable.kind == "variable" and kind == "constant":
+            self.names.frozen.add(variable)
         set_kind(variable, kind)
-        self._runners.clear()  # a frozen batch norm works otherwise
-        self.edits += 1
+        self.outdate()  # a frozen batch norm works otherwise
         return variable
+
+    def outdate(self) -> None:
+        """Have all that was compiled be built again."""
+        self._runners.clear()
+        self.edits += 1
+
+    def resolve_wrt(self, wrt: Any) -> list[Variable]:
+        """`resolve_all`, in which text that is no variable's name is a scope or a pattern of trainable variables."""
+        found = []
+        for item in flattened([wrt]):
+            if not isinstance(item, str) or self.names.get(item) is not None:
+                found.append(self.resolve(item))
+                continue
+            weights = [variable for variable in self.names if variable.kind == "variable"]
+            if not (matches := matching(item, weights)):
+                raise no_match(item, "trainable variable", weights)
+            found += matches
+        return found
 
     def resolve_all(self, *variables: Any) -> list[Variable]:
         """The variables meant by arguments that are each a variable, a name, or a list of them."""

@@ -184,8 +184,9 @@ class CompiledFunction:
 
     @property
     def _runner(self) -> Runner:
-        if self._training and self._edits != self._core.edits:  # a batch norm may have been frozen
-            self._built, self._edits = Runner(self._core, self._outputs, training=True, eager=True), self._core.edits
+        if self._edits != self._core.edits:  # a batch norm may have been frozen, or a matrix adapted
+            self._built = Runner(self._core, self._outputs, training=self._training, eager=True)
+            self._edits = self._core.edits
         return self._built
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:

@@ -37,7 +37,7 @@ class Updater(ABC):
     adds `weight_decay * weight + l1 * sign(weight)`. With `decoupled_weight_decay` it shrinks the
     weight by the share `learning_rate * weight_decay` instead of adding the first of those.
 
-    `groups` maps a weight, a name scope or a tuple of them to the settings that differ there, as in
+    `groups` maps a weight, a scope, a shell pattern or a tuple of them to the settings that differ there, as in
     `{"encoder": {"learning_rate": 1e-5}}`. Where several match, the later ones win. Under a schedule,
     a number given as a group's rate is that schedule's base there.
     """

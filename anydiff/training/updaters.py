@@ -36,6 +36,11 @@ def _over(value: float, divisor: float) -> float:
     return value / divisor if divisor > 0 else math.inf
 
 
+def _share_seen(decay: float, count: Variable) -> Variable:
+    """`1 - decay ** count`, in a form that keeps its digits in an exported step's float32."""
+    return -count.graph.math.expm1(count * (math.log(decay) if decay else -math.inf))
+
+
 def _running_mean(old: Variable, value: Variable, decay: float) -> Variable:
     return old + (1 - decay) * (value - old)
 
@@ -125,11 +130,11 @@ class _AdamFamily(Updater):
 
     def _root(self, sd: Builder, square: Variable, count: Variable) -> Variable:
         """The divisor that a running square gives, without the bias of its start at zero."""
-        unbias = sd.math.rsqrt(1 - self.betas[1] ** count).astype(square.dtype)
+        unbias = sd.math.rsqrt(_share_seen(self.betas[1], count)).astype(square.dtype)
         return sd.math.sqrt(square) * unbias + self.epsilon
 
     def _quotient(self, mean: Variable, divisor: Variable, rate: Variable, count: Variable) -> Variable:
-        return (rate / (1 - self.betas[0] ** count)).astype(mean.dtype) * (mean / divisor)
+        return (rate / _share_seen(self.betas[0], count)).astype(mean.dtype) * (mean / divisor)
 
 
 @dataclass(frozen=True, repr=False)

@@ -22,7 +22,7 @@ from anydiff.runtime.running import program_for
 from anydiff.schedules import Cosine, OneCycle, Polynomial, Step
 from anydiff.serialization.onnx_common import NEWEST_OPSET
 from anydiff.serialization.onnx_export import OLDEST_OPSET, Export
-from tests.ops.test_registry import ROUNDING, run
+from tests.ops.test_registry import ROUNDING
 from tests.sampling import dtype_cases, load_tables
 from tests.serialization.models import assert_close, on_onnxruntime, session
 
@@ -59,6 +59,11 @@ def in_float32(case):
         )
 
 
+def is_finite(case):
+    arrays = (value for value in (*case.args, *case.kwargs.values()) if isinstance(value, np.ndarray))
+    return all(np.isfinite(array).all() for array in arrays)
+
+
 class Output(NamedTuple):
     variable: ad.Variable
     call: str
@@ -68,7 +73,8 @@ class Output(NamedTuple):
 class Batch:
     """Many calls of ops in one graph, since a model and a session are slow to make."""
 
-    def __init__(self):
+    def __init__(self, training=False):
+        self.training = training
         self.sd, self.feeds, self.outputs = ad.Graph(seed=0, executor="numpy"), {}, {}
         self.runs = self.sd.placeholder("runs", (), "int64")
 
@@ -105,13 +111,14 @@ class Batch:
     def export(self, opset=None):
         """With the random key of our own runs."""
         results = {label: output.variable for label, output in self.outputs.items()}
-        model = Export(self.sd, results, opset, False, key=(key_base(0, "runs"), self.runs)).finish(None, None)
+        model = Export(self.sd, results, opset, self.training, key=(key_base(0, "runs"), self.runs)).finish(None, None)
         onnx.checker.check_model(model, full_check=True)
         return model
 
     def assert_agrees(self, model):
         variables = [output.variable for output in self.outputs.values()]
-        ours = dict(zip(variables, run(self.sd, variables, self.feeds), strict=True))
+        results = self.sd.output(self.feeds, variables, training=self.training)
+        ours = {y: results[y] for y in variables}
         feeds = {x.name: array for x, array in self.feeds.items()} | {"runs": np.array(core(self.sd).runs)}
         theirs = session(model).run(None, {x.name: as_feed(feeds[x.name], x) for x in model.graph.input})
         peaks = {y: np.abs(a[np.isfinite(a)]).max(initial=0) for y, a in ours.items() if dtypes.is_float(a.dtype)}
@@ -145,17 +152,21 @@ def retyped_cases(table):
 
 @pytest.mark.parametrize("name", TABLES)
 def test_export_agrees_on_onnxruntime(name):
-    batch = Batch()
+    batches = {True: Batch(), False: Batch(training=True)}  # only an export for training keeps NaN and infinities
+
+    def add(label, case, *options):
+        batches[name in REFUSED.split() or is_finite(case)].add(name, label, case, *options)
+
     for number, case in enumerate(map(in_float32, TABLES[name].cases)):
-        batch.add(name, f"case {number}", case, case.unknown, 2)
+        add(f"case {number}", case, case.unknown, 2)
         if number == 0 and case.unknown:
-            batch.add(name, "declared", case, None, 2)
+            add("declared", case, None, 2)
     for label, case, dtype in retyped_cases(TABLES[name]):
         if dtype not in UNUSUAL:
-            batch.add(name, label, case)
+            add(label, case)
     if name in REFUSED.split():
-        batch.drop_the_refused()
-    if batch.outputs:
+        batches[True].drop_the_refused()
+    for batch in (batch for batch in batches.values() if batch.outputs):
         batch.assert_agrees(batch.export())
 
 

@@ -171,7 +171,8 @@ def test_every_updater_exports_with_a_schedule_clipping_accumulation_and_our_dra
     losses, stored = train_on_onnxruntime(step, DATA, 5)
     np.testing.assert_allclose(losses, [step(DATA).loss for _ in range(5)], rtol=1e-5)
     assert {"first", "variance", "step/count"} <= stored.keys()
-    assert_close(list(stored.values()), [sd[name].value for name in stored], 1e-4)
+    ours = (sd[name].value for name in stored)
+    assert_close(list(stored.values()), [a.astype("float32") if a.dtype == "float64" else a for a in ours], 1e-4)
 
 
 def test_a_sigmoid_keeps_its_derivatives_after_a_plain_import():

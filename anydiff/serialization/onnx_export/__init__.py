@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnx import ModelProto, helper
 
 from anydiff.executors.program import Program, Value, flatten
 from anydiff.executors.pruning import prune
-from anydiff.ir import Variable, core, dtypes, shapes
+from anydiff.ir import DType, Variable, core, dtypes, shapes
 from anydiff.ir.node import Function, free_variables, upstream
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import has_value, is_literal, type_of
@@ -19,11 +19,11 @@ from anydiff.runtime.graph_core import StepExport, key_base
 from anydiff.runtime.storage import require_stored
 from anydiff.serialization import embedding
 from anydiff.serialization.onnx_common import NEWEST_OPSET, UPGRADE_ADVICE
-from anydiff.serialization.onnx_export import runtimes, sizes
-from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, text, walk
+from anydiff.serialization.onnx_export import precision, runtimes, sizes, words
+from anydiff.serialization.onnx_export.assembling import Assembler, needed_nodes, walk
 from anydiff.serialization.onnx_export.instructions import write_program
 from anydiff.serialization.onnx_export.table import body_to_write
-from anydiff.serialization.onnx_export.wires import Draft, Subgraph, Wire, Written, draft_of
+from anydiff.serialization.onnx_export.wires import Draft, Subgraph, Wire, Words, Written, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 from anydiff.support.errors import ArgumentError, UnsupportedOpError
 from anydiff.support.files import PathLike
@@ -81,14 +81,20 @@ class Export:
         self._sd, self._onnx = sd, Writer(Draft(int(opset), training))
         self._leaves: dict[Variable, Wire] = {}
         self._names: dict[Wire, str] = {}
+        draft = draft_of(self._onnx)
+        draft.own_nodes = precision.own_nodes(results.values())
+        asked = [v for name, v in results.items() if not fed_back or name in sd]  # not a step's next values
+        given = filter(sd.__contains__, free_variables([], draft.own_nodes))
+        draft.has_float64 = any(variable.dtype == dtypes.float64 for variable in (*asked, *given))
         outputs = self._write(results, fed_back, key)
         needed = {*outputs, *(self._leaves[variable] for variable in fed_back)}
-        nodes = needed_nodes(draft_of(self._onnx).nodes, needed)
-        _check_written(nodes)
+        nodes = needed_nodes(draft.nodes, needed)
         used = [variable for variable in core(sd).names if self._leaves.get(variable) in needed]
         inputs = [self._leaves[v] for v in (*(v for v in used if not has_value(v)), *fed_back)]
-        self._assembler = Assembler(self._names, [*sd, *results])
-        self._assembler.arrays.update({text(v.name): (require_stored(v), v.kind) for v in used if has_value(v)})
+        self._assembler = Assembler(self._names, [*sd, *results], draft.has_float64)
+        _check_written(nodes, self._assembler.in_file)
+        for variable in filter(has_value, used):
+            self._assembler.add_initializer(variable.name, require_stored(variable), variable.kind)
         self.model: ModelProto = helper.make_model_gen_version(
             self._assembler.graph("anydiff", Subgraph(inputs, nodes, outputs)),
             opset_imports=[helper.make_opsetid("", int(opset))],
@@ -139,12 +145,12 @@ class Export:
         """The run's random key. All draws are functions of it, so that a gradient sees its forward op's draw."""
         onnx = self._onnx
         if counted is not None:
-            base, count = counted
-            return onnx.cast(onnx.op("Add", self._leaves[count], (base + 2**63) % 2**64 - 2**63), "uint64")
+            return words.counted_from(onnx, counted[0], self._leaves[counted[1]])
         seed = float(key_base(self._sd.seed, "onnx") % 2**24)
-        digits = onnx.cast(onnx.op("RandomUniform", shape=[3], high=float(2**20), seed=seed), "int64")
-        parts = [onnx.op("Mul", onnx.op("Gather", digits, place), 2 ** (20 * place)) for place in range(3)]
-        return onnx.cast(functools.reduce(functools.partial(onnx.op, "Add"), parts), "uint64")
+        drawn = onnx.cast(onnx.op("RandomUniform", shape=[4], high=float(2**16), seed=seed), "int32")
+        a, b, c, d = (onnx.op("Gather", drawn, place) for place in range(4))
+        low, high = (onnx.op("Add", words.shifted_left(onnx, upper, 16), lower) for upper, lower in ((a, b), (c, d)))
+        return words.joined(onnx, Words(low, high))
 
     @property
     def initializers(self) -> Mapping[str, Any]:
@@ -155,13 +161,13 @@ class Export:
         return self.model
 
 
-def _check_written(nodes: Sequence[Written]) -> None:
+def _check_written(nodes: Sequence[Written], in_file: Callable[[DType], DType]) -> None:
     faults = dict.fromkeys(node.fault for node in walk(nodes) if node.fault)
     if faults:
         raise UnsupportedOpError("these ops cannot be exported:\n  " + "\n  ".join(map(str, faults)))
     lacking: dict[Any, set[str]] = {}
     for node in walk(nodes):
-        for dtype in {wire.dtype for wire in node.inputs if wire is not None}:
+        for dtype in {in_file(wire.dtype) for wire in node.inputs if wire is not None}:
             if runtimes.is_lacking(node.op_type, dtype):
                 lacking.setdefault(dtype, set()).add(node.op_type)
     if lacking:

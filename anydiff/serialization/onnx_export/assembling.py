@@ -11,7 +11,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import Dim, Size, dtypes
+from anydiff.ir import Dim, DType, Size, dtypes
 from anydiff.serialization.onnx_common import ELEMENT_TYPES, KIND_KEY
 from anydiff.serialization.onnx_export.wires import Subgraph, Wire, Written
 from anydiff.support.errors import ArgumentError
@@ -56,7 +56,10 @@ def _dim(size: Size) -> int | str | None:
 
 
 class Assembler:
-    def __init__(self, names: Mapping[Wire, str], taken: Iterable[str]) -> None:
+    """Without `has_float64`, what was written in that dtype becomes float32."""
+
+    def __init__(self, names: Mapping[Wire, str], taken: Iterable[str], has_float64: bool) -> None:
+        self._has_float64 = has_float64
         self._names, self._taken = dict(names), set(map(text, taken))
         chosen = set(names.values())
         for name in chosen:
@@ -75,7 +78,18 @@ class Assembler:
         return text(self._names[wire])
 
     def value_info(self, wire: Wire) -> ValueInfoProto:
-        return helper.make_tensor_value_info(self.name(wire), ELEMENT_TYPES[wire.dtype], list(map(_dim, wire.shape)))
+        code = ELEMENT_TYPES[self.in_file(wire.dtype)]
+        return helper.make_tensor_value_info(self.name(wire), code, list(map(_dim, wire.shape)))
+
+    def in_file(self, dtype: DType) -> DType:
+        return dtypes.float32 if dtype == dtypes.float64 and not self._has_float64 else dtype
+
+    @np.errstate(over="ignore")
+    def _stored(self, array: NDArray) -> NDArray:
+        return array.astype(self.in_file(array.dtype), copy=False)
+
+    def add_initializer(self, name: str, array: NDArray, kind: str) -> None:
+        self.arrays[text(name)] = self._stored(array), kind
 
     def graph(self, name: str, graph: Subgraph) -> GraphProto:
         inputs = list(map(self.value_info, graph.inputs))
@@ -85,9 +99,11 @@ class Assembler:
     def _node(self, node: Written) -> NodeProto | None:
         outputs = [self.name(wire, node.op_type) for wire in node.outputs]
         if node.op_type == "Constant" and node.attributes["value"].nbytes > _MAX_INLINE_BYTES:
-            self.arrays[outputs[0]] = node.attributes["value"], "constant"
+            self.add_initializer(outputs[0], node.attributes["value"], "constant")
             return None
         attributes = {key: self._attribute(f"{outputs[0]}/{key}", value) for key, value in node.attributes.items()}
+        if node.op_type == "Cast":
+            attributes["to"] = ELEMENT_TYPES[self.in_file(node.outputs[0].dtype)]
         proto = helper.make_node(node.op_type, list(map(self.name, node.inputs)), outputs, outputs[0], **attributes)
         for key, value in node.metadata.items():
             proto.metadata_props.add(key=key, value=value)
@@ -95,6 +111,7 @@ class Assembler:
 
     def _attribute(self, name: str, value: Any) -> Any:
         if isinstance(value, np.ndarray):
+            value = self._stored(value)
             tensor = TensorProto(raw_data=value.tobytes())
             _describe(tensor, value, "constant" if dtypes.is_float(value.dtype) and value.shape else None)
             return tensor

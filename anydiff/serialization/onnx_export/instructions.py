@@ -12,8 +12,10 @@ from anydiff.executors.program import Instruction, Program, Value
 from anydiff.ir import Dim, dtypes, forms, trees
 from anydiff.ir.node import refill
 from anydiff.ir.record import with_lists
+from anydiff.ir.registry import find_op
 from anydiff.ir.types import TensorType
-from anydiff.serialization.onnx_export import rules, sizes  # noqa: F401  (importing the rules fills the table)
+from anydiff.serialization.onnx_export import precision, sizes, words
+from anydiff.serialization.onnx_export.rules import activations  # importing any rules fills the table with all
 from anydiff.serialization.onnx_export.table import rule_for
 from anydiff.serialization.onnx_export.wires import Wire, Written, draft_of
 from anydiff.serialization.onnx_export.writer import Writer, inner_writer
@@ -22,6 +24,9 @@ from anydiff.support.errors import SignatureError, UnsupportedOpError
 _COUNTER, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
 _KNOWN_AS = {"singular_values": "svd", "pseudo_inverse": "lstsq"}  # what the user called to get these
 _BEFORE_THE_FIRST = int(np.iinfo(np.int64).min)
+_SIGMOID = find_op("sigmoid")
+_KEEP_SMALL_VALUES = """add multiply divide power sum mean max clip maximum minimum where cast reshape transpose
+    broadcast_to ensure_shape strided_slice concat take take_along_axis gather_at top_k"""
 
 
 def write_program(
@@ -31,21 +36,56 @@ def write_program(
     found = {} if wires is None else wires
 
     def keep(values: Sequence[Value], made: Sequence[Wire]) -> None:
-        found.update((value, Wire(wire.number, *value.type)) for value, wire in zip(values, made, strict=True))
+        for value, wire in zip(values, made, strict=True):
+            found[value] = Wire(words.unpacked(onnx, wire, value.type).number, *value.type)
 
     def wire_of(value: Value) -> Wire:
         return found[value] if value.constant is None else onnx.constant(value.constant)
 
     keep(program.inputs, inputs)
+    root, folded, exact = draft_of(onnx).root, precision.folded(program.instructions), _needing_all_digits(program)
     for instruction in program.instructions:
-        keep(instruction.outputs, _write_instruction(onnx, instruction, list(map(wire_of, instruction.inputs))))
+        given, first = list(map(wire_of, instruction.inputs)), instruction.outputs[0]
+        if first in folded:
+            keep(instruction.outputs, [onnx.constant(folded[value]) for value in instruction.outputs])
+        elif first in exact and instruction.node.op is _SIGMOID:
+            keep(instruction.outputs, [activations.exact_sigmoid(onnx, *given)])
+        else:
+            root.has_float64 |= precision.is_asked_for(instruction, root.own_nodes)
+            keep(instruction.outputs, _write_instruction(onnx, instruction, given))
         for value in instruction.outputs if instruction.finds_sizes and not instruction.bodies else ():
             sizes.offer(onnx, found[value], instruction.node.new_symbols)
     return list(map(wire_of, program.outputs))
 
 
+def _needing_all_digits(program: Program) -> set[Value]:
+    """What reaches a logarithm or a divisor without passing a product of matrices. There 1e-9 is far from 0."""
+    found: set[Value] = set()
+    for instruction in reversed(program.instructions):
+        name = instruction.node.op.name
+        if name in ("log", "reciprocal", "divide"):
+            found.add(instruction.inputs[-1])
+        if not found.isdisjoint(instruction.outputs) and name in _KEEP_SMALL_VALUES.split():
+            found.update(instruction.inputs)
+    return found
+
+
 def _types(values: Sequence[Value]) -> list[TensorType]:
-    return [value.type for value in values]
+    """As they pass in and out of bodies."""
+    return [words.passed_type(value.type) for value in values]
+
+
+def _packed(onnx: Writer, wires: Sequence[Wire]) -> list[Wire]:
+    return [words.packed(onnx, wire) for wire in wires]
+
+
+def _write_body(inner: Writer, body: Program, inputs: Sequence[Wire]) -> list[Wire]:
+    return _packed(inner, write_program(inner, body, inputs))
+
+
+def _loop_inputs(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> tuple[list[Wire], ...]:
+    constants, start, sequences = split_loop_inputs(instruction, inputs)
+    return constants, _packed(onnx, start), _packed(onnx, sequences)
 
 
 def _write_instruction(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
@@ -62,7 +102,7 @@ def _write_instruction(onnx: Writer, instruction: Instruction, inputs: list[Wire
         name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
         where = f", built at {instruction.origin.source}" if instruction.origin.source else ""
         fault = Written("", inputs, (), {}, fault=f"{name} ({error}){where}")
-        return draft_of(onnx).add_typed(fault, _types(instruction.outputs))
+        return draft_of(onnx).add_typed(fault, [value.type for value in instruction.outputs])
     results = trees.leaves(returned)
     if [getattr(wire, "dtype", None) for wire in results] != [value.type.dtype for value in instruction.outputs]:
         expected, got = (", ".join(str(getattr(x, "dtype", x)) for x in xs) for xs in (node.outputs, results))
@@ -83,7 +123,7 @@ def _branch(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[
     graphs = {}
     for name, body in zip(("then_branch", "else_branch"), instruction.bodies, strict=True):
         inner = inner_writer(onnx)
-        graphs[name] = draft_of(inner).close((), write_program(inner, body, inputs[1:]))
+        graphs[name] = draft_of(inner).close((), _write_body(inner, body, inputs[1:]))
     return draft_of(onnx).add_typed(Written("If", inputs[:1], (), graphs), _types(instruction.outputs))
 
 
@@ -94,14 +134,14 @@ def _parameters(inner: Writer, instruction: Instruction, body: Program) -> tuple
 
 
 def _scan(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, sequences), (body,) = split_loop_inputs(instruction, inputs), instruction.bodies
+    (constants, start, sequences), (body,) = _loop_inputs(onnx, instruction, inputs), instruction.bodies
     length, reverse = instruction.node.attributes["length"], instruction.node.attributes["reverse"]
     # `Scan` needs a sequence, and runtimes refuse an empty one, which a dim may turn out to give.
     if not sequences or isinstance(length, Dim) or length == 0:
         return _counted_loop(onnx, instruction, inputs)
     inner = inner_writer(onnx)
     carries, items = _parameters(inner, instruction, body)
-    graph = draft_of(inner).close(carries + items, write_program(inner, body, constants + carries + items))
+    graph = draft_of(inner).close(carries + items, _write_body(inner, body, constants + carries + items))
     attributes: dict[str, Any] = {"body": graph, "num_scan_inputs": len(sequences)}
     for name, count in (("input", len(sequences)), ("output", len(instruction.outputs) - instruction.carries)):
         attributes |= {f"scan_{name}_directions": [1] * count} if reverse and count else {}
@@ -109,7 +149,7 @@ def _scan(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wi
 
 
 def _counted_loop(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, sequences), (body,) = split_loop_inputs(instruction, inputs), instruction.bodies
+    (constants, start, sequences), (body,) = _loop_inputs(onnx, instruction, inputs), instruction.bodies
     length, reverse = instruction.node.attributes["length"], instruction.node.attributes["reverse"]
     inner = inner_writer(onnx)
     trip, going, carries = (
@@ -120,7 +160,7 @@ def _counted_loop(onnx: Writer, instruction: Instruction, inputs: list[Wire]) ->
     place = inner.op("Sub", length - 1, trip) if reverse else trip
     items = [inner.op("Gather", sequence, place) for sequence in sequences]
     graph = draft_of(inner).close(
-        [trip, going, *carries], [going, *write_program(inner, body, constants + carries + items)]
+        [trip, going, *carries], [going, *_write_body(inner, body, constants + carries + items)]
     )
     loop = Written("Loop", [onnx.constant(length, "int64"), onnx.constant(True), *start], (), {"body": graph})
     results = draft_of(onnx).add_typed(loop, _types(instruction.outputs))
@@ -133,11 +173,11 @@ def _counted_loop(onnx: Writer, instruction: Instruction, inputs: list[Wire]) ->
 
 
 def _while(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, _), (condition, body) = split_loop_inputs(instruction, inputs), instruction.bodies
+    (constants, start, _), (condition, body) = _loop_inputs(onnx, instruction, inputs), instruction.bodies
     first, inner = write_program(onnx, condition, constants + start)[0], inner_writer(onnx)
     trip, going, count = draft_of(inner).wire(_COUNTER), draft_of(inner).wire(_FLAG), draft_of(inner).wire(_COUNTER)
     carries = _parameters(inner, instruction, body)[0]
-    moved = write_program(inner, body, constants + carries)
+    moved = _write_body(inner, body, constants + carries)
     counted = Wire(inner.op("Add", count, 1).number, *_COUNTER)
     outputs = [*write_program(inner, condition, constants + moved), *moved, counted]
     graph = draft_of(inner).close([trip, going, *carries, count], outputs)

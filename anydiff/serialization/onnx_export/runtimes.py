@@ -41,7 +41,7 @@ _NOT_DATA = {("Where", dtypes.bool_), ("Resize", dtypes.int64), ("Col2Im", dtype
 _SIGNLESS = "CumSum Einsum Neg NonZero ReduceProd ReduceSum Trilu Where"
 # These would show the extra bits of a wider dtype.
 _WIDTH_MATTERS = ("BitCast", "BitShift", "BitwiseNot")
-_BY_WIDTH = sorted(dtypes.INTEGERS, key=lambda dtype: dtype.itemsize)
+_WIDE_INTEGERS = (np.dtype("int32"), dtypes.int64)  # TensorRT computes in no others
 
 
 def working_dtype(op_type: str, allowed: Container[str], dtype: DType) -> DType | None:
@@ -61,7 +61,7 @@ def _stand_ins(op_type: str, dtype: DType) -> list[DType]:
         return [dtypes.widened(dtype)]
     if dtype == dtypes.uint64:
         return [dtypes.int64] if op_type in _SIGNLESS.split() else []
-    return [wider for wider in _BY_WIDTH if np.can_cast(dtype, wider) and wider != dtypes.uint64]
+    return [wider for wider in _WIDE_INTEGERS if np.can_cast(dtype, wider)]
 
 
 def is_lacking(op_type: str, dtype: DType) -> bool:

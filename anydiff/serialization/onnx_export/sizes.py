@@ -74,6 +74,7 @@ def _factor(onnx: Writes, factor: Any) -> Any:
         return onnx.op("Gather", onnx.op("Shape", wire), axis)
     if factor.function is dims.scaled:
         size, numerator, denominator = factor.arguments
+        draft_of(onnx).root.has_float64 = True  # the floor depends on how the product is rounded
         product = onnx.op("Mul", onnx.constant(size, "float64"), numerator / denominator)
         return onnx.cast(onnx.op("Floor", product), "int64")
     parts = [None if part is None else onnx.constant(part, "int64") for part in factor.arguments]

@@ -1,4 +1,8 @@
-"""The table of export rules. An op with no rule that applies is written as its body."""
+"""The table of export rules. An op with no rule that applies is written as its body.
+
+For inference, an op is the standard nodes that runtimes fuse, with others only where a finite input needs them. For
+training, nodes are added that keep NaN and infinities, which a step must see, and the digits of small values.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,8 @@ from anydiff.ir import Op, tracing
 from anydiff.ir.node import Function, Node
 from anydiff.ir.record import Traits, spec, variant, with_lists
 from anydiff.ir.registry import find_op
+from anydiff.serialization.onnx_export.precision import cancels
+from anydiff.serialization.onnx_export.wires import draft_of
 
 if TYPE_CHECKING:
     from anydiff.serialization.onnx_export.writer import Writer
@@ -67,6 +73,7 @@ def rule_for(onnx: Writer, node: Node) -> Rule | None:
 
 def body_to_write(onnx: Writer, node: Node) -> Function | None:
     """What takes the node's place, or None if it is written as it is."""
+    draft_of(onnx).root.has_float64 |= cancels(node)
     rule = rule_for(onnx, node)
     if rule is None or rule.stand_in is None:
         return node.body if rule is None else None

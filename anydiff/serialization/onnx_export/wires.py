@@ -6,12 +6,13 @@ import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import DType, DTypeLike, Shape
 from anydiff.ir.attributes import freeze, key_of
 from anydiff.ir.dims import Symbol
+from anydiff.ir.node import Node
 from anydiff.ir.types import TensorType
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")  # two of these are never the same value
@@ -28,6 +29,14 @@ class Wire:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+class Words(NamedTuple):
+    """The two int32 halves of a 64-bit integer: see `words.py`."""
+
+    low: Wire
+    high: Wire
+    bits: int = 64  # the number is below 2 ** bits
 
 
 @dataclass(eq=False)
@@ -61,6 +70,10 @@ class Draft:
         self.constants: dict[Hashable, Wire] = {}  # each graph has its own, where shape inference can see them
         self.made: ChainMap[Hashable, Any] = outer.made.new_child() if outer else ChainMap()
         self.size_sources: dict[Symbol, tuple[Wire, int]] = outer.size_sources if outer else {}
+        self.words: ChainMap[Wire, Words] = outer.words.new_child() if outer else ChainMap()
+        # Only the root's count: see `precision.py`.
+        self.own_nodes: set[Node] = set()
+        self.has_float64 = False
 
     def wire(self, type_: TensorType) -> Wire:
         return Wire(next(self._numbers), *type_)

@@ -91,6 +91,7 @@ class _Reader:
             )
             set_name(variable, decoded(saved.name))
             core(sd).names.add(variable, generated=saved.generated)
+            core(sd).names.frozen.update([variable] if saved.frozen else ())
         _require(all(leaf in sd for leaf in main.parameters[1:]), "a placeholder or a stored value has no name")
         core(sd).nodes = [node for node, saved in zip(main.nodes, message.main.nodes, strict=True) if saved.listed]
         sd.set_loss_variables(found(message.losses))

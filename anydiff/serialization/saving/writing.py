@@ -51,8 +51,8 @@ class GraphWriter:
         for specimen in user_ops.specimens(sd, nodes):
             self._function(specimen)
         for variable in (variable for variable in core(sd).names if variable in numbers):
-            generated = not core(sd).names.was_chosen(variable)
-            graph.names.add(variable=numbers[variable], name=encoded(variable.name), generated=generated)
+            flags = {"generated": not core(sd).names.was_chosen(variable), "frozen": variable in core(sd).names.frozen}
+            graph.names.add(variable=numbers[variable], name=encoded(variable.name), **flags)
         graph.losses.extend(
             self._all(core(sd).losses, numbers) if all(loss in numbers for loss in core(sd).losses) else ()
         )

@@ -28,11 +28,11 @@ def quiet_numpy():
         yield
 
 
-def export(build, *arrays, opset=None):
+def export(build, *arrays, opset=None, training=True):
     sd = ad.Graph(executor="numpy")
     feeds = {sd.placeholder(f"x{n}", (None,) * array.ndim, array.dtype): array for n, array in enumerate(arrays)}
     built = build(sd, *feeds)
-    model = sd.to_onnx(outputs=built if isinstance(built, list) else [built], opset=opset)
+    model = sd.to_onnx(outputs=built if isinstance(built, list) else [built], opset=opset, training=training)
     onnx.checker.check_model(model, full_check=True)
     return model, feeds
 
@@ -92,19 +92,53 @@ def test_functions_keep_their_digits_everywhere(name, dtype):
     assert_within_ulps(exported(op(name), x), FUNCTIONS[name](x.astype("float64")), *error)
 
 
+GATES = {
+    "hard_sigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "hard_swish": gated(lambda x: np.clip(x / 6 + 0.5, 0, 1)),
+    "gelu": gated(scipy.special.ndtr),
+    "mish": gated(lambda x: np.tanh(softplus(x))),
+    "silu": gated(scipy.special.expit),
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_gates_keep_infinities_for_training(name):
+    assert_within_ulps(exported(op(name), EVERYWHERE), GATES[name](EVERYWHERE.astype("float64")), 5, 5e-7)
+
+
 @pytest.mark.parametrize(
-    ("name", "op_type", "reference"),
+    ("name", "op_types"),
     [
-        ("hard_sigmoid", "HardSigmoid", lambda x: np.clip(x / 6 + 0.5, 0, 1)),
-        ("hard_swish", "HardSwish", gated(lambda x: np.clip(x / 6 + 0.5, 0, 1))),
-        ("gelu", "Gelu", gated(scipy.special.ndtr)),
-        ("mish", "Mish", gated(lambda x: np.tanh(softplus(x)))),
+        ("hard_sigmoid", "HardSigmoid"),
+        ("hard_swish", "HardSwish"),
+        ("gelu", "Gelu"),
+        ("mish", "Mish"),
+        ("sigmoid", "Sigmoid"),
+        ("silu", "Sigmoid Mul"),
+        ("elu", "Elu"),
+        ("selu", "Selu"),
+        ("celu", "Celu"),
+        ("softsign", "Softsign"),
     ],
 )
-def test_gates_are_onnxs_own_ops(name, op_type, reference):
-    model, feeds = export(op(name), EVERYWHERE, opset=20)
-    assert model.graph.node[-1].op_type == op_type
-    assert_within_ulps(on_onnxruntime(model, feeds)[0], reference(EVERYWHERE.astype("float64")), 5, 5e-7)
+def test_activations_are_onnxs_own_ops_for_inference(name, op_types):
+    x = EVERYWHERE[abs(EVERYWHERE) < 1e37]
+    model, feeds = export(op(name), x, opset=20, training=False)
+    assert [node.op_type for node in model.graph.node] == op_types.split()
+    floor = 2e-6 if name == "silu" else 5e-7  # it multiplies the sigmoid's error by up to 18
+    assert_within_ulps(on_onnxruntime(model, feeds)[0], (FUNCTIONS | GATES)[name](x.astype("float64")), 5, floor)
+
+
+def test_a_sigmoid_keeps_its_digits_where_they_are_magnified():
+    x = np.float32([[-30, -20, -18]])
+    p = scipy.special.expit(x.astype("float64"))
+    for build, expected in [
+        (lambda sd, p: sd.math.log(p[0] * 2), np.log(p[0] * 2)),
+        (lambda sd, p: p / p.sum(), p / p.sum()),
+        (lambda sd, p: sd.loss.log_loss(p, sd.ones_like(p), epsilon=0), -np.log(p).mean()),
+    ]:
+        model, feeds = export(lambda sd, x, build=build: build(sd, sd.nn.sigmoid(x)), x, training=False)
+        assert_within_ulps(on_onnxruntime(model, feeds)[0], np.asarray(expected), 8)
 
 
 @pytest.mark.parametrize("opset", [13, 20])
@@ -198,7 +232,7 @@ def test_threefry_gives_its_published_answers():
 
 
 def test_bitwise_ops_name_the_opset_that_they_need():
-    with pytest.raises(ad.UnsupportedOpError, match=r"bitwise_xor, in dropout \(it needs opset 18\)"):
+    with pytest.raises(ad.UnsupportedOpError, match=r"random_bits, in dropout \(it needs opset 18\)"):
         export(lambda sd, x: sd.nn.dropout(x, training=True), np.ones(3, "float32"), opset=17)
 
 

@@ -59,10 +59,12 @@ def test_layers_become_the_matching_op(layer):
     op_type, build, x, *others = layer
     exported = Exported(build, x, *others, named=[1] + [0] * len(others)).check()
     assert op_type in exported.op_types
+    guarded = Exported(build, x, *others, named=[1] + [0] * len(others), training=op_type != "Dropout")
     few_spoiled = np.where(floats(*x.shape) > 1, spoiled(x), x)
-    for fed in [spoiled(x), few_spoiled] + [x[:0]] * (op_type != "ArgMin" and x.ndim > 2):
-        exported.feeds[exported.sd["x0"]] = fed
-        exported.check()
+    empty = [(each, x[:0]) for each in (exported, guarded) if op_type != "ArgMin" and x.ndim > 2]
+    for each, fed in [(guarded, spoiled(x)), (guarded, few_spoiled), *empty]:
+        each.feeds[each.sd["x0"]] = fed
+        each.check()
     Exported(build, x, *others, opset=OPSETS[0]).check()
     Exported(build, x, *others, named=9, opset=OPSETS[-1]).check()
 
@@ -178,8 +180,9 @@ def test_recurrent_layers(kind, gates, time, batch):
             return getattr(sd.rnn, kind)(x, *weights, reverse=reverse, **options)
 
         for named in (0, (2, 1, 1)):
-            exported = Exported(build, x, floats(batch, 4), lengths, named=named).check()
+            exported = Exported(build, x, floats(batch, 4), lengths, named=named, training=True).check()
             assert kind.upper() in exported.op_types or not (named or x.size)
+        Exported(build, np.nan_to_num(x), floats(batch, 4), lengths, named=(2, 1, 1)).check()
 
 
 @pytest.mark.parametrize(("kind", "gates"), [("lstm", 4), ("gru", 3), ("rnn", 1)])

@@ -64,7 +64,7 @@ def written(op_type, *dtypes, opset=18, **attributes):
 @pytest.mark.parametrize(
     ("op_type", "dtypes", "working"),
     [
-        ("Add", ["bool", "bool"], "int8"),
+        ("Add", ["bool", "bool"], "int32"),
         ("Add", ["float16", "float16"], "float16"),
         ("Max", ["uint16", "uint16"], "int32"),
         ("ReduceSum", ["uint8"], "int32"),

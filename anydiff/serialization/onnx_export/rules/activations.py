@@ -1,36 +1,64 @@
 """Activations that ONNX has. It holds their settings in float32, so float64 is written as the ops' bodies.
 
-So are sigmoid, elu, selu, celu and gelu's approximation, whose kernels in onnxruntime lose every digit of a small
-result: its `Sigmoid` of -18 is five times too large, and a little further on is 0.
+onnxruntime's kernels for sigmoid, elu, selu and celu are right to about 1e-7, which is every digit of a small result:
+its `Sigmoid` of -18 is five times too large. ONNX's forms of the gates give NaN for an infinity. So those are for
+inference alone.
 """
 
 from __future__ import annotations
 
 import math
 
-from anydiff.ir import Builder, Variable, dtypes
-from anydiff.ops.activations import SATURATED
+import numpy as np
+
+from anydiff.ir import dtypes
+from anydiff.ops.activations import GELU_CUBIC, GELU_LINEAR
 from anydiff.serialization.onnx_export.rules.arithmetic import of_floats, same_as
-from anydiff.serialization.onnx_export.table import lowers, writes
+from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.wires import Wire
 from anydiff.serialization.onnx_export.writer import Writer
 
 _SOFTPLUS_IS_LINEAR = 17  # from here on, in float32
-_SOFTSIGN_IS_ONE = 2.0**30  # from here on, in float32
 
 
 def _within_float32(onnx: Writer, x: Wire, *others: object, **attributes: object) -> bool:
     return x.dtype != dtypes.float64
 
 
+def _is_standard(onnx: Writer, x: Wire, *others: object, **attributes: object) -> bool:
+    return not onnx.training and _within_float32(onnx, x)
+
+
 same_as(of_floats, relu="Relu")
+same_as(_is_standard, sigmoid="Sigmoid", selu="Selu", softsign="Softsign")
+writes("hard_swish", since=14, when=_is_standard)(lambda onnx, x: onnx.op("HardSwish", x))
+writes("mish", since=18, when=_is_standard)(lambda onnx, x: onnx.op("Mish", x))
+writes("silu", when=_is_standard)(lambda onnx, x: onnx.op("Mul", x, onnx.op("Sigmoid", x)))
+writes("elu", when=_is_standard)(lambda onnx, x, alpha: onnx.op("Elu", x, alpha=float(alpha)))
+writes("celu", when=_is_standard)(lambda onnx, x, alpha: onnx.op("Celu", x, alpha=float(alpha)))
 
 
-@lowers("sigmoid")
-def sigmoid(sd: Builder, x: Variable) -> Variable:
-    """Its `exp` never overflows, so whoever differentiates the nodes gets no NaN. `abs` would have no slope at 0."""
-    small = sd.math.exp(sd.where(x < 0, x, -x))
-    return sd.where(x < 0, small, 1) / (1 + small)
+@writes("sigmoid")
+def exact_sigmoid(onnx: Writer, x: Wire) -> Wire:
+    """Its `Exp` never overflows, so whoever differentiates the nodes gets no NaN. `Abs` would have no slope at 0."""
+    wide = onnx.cast(x, dtypes.widened(x.dtype))
+    is_negative = onnx.op("Less", wide, 0)
+    small = onnx.op("Exp", onnx.op("Where", is_negative, wide, onnx.op("Neg", wide)))
+    return onnx.cast(onnx.op("Div", onnx.op("Where", is_negative, small, 1), onnx.op("Add", small, 1)), x.dtype)
+
+
+@writes("gelu", when=_is_standard)
+def gelu(onnx: Writer, x: Wire, approximate: str) -> Wire:
+    """Before ONNX had the op, it is the nodes that runtimes recognise as it, in their order."""
+    if onnx.opset >= 20:
+        return onnx.op("Gelu", x, approximate=approximate)
+    wide = onnx.cast(x, dtypes.widened(x.dtype))
+    if approximate == "none":
+        gate = onnx.op("Erf", onnx.op("Div", wide, math.sqrt(2)))
+    else:
+        inner = onnx.op("Add", wide, onnx.op("Mul", onnx.op("Pow", wide, np.float32(3)), GELU_CUBIC / GELU_LINEAR))
+        gate = onnx.op("Tanh", onnx.op("Mul", inner, GELU_LINEAR))
+    return onnx.cast(onnx.op("Mul", onnx.op("Mul", wide, 0.5), onnx.op("Add", gate, 1)), x.dtype)
 
 
 @writes("hard_tanh")
@@ -67,26 +95,3 @@ def softplus(onnx: Writer, x: Wire, **settings: float) -> Wire:
 @writes("log_sigmoid", when=_within_float32)
 def log_sigmoid(onnx: Writer, x: Wire) -> Wire:
     return onnx.op("Neg", onnx.op("Softplus", onnx.op("Neg", x)))
-
-
-# ONNX's forms of those below give NaN for an infinity, so that is kept from them.
-
-
-@writes("softsign", when=lambda onnx, x: x.dtype == dtypes.float32)
-def softsign(onnx: Writer, x: Wire) -> Wire:
-    return onnx.op("Softsign", onnx.op("Clip", x, -_SOFTSIGN_IS_ONE, _SOFTSIGN_IS_ONE))
-
-
-@writes("hard_swish", since=14, when=_within_float32)
-def hard_swish(onnx: Writer, x: Wire) -> Wire:
-    return onnx.op("HardSwish", onnx.op("Max", x, -3))
-
-
-@writes("mish", since=18, when=_within_float32)
-def mish(onnx: Writer, x: Wire) -> Wire:
-    return onnx.op("Mish", onnx.op("Max", x, -SATURATED))
-
-
-@writes("gelu", since=20, when=lambda onnx, x, approximate: _within_float32(onnx, x) and approximate == "none")
-def gelu(onnx: Writer, x: Wire, approximate: str) -> Wire:
-    return onnx.op("Gelu", onnx.op("Max", x, -SATURATED))

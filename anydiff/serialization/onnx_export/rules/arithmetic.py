@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
+from anydiff.serialization.onnx_export import words
 from anydiff.serialization.onnx_export.table import Condition, lowers, writes
 from anydiff.serialization.onnx_export.wires import Wire
 from anydiff.serialization.onnx_export.writer import Writer
@@ -77,6 +78,9 @@ def _safe_divisor(onnx: Writer, b: Wire) -> tuple[Wire, Wire | None]:
 
 @writes("mod")
 def integer_mod(onnx: Writer, a: Wire, b: Wire) -> Wire:
+    drawn = words.known_words(onnx, a) if a.dtype == dtypes.uint64 else None
+    if drawn is not None and (divisor := words.as_divisor(onnx, b)) is not None:
+        return words.joined(onnx, words.remainder(onnx, drawn, divisor))
     return onnx.op("Mod", a, _safe_divisor(onnx, b)[0])
 
 

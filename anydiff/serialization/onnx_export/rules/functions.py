@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from anydiff.ir import Builder, Variable, dtypes
+from anydiff.ir import Builder, Variable
 from anydiff.serialization.onnx_export.rules.arithmetic import same_as
 from anydiff.serialization.onnx_export.table import lowers
 
@@ -26,12 +26,10 @@ def log1p(sd: Builder, x: Variable) -> Variable:
 
 
 def _logarithm(sd: Builder, x: Variable, base: int) -> Variable:
-    """Exact at the powers of `base`, where a floor may follow. For float32, computing in float64 sees to that."""
-    y = sd.math.log(x.astype("float64")) / math.log(base)
-    if x.dtype != dtypes.float64:
-        return y.astype(x.dtype)
+    """Exact at the powers of `base`, where a floor may follow."""
+    y = sd.math.log(x) / math.log(base)
     whole = sd.math.rint(y)
-    return sd.where((base**whole == x) & (abs(y - whole) < 1e-12), whole, y)
+    return sd.where((base**whole == x) & (abs(y - whole) < 0.01), whole, y)
 
 
 lowers("log2")(lambda sd, x: _logarithm(sd, x, 2))

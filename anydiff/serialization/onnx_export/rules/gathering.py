@@ -106,9 +106,9 @@ def _reducing(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wir
 
 
 def _combined(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wire:
-    dtype, mode = ("uint8", _FOR_BOOL.get(mode, mode)) if x.dtype == bool else (dtypes.widened(x.dtype), mode)
+    dtype, mode = ("int32", _FOR_BOOL.get(mode, mode)) if x.dtype == bool else (dtypes.widened(x.dtype), mode)
     y = onnx.cast(_reducing(onnx, onnx.cast(x, dtype), places, onnx.cast(rows, dtype), mode), x.dtype)
-    if mode in ("add", "mul") or not dtypes.is_float(x.dtype):
+    if mode in ("add", "mul") or not dtypes.is_float(x.dtype) or not onnx.training:
         return y
     return nan_where(onnx, _combined(onnx, onnx.op("IsNaN", x), places, onnx.op("IsNaN", rows), "max"), y)
 

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from anydiff.ir import DType, Shape
+from anydiff.ir import Dim, DType, Shape, dtypes
 from anydiff.ir.types import TensorType
 from anydiff.serialization.onnx_common import OP_KEY
-from anydiff.serialization.onnx_export import sizes
+from anydiff.serialization.onnx_export import sizes, words
 from anydiff.serialization.onnx_export.rules.structure import counting, transposed
 from anydiff.serialization.onnx_export.table import writes
-from anydiff.serialization.onnx_export.wires import Wire, Written, draft_of
+from anydiff.serialization.onnx_export.wires import Wire, Words, Written, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 
 
 @writes("cast")
 def cast(onnx: Writer, x: Wire, dtype: DType) -> Wire:
-    return onnx.cast(x, dtype)
+    known = words.known_words(onnx, x)
+    if known is not None and dtype in (dtypes.int64, dtypes.uint64):
+        return words.with_words(onnx, onnx.cast(x, dtype), known)
+    if known is not None and 32 <= known.bits <= 53 and dtype == dtypes.float64:
+        return words.as_float(onnx, known)
+    return onnx.cast(known.low if known is not None and (dtype == "int32" or known.bits < 32) else x, dtype)
 
 
 @writes("ensure_shape")
@@ -47,7 +52,11 @@ def transpose(onnx: Writer, x: Wire, axes: tuple[int, ...]) -> Wire:
 
 @writes("size_value")
 def size_value(onnx: Writer, size: Any, dtype: DType) -> Wire:
-    return onnx.constant(size, dtype)
+    y = onnx.constant(size, dtype)
+    if dtype == dtypes.uint64 and isinstance(size, Dim):  # as for the places that a random crop chooses among
+        low = onnx.constant(size, "int32")
+        return words.with_words(onnx, y, Words(low, words.zeros_like(onnx, low), words.DIVISOR_BITS))
+    return y
 
 
 @writes("concat")
@@ -57,7 +66,10 @@ def concat(onnx: Writer, arrays: list[Wire], axis: int) -> Wire:
 
 @writes("iota")
 def iota(onnx: Writer, shape: Shape) -> Wire:
-    return counting(onnx, shape)
+    """Its words are for a random draw's counters, of which one array holds fewer than 2 ** 32."""
+    y = counting(onnx, shape)
+    low = onnx.cast(y, "int32")
+    return words.with_words(onnx, y, Words(low, words.zeros_like(onnx, low)))
 
 
 @writes("count_up")

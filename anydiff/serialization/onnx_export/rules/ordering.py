@@ -1,19 +1,19 @@
-"""Ops that rank values. ONNX leaves the place of NaN open, so they rank keys that have none."""
+"""Ops that rank values. ONNX leaves the place of NaN open, so for training they rank keys that have none."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from anydiff.ir import Size, dims, dtypes, shapes
-from anydiff.serialization.onnx_export.rules.structure import HIGHEST, any_over, has_ordering_key, ordering_key
+from anydiff.serialization.onnx_export.rules.structure import HIGHEST, any_over, ordering_key
 from anydiff.serialization.onnx_export.table import writes
 from anydiff.serialization.onnx_export.wires import Wire
 from anydiff.serialization.onnx_export.writer import Writer
 from anydiff.support.errors import UnsupportedOpError
 
 
-def _has_key(onnx: Writer, x: Wire, **settings: object) -> bool:
-    return has_ordering_key(x)
+def _ranks_as_it_is(onnx: Writer, x: Wire, **settings: object) -> bool:
+    return not onnx.training or not dtypes.is_float(x.dtype)
 
 
 def _first_places(onnx: Writer, key: Wire, count: Size, axis: int, largest: bool = False) -> Wire:
@@ -26,7 +26,7 @@ def _first_places(onnx: Writer, key: Wire, count: Size, axis: int, largest: bool
 @writes("stable_order")
 def stable_order(onnx: Writer, x: Wire, axis: int) -> Wire:
     count = x.shape[axis]
-    if has_ordering_key(x):
+    if _ranks_as_it_is(onnx, x):
         return _first_places(onnx, ordering_key(onnx, x), count, axis)
     is_nan = onnx.op("IsNaN", x)
     order = _first_places(onnx, onnx.op("Where", is_nan, np.inf, x), count, axis)
@@ -34,27 +34,31 @@ def stable_order(onnx: Writer, x: Wire, axis: int) -> Wire:
     return onnx.op("GatherElements", order, _first_places(onnx, marks, count, axis), axis=axis)
 
 
-@writes("top_k", when=_has_key)
+@writes("top_k", when=_ranks_as_it_is)
 def top_k(onnx: Writer, x: Wire, k: Size, axis: int, largest: bool) -> tuple[Wire, Wire]:
     axis = shapes.as_axis(axis, x.ndim)
-    indices = _first_places(onnx, ordering_key(onnx, x), shapes.as_size(k), axis, bool(largest))
+    key, count = ordering_key(onnx, x), shapes.as_size(k)
+    if key is x and count != 0:
+        values, indices = onnx.op_outputs(2, "TopK", x, [count], axis=axis, largest=int(largest))
+        return values, indices
+    indices = _first_places(onnx, key, count, axis, bool(largest))
     return onnx.op("GatherElements", x, indices, axis=axis), indices
 
 
 def _place_of_extreme(onnx: Writer, x: Wire, axis: int | None, keepdims: bool, op_type: str) -> Wire:
-    key = ordering_key(onnx, x, nan_is_largest=op_type == "ArgMax")
+    key = ordering_key(onnx, x)
     if axis is not None:
         return onnx.op(op_type, key, axis=shapes.as_axis(axis, x.ndim), keepdims=int(bool(keepdims)))
     place = onnx.op(op_type, onnx.reshape(key, [dims.product(x.shape)]), axis=0, keepdims=0)
     return onnx.reshape(place, (1,) * x.ndim) if keepdims else place
 
 
-@writes("argmax", when=_has_key)
+@writes("argmax", when=_ranks_as_it_is)
 def argmax(onnx: Writer, x: Wire, axis: int | None, keepdims: bool) -> Wire:
     return _place_of_extreme(onnx, x, axis, keepdims, "ArgMax")
 
 
-@writes("argmin", when=_has_key)
+@writes("argmin", when=_ranks_as_it_is)
 def argmin(onnx: Writer, x: Wire, axis: int | None, keepdims: bool) -> Wire:
     return _place_of_extreme(onnx, x, axis, keepdims, "ArgMin")
 

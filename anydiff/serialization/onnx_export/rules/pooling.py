@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,12 @@ import numpy as np
 from anydiff.ir import Builder, Ints, Variable, core, dims, dtypes, shapes
 from anydiff.ops.patches import Windows, as_sizes
 from anydiff.ops.pooling import pooling_windows
+from anydiff.ops.resizing import plain_mode, target_sizes
 from anydiff.serialization.onnx_export.rules.structure import (
     are_known,
     cropped,
     nan_where,
     onnx_pads,
-    ordering_key,
     padded,
 )
 from anydiff.serialization.onnx_export.table import lowers, writes
@@ -23,7 +24,9 @@ from anydiff.serialization.onnx_export.wires import Wire
 from anydiff.serialization.onnx_export.writer import Writer
 
 _WINDOW_SETTINGS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+_MODES = ("nearest", "nearest-exact", "linear", "cubic", "area")
 _POOLED = (dtypes.float16, dtypes.float32)  # onnxruntime lacks most of these ops in other dtypes
+_ABOVE_THE_LOWEST = np.nextafter(np.finfo("float32").min, np.float32(0))  # onnxruntime finds no winner among lower ones
 
 
 def _are_images(x: Any, rank: int) -> bool:
@@ -57,6 +60,8 @@ def max_pool(onnx: Writer, x: Wire, **settings: Any) -> Wire:
     windows = _windows(x, settings)
     x = x if _takes_pads(windows) else padded(onnx, x, windows.padding, -np.inf)
     largest = onnx.op("MaxPool", x, **_geometry(windows))
+    if not onnx.training:
+        return largest
     # onnxruntime skips NaN, and turns -inf into the lowest finite number. So these two are pooled as 2 and 0.
     marks = onnx.op("Where", onnx.op("IsNaN", x), 2, onnx.cast(onnx.op("Greater", x, -np.inf), x.dtype))
     mark = onnx.op("MaxPool", marks, **_geometry(windows))
@@ -69,7 +74,11 @@ def _has_indices(onnx: Writer, x: Variable, rank: int, **settings: Any) -> bool:
 
 @writes("max_pool_indices", when=_has_indices)
 def max_pool_indices(onnx: Writer, x: Wire, **settings: Any) -> Wire:
-    _, flat = onnx.op_outputs(2, "MaxPool", ordering_key(onnx, x), **_geometry(_windows(x, settings)))
+    pooled = functools.partial(onnx.op_outputs, 2, "MaxPool", **_geometry(_windows(x, settings)))
+    _, flat = pooled(onnx.op("Max", onnx.cast(x, "float32"), _ABOVE_THE_LOWEST))
+    if onnx.training:
+        has_nan, of_nan = pooled(onnx.cast(onnx.op("IsNaN", x), "float32"))
+        flat = onnx.op("Where", onnx.op("Greater", has_nan, 0), of_nan, flat)
     return onnx.op("Mod", flat, dims.product(x.shape[2:]))
 
 
@@ -148,6 +157,25 @@ def _resized(onnx: Writer, x: Wire, factors: Any, **attributes: str) -> Wire:
 def resize_nearest(onnx: Writer, x: Wire, size: Any, scale_factor: Any, **settings: object) -> Wire:
     factors = _whole_factors(x, size, scale_factor)
     return _resized(onnx, x, factors, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _blends(onnx: Writer, x: Variable, size: Any, scale_factor: Any, mode: str, **flags: Any) -> bool:
+    """Positions are continuous here, so rounding does no harm. But ONNX would round a size from a factor otherwise."""
+    ranks = {"linear": (4, 5), "cubic": (4,)}.get(plain_mode(mode, *_MODES), ())
+    has_sizes = bool(flags["align_corners"] or flags["recompute_scale_factor"]) or size is not None
+    is_plain = not onnx.training and not flags["antialias"] and x.ndim in ranks and _are_images(x, x.ndim - 2)
+    return is_plain and (has_sizes or _whole_factors(x, size, scale_factor) is not None)
+
+
+@writes("resize", when=_blends)
+def resize_blending(onnx: Writer, x: Wire, size: Any, scale_factor: Any, mode: str, **flags: Any) -> Wire:
+    transform = "align_corners" if flags["align_corners"] else "half_pixel"
+    settings = {"mode": plain_mode(mode, *_MODES), "coordinate_transformation_mode": transform}
+    if (factors := _whole_factors(x, size, scale_factor)) is not None:
+        return _resized(onnx, x, factors, **settings)
+    return onnx.op(
+        "Resize", x, None, None, [*x.shape[:2], *target_sizes(x.shape[2:], size, scale_factor)[0]], **settings
+    )
 
 
 @writes("resize", when=_enlarges("linear", "bilinear", "trilinear", by=2))

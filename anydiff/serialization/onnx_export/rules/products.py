@@ -31,5 +31,7 @@ def linear(onnx: Writer, x: Wire, weight: Wire, bias: Wire) -> Wire:
 
 @writes("det")
 def det(onnx: Writer, a: Wire) -> Wire:
+    if not onnx.training:
+        return onnx.op("Det", a)
     nan_unless_finite = reduced(onnx, "ReduceSum", onnx.op("Sub", a, a), [a.ndim - 2, a.ndim - 1], keepdims=False)
     return onnx.op("Add", onnx.op("Det", a), nan_unless_finite)

@@ -1,6 +1,6 @@
 """Recurrent layers. ONNX has an axis for the direction, two biases, and its own order of gates.
 
-onnxruntime's LSTM and GRU turn NaN into a number where they add their operand B.
+onnxruntime's LSTM and GRU turn NaN into a number where they add their operand B, so for training that is avoided.
 """
 
 from __future__ import annotations
@@ -87,9 +87,10 @@ def lstm(
     lengths: Wire | None,
     reverse: bool,
 ) -> list[Wire]:
-    if bias is not None:  # as the weight of one more feature, which is always 1
+    if bias is not None and onnx.training:  # as the weight of one more feature, which is always 1
         x, w_ih = padded(onnx, x, [(0, 1)], 1), onnx.op("Concat", w_ih, onnx.op("Unsqueeze", bias, [1]), axis=1)
-    return _layer(onnx, "LSTM", x, (w_ih, w_hh), (None, None), [h0, c0], lengths, reverse)
+        bias = None
+    return _layer(onnx, "LSTM", x, (w_ih, w_hh), (bias, None), [h0, c0], lengths, reverse)
 
 
 @writes("gru", when=_suits_runtimes)
@@ -105,7 +106,7 @@ def gru(
     reverse: bool,
 ) -> list[Wire]:
     y, h = _layer(onnx, "GRU", x, (w_ih, w_hh), (b_ih, b_hh), [h0], lengths, reverse, linear_before_reset=1)
-    if b_ih is None and b_hh is None:
+    if (b_ih is None and b_hh is None) or not onnx.training:
         return [y, h]
     # The reset gate scales `b_hh`, so it cannot become a weight. Instead, a NaN that goes in is put back.
     totals = [onnx.op("ReduceSum", operand, keepdims=0) for operand in (w_ih, w_hh, b_ih, b_hh) if operand]

@@ -18,7 +18,7 @@ from anydiff.serialization.onnx_export.rules.structure import (
     transposed,
 )
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.wires import Wire, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 
 _MAX_FLOAT32_TERMS = 2**14  # runtimes add one term at a time, so a longer sum drifts
@@ -28,15 +28,44 @@ def _count(x: Any, axes: Sequence[int]) -> Size:
     return dims.product(x.shape[axis] for axis in axes)
 
 
-def _adding_dtype(x: Wire, axes: Sequence[int]) -> DType:
-    if not dtypes.is_float(x.dtype):
-        return x.dtype
-    count = _count(x, axes)
-    return dtypes.widened(x.dtype) if isinstance(count, int) and count <= _MAX_FLOAT32_TERMS else dtypes.float64
+def _is_short(count: Size) -> bool:
+    return isinstance(count, int) and count <= _MAX_FLOAT32_TERMS
 
 
-def _added(onnx: Writer, op_type: str, x: Wire, axes: Sequence[int], keepdims: bool) -> Wire:
-    return onnx.cast(reduced(onnx, op_type, onnx.cast(x, _adding_dtype(x, axes)), axes, keepdims), x.dtype)
+def _may_drift(onnx: Writer, x: Wire, count: Size) -> bool:
+    is_wide = x.dtype == dtypes.float64 and draft_of(onnx).root.has_float64
+    return dtypes.is_float(x.dtype) and not is_wide and not _is_short(count)
+
+
+def _among_zeros(onnx: Writer, before: int, middle: Sequence[Wire], after: int) -> Wire:
+    first, last = ([onnx.constant([0] * count, "int64")] if count else [] for count in (before, after))
+    return onnx.op("Concat", *first, *middle, *last, axis=0)
+
+
+def _in_blocks(onnx: Writer, x: Wire, axis: int) -> tuple[Wire, Wire]:
+    """`x` with zeros added to that axis, and it folded into two of one size; and the product of those sizes."""
+    size, after = onnx.sizes([x.shape[axis]]), x.ndim - axis - 1
+    side = onnx.op("Add", onnx.cast(onnx.op("Sqrt", onnx.cast(size, "float32")), "int64"), 1)
+    area = onnx.op("Mul", side, side)
+    longer = onnx.op("Pad", x, _among_zeros(onnx, x.ndim + axis, [onnx.op("Sub", area, size)], after))
+    shape = _among_zeros(onnx, axis, [side, side], after)  # to Reshape, 0 is the operand's size
+    return onnx.op("Reshape", onnx.op("Unsqueeze", longer, [axis]), shape), area
+
+
+def _added(onnx: Writer, x: Wire, axes: Sequence[int], keepdims: bool) -> Wire:
+    """A long sum goes in stages, each of which is short. The axes that are short together go first."""
+    y, short = onnx.cast(x, dtypes.widened(x.dtype)), list[int]()
+    for axis in reversed(axes):
+        short += [] if _may_drift(onnx, x, _count(x, [*short, axis])) else [axis]
+    if len(short) == len(axes):
+        return onnx.cast(reduced(onnx, "ReduceSum", y, axes, keepdims), x.dtype)
+    y = shaped(reduced(onnx, "ReduceSum", y, sorted(short), True), shapes.reduced_shape(x.shape, short, True))
+    for axis in (axis for axis in reversed(axes) if axis not in short):
+        terms = y
+        if not _is_short(x.shape[axis]):
+            terms = reduced(onnx, "ReduceSum", _in_blocks(onnx, y, axis)[0], [axis + 1], False)
+        y = shaped(reduced(onnx, "ReduceSum", terms, [axis], True), shapes.with_size(y.shape, axis, 1))
+    return onnx.cast(y if keepdims else onnx.op("Squeeze", y, list(axes)), x.dtype)
 
 
 @writes("sum")
@@ -45,7 +74,7 @@ def total(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool) -> Wire:
     if _count(x, axis) == 1:
         return onnx.reshape(x, shape)
     if dtypes.is_float(x.dtype):
-        return shaped(_added(onnx, "ReduceSum", x, axis, keepdims), shape)
+        return shaped(_added(onnx, x, axis, keepdims), shape)
     # onnxruntime's ReduceSum takes integers through float64, which neither keeps their low bits nor wraps.
     kept, count = [other for other in range(x.ndim) if other not in axis], _count(x, axis)
     rows = onnx.reshape(transposed(onnx, x, [*kept, *axis]), (_count(x, kept), count))
@@ -71,14 +100,14 @@ def sum_to(onnx: Writer, x: Wire, shape: Shape) -> Wire:
     return onnx.reshape(total(onnx, onnx.reshape(x, sizes), axes, keepdims), shape)
 
 
-def _is_never_empty(onnx: Writer, x: Variable, axis: Sequence[int], keepdims: bool) -> bool:
-    count = _count(x, axis)
-    return isinstance(count, int) and count > 0
+def _is_plain_mean(onnx: Writer, x: Variable, axis: Sequence[int], keepdims: bool) -> bool:
+    """Of nothing, onnxruntime gives 0."""
+    return _is_short(count := _count(x, axis)) and count != 0
 
 
-@writes("mean", when=_is_never_empty)  # of nothing, onnxruntime gives 0
+@writes("mean", when=_is_plain_mean)
 def mean(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool) -> Wire:
-    return _added(onnx, "ReduceMean", x, axis, keepdims)
+    return onnx.cast(reduced(onnx, "ReduceMean", onnx.cast(x, dtypes.widened(x.dtype)), axis, keepdims), x.dtype)
 
 
 @writes("prod", when=lambda onnx, x, **settings: dtypes.is_float(x.dtype))
@@ -106,8 +135,10 @@ def _extreme(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool, op_type
         return x
     if x.dtype == dtypes.uint64:
         return onnx.cast(flip_sign_bit(onnx, reduced(onnx, op_type, flip_sign_bit(onnx, x), axis, keepdims)), x.dtype)
-    y = onnx.cast(reduced(onnx, op_type, onnx.cast(x, "uint8") if x.dtype == bool else x, axis, keepdims), x.dtype)
-    if not dtypes.is_float(x.dtype):
+    if x.dtype == dtypes.bool_:
+        return onnx.op("Greater", reduced(onnx, op_type, onnx.cast(x, "int32"), axis, keepdims), 0)
+    y = reduced(onnx, op_type, x, axis, keepdims)
+    if not dtypes.is_float(x.dtype) or not onnx.training:
         return y
     return nan_where(onnx, any_over(onnx, onnx.op("IsNaN", x), axis, keepdims), y)  # runtimes may skip a NaN
 
@@ -124,7 +155,15 @@ def smallest(onnx: Writer, x: Wire, axis: Sequence[int], keepdims: bool) -> Wire
 
 @writes("running_sum")
 def running_sum(onnx: Writer, x: Wire, axis: int) -> Wire:
-    return onnx.cast(onnx.op("CumSum", onnx.cast(x, _adding_dtype(x, [axis])), axis), x.dtype)
+    wide = onnx.cast(x, dtypes.widened(x.dtype))
+    if not _may_drift(onnx, x, x.shape[axis]):
+        return onnx.cast(onnx.op("CumSum", wide, axis), x.dtype)
+    blocks, area = _in_blocks(onnx, wide, axis)
+    earlier = onnx.op("CumSum", reduced(onnx, "ReduceSum", blocks, [axis + 1], True), axis, exclusive=1)
+    totals = onnx.op("Add", onnx.op("CumSum", blocks, axis + 1), earlier)
+    unfolded = _among_zeros(onnx, axis, [onnx.constant([1], "int64"), area], x.ndim - axis - 1)
+    y = onnx.op("Squeeze", onnx.op("Reshape", totals, unfolded), [axis])
+    return onnx.cast(onnx.op("Slice", y, [0], [x.shape[axis]], [axis]), x.dtype)
 
 
 def _multiplying_dtype(x: Any) -> DType:

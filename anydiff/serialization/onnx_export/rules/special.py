@@ -33,7 +33,9 @@ def _erfc_fit(degree: int) -> list[float]:
 def erfc(sd: Builder, x: Variable) -> Variable:
     size = sd.math.minimum(abs(x.astype("float64")), _ERFC_IS_ZERO)
     fit = polynomial(sd, _erfc_fit(22 if x.dtype == dtypes.float64 else 12), (size - _MIDDLE) / (size + _MIDDLE))
-    tail = sd.where(size == 0, 1, fit / (1 + 2 * size) * sd.math.exp(-size * size))
+    coarse = sd.math.rint(size * 64) / 64  # its square is exact, also in a file without float64
+    gaussian = sd.math.exp(-coarse * coarse) * sd.math.exp((coarse - size) * (coarse + size))
+    tail = sd.where(size == 0, 1, fit / (1 + 2 * size) * gaussian)
     return sd.where(x < 0, 2 - tail, tail).astype(x.dtype)
 
 

@@ -14,7 +14,6 @@ from anydiff.support.errors import UnsupportedOpError
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 _MAX_LISTED = 64  # a longer count is a Range, which keeps the file small
-_BEYOND_FLOAT32 = 1e300
 
 
 def shaped(x: Wire, shape: Iterable[Size]) -> Wire:
@@ -63,7 +62,7 @@ def matrix_product(onnx: Writer, a: Wire, b: Wire) -> Wire:
 
 
 def any_over(onnx: Writer, mask: Wire, axes: Sequence[int], keepdims: bool) -> Wire:
-    return onnx.cast(reduced(onnx, "ReduceMax", onnx.cast(mask, "uint8"), axes, keepdims), "bool")
+    return onnx.op("Greater", reduced(onnx, "ReduceMax", onnx.cast(mask, "int32"), axes, keepdims), 0)
 
 
 def nan_where(onnx: Writer, mask: Wire, x: Wire) -> Wire:
@@ -75,18 +74,13 @@ def flip_sign_bit(onnx: Writer, x: Wire) -> Wire:
     return onnx.op("Add", onnx.cast(x, "int64"), LOWEST)
 
 
-def has_ordering_key(x: Any) -> bool:
-    return bool(x.dtype != dtypes.float64)
-
-
-def ordering_key(onnx: Writer, x: Wire, nan_is_largest: bool = True) -> Wire:
-    """Finite numbers in the order of `x`, which is not float64. ONNX does not say where NaN goes."""
+def ordering_key(onnx: Writer, x: Wire) -> Wire:
+    """Numbers in the order of `x`, in a dtype that runtimes can rank."""
     if x.dtype == dtypes.uint64:
         return flip_sign_bit(onnx, x)
-    if not dtypes.is_float(x.dtype):
-        return onnx.cast(x, "int32" if np.can_cast(x.dtype, "int32") else "int64")
-    finite = onnx.op("Clip", onnx.cast(x, "float64"), -_BEYOND_FLOAT32, _BEYOND_FLOAT32)
-    return onnx.op("Where", onnx.op("IsNaN", x), _BEYOND_FLOAT32 * (2 if nan_is_largest else -2), finite)
+    if dtypes.is_float(x.dtype):
+        return onnx.cast(x, dtypes.widened(x.dtype))
+    return onnx.cast(x, "int32" if np.can_cast(x.dtype, "int32") else "int64")
 
 
 def onnx_pads(pairs: Sequence[Sequence[Size]]) -> list[Size]:
