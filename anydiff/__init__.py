@@ -35,6 +35,7 @@ from anydiff.training import launcher as _launcher
 from anydiff.training.history import History
 from anydiff.training.lbfgs import LBFGS
 from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
+from anydiff.training.lora import Lora, lora
 from anydiff.training.metrics import Classification, Regression
 from anydiff.training.step import TrainStep
 from anydiff.training.updater import Updater
@@ -84,6 +85,7 @@ __all__ = [
     "History",
     "IndexRangeError",
     "Listener",
+    "Lora",
     "Nadam",
     "Nesterovs",
     "NotFiniteError",
@@ -110,6 +112,7 @@ __all__ = [
     "kernel_op",
     "layers",
     "load",
+    "lora",
     "onnx_import",
     "onnx_rule",
     "op",
