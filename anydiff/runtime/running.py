@@ -122,12 +122,12 @@ class Runner:
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
         run = executable.run_to_host if is_on_gpu and not on_device else executable.run  # type: ignore[attr-defined]
-        fed = [*map(arrays.get, self._placeholders)]
-        results = self._lock(self._run, run, fed, sizes)
+        in_order = [*map(arrays.get, self._placeholders)]
+        results = self._lock(self._run, run, in_order, sizes)
         for place in reversed(self._reshaped):
             results[place] = results[place].reshape(results.pop().tolist())
         if checked is not None:
-            self._require_finite(results, checked, fed, sizes)
+            self._require_finite(results, checked, in_order, sizes)
         return results
 
     def _require_finite(self, results: list[NDArray], labels: Sequence[str], fed: list[Any], sizes: Bindings) -> None:
