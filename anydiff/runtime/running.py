@@ -118,7 +118,7 @@ class Runner:
         if graph.defaults and (fed := frozenset(graph.defaults.intersection(arrays))) != self._fed:
             if fed not in self._by_fed:
                 self._by_fed[fed] = self._variants(fed=fed, next_key=lambda: self.next_key())
-            return self._by_fed[fed](arrays, on_device)
+            return self._by_fed[fed](arrays, on_device, checked)
         executable, sizes = self._prepared(arrays)
         self._latest = sizes
         run = executable.run_to_host if is_on_gpu and not on_device else executable.run  # type: ignore[attr-defined]

@@ -46,6 +46,8 @@ def _verify_block(launches: Sequence[p.Launch], written: set[p.Buffer]) -> None:
                 low, high = _reach(view.offset, zip(view.shape, view.strides, strict=True))
                 assert low >= 0 and high < actual(view.buffer.size), "a view leaves its buffer"
         for view in () if isinstance(launch, p.TileLoop) else launch.reads:
+            if isinstance(launch, p.Loop) and view is launch.flag:  # the loop's own test writes it
+                continue
             storage = view.buffer.storage
             is_temporary = storage.kind in ("arena", "private") and actual(storage.size)
             assert storage in written or not is_temporary or launch.label, "a buffer is read before it is written"
