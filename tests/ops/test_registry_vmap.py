@@ -59,6 +59,8 @@ def test_vmap_agrees_with_a_loop(name, is_long):
     for number, case in enumerate(TABLES[name].cases):
         sd = ad.Graph(seed=0, executor="numpy")
         results, feeds = TABLES[name].build(sd, case)
+        if keys := {node.key: np.uint64(node.serial) for node in upstream(results) if node.key is not None}:
+            results = sd.substitute(results, keys)  # so that every run draws the same
         choices = [list(feeds), *([x] for x in feeds if len(feeds) > 1)] if feeds and case.smooth else []
         for mapped in choices if is_long or not number else [choices[number % len(choices)]] if choices else []:
             compare(sd, results, feeds, mapped)
