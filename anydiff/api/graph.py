@@ -91,15 +91,18 @@ class Graph(BaseGraph):
         outputs: Any = (),
         *,
         updates: Mapping[Any, Any] | None = None,
+        gradients: Mapping[Any, Any] | None = None,
+        memory_limit: int | None = None,
         name: str | None = None,
     ) -> TrainStep:
         """A function that runs forward, backward and `updater` as one compiled call.
 
         `wrt` takes variables, scopes and shell patterns, and defaults to every trainable variable that the loss
         depends on. `updates={state: new}` stores more, with `new` seeing the updated weights. The step keeps its
-        moments and its counter as states under `<name>/`.
+        moments and its counter as states under `<name>/`. `gradients={weight: own}` takes the place of the loss's
+        gradient for those weights. With a `memory_limit`, in bytes, values are computed again rather than kept.
         """
-        return add_step(self, loss, updater, wrt, outputs, updates or {}, name)
+        return add_step(self, loss, updater, wrt, outputs, updates or {}, name, gradients, memory_limit)
 
     def fit(
         self,
@@ -116,6 +119,7 @@ class Graph(BaseGraph):
         progress: bool | None = None,
         distributed: Any = False,
         reduction: str | None = None,
+        memory_limit: int | None = None,
     ) -> History:
         """Train on the loss variables for `epochs` more passes over `data`.
 
@@ -124,6 +128,7 @@ class Graph(BaseGraph):
         the validation data. A later call, with no updater or an equal one, carries on where the last stopped.
         With `distributed`, true or an MPI communicator, the ranks share each batch. `reduction`, "mean" or "sum",
         then promises that your kernel ops treat each example alone, so that a rank need run them on its share only.
+        A `memory_limit` is as in `train_step`, and the step keeps it.
         """
         team = fitting.Team()
         if distributed is not False and distributed is not None:
@@ -143,6 +148,7 @@ class Graph(BaseGraph):
             listeners=listeners,
             metrics=metrics,
             progress=progress,
+            memory_limit=memory_limit,
             team=team,
         )
 

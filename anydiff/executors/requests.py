@@ -10,12 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from anydiff.executors.capacity import min_bytes_interpreted
+from anydiff.executors.capacity import bytes_of, min_bytes_interpreted
 from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Instruction, Program
 from anydiff.ir.printer import printable, table
-from anydiff.support.machine import require_memory
+from anydiff.support.machine import require_memory, require_within
 
 _MAX_REMEMBERED_SIZES = 256
 
@@ -28,6 +28,7 @@ class CompileRequest:
     stored: Sequence[NDArray]  # they keep their addresses for the life of the graph
     updated: Sequence[int]  # indices into `stored`
     revision: Callable[[], int] | None = None  # changes whenever a stored array does
+    memory_limit: int | None = None  # in bytes, for what is neither an input nor a result
 
     @property
     def result_count(self) -> int:
@@ -83,7 +84,9 @@ class Interpreted:
     def _require_memory(self, sizes: Bindings) -> None:
         key = tuple(sizes.items())
         if key not in self._fitting:
-            require_memory(min_bytes_interpreted(self._request.program, sizes))
+            program = self._request.program
+            require_memory(needed := min_bytes_interpreted(program, sizes))
+            require_within(needed - 2 * sum(bytes_of(x, sizes) for x in program.outputs), self._request.memory_limit)
             if len(self._fitting) >= _MAX_REMEMBERED_SIZES:
                 self._fitting.clear()
             self._fitting.add(key)
@@ -99,6 +102,8 @@ class Interpreted:
         return stopwatch.times()
 
     def explain(self, sizes: Bindings) -> str:
+        if self._request.memory_limit:
+            self._require_memory(sizes)
         rows = [("primitive", "result", "for")]
         for instruction in self._request.program.instructions:
             types = ", ".join(str(output.type.substitute(sizes)) for output in instruction.outputs)

@@ -23,6 +23,7 @@ from anydiff.ir.node import OpUse, free_variables, upstream
 from anydiff.ir.variable import Kind, serial_of
 from anydiff.runtime.feeds import placeholder_type
 from anydiff.runtime.graph_core import GraphCore, flattened
+from anydiff.runtime.memory import checked_limit
 from anydiff.runtime.running import CompiledFunction, Results, Runner, labels_if
 from anydiff.support.errors import GradientError
 from anydiff.transforms import derivatives, jacobians, substitution, vmap
@@ -204,11 +205,15 @@ class BaseGraph(Builder):
         arrays = runner(feeds, on_device, labels_if(check_finite, variables))
         return Results(zip([variable.name for variable in variables], arrays, strict=True))
 
-    def compile(self, *outputs: Any, training: bool = False, check_finite: bool = False) -> CompiledFunction:
-        """A function from feeds to what `output` gives, with the least overhead."""
-        return CompiledFunction(
-            self._core, self._core.outputs_asked(outputs), shapes.as_flag(training, "training"), check_finite
-        )
+    def compile(
+        self, *outputs: Any, training: bool = False, check_finite: bool = False, memory_limit: int | None = None
+    ) -> CompiledFunction:
+        """A function from feeds to what `output` gives, with the least overhead.
+
+        With a `memory_limit`, in bytes, it computes values again where keeping them would take more working memory.
+        """
+        variables, training = self._core.outputs_asked(outputs), shapes.as_flag(training, "training")
+        return CompiledFunction(self._core, variables, training, check_finite, checked_limit(memory_limit))
 
     # Derivatives
 

@@ -13,8 +13,9 @@ import numpy as np
 from anydiff.executors.choice import is_worth_compiling, make_executable
 from anydiff.executors.interpreter import NDArray
 from anydiff.executors.profiling import KernelTime, Profile
-from anydiff.executors.program import Bindings, Program, flatten
+from anydiff.executors.program import Bindings, BodyOf, Program, flatten
 from anydiff.executors.pruning import prune
+from anydiff.executors.recomputation import is_repeatable
 from anydiff.executors.requests import CompileRequest, Executable
 from anydiff.ir import Variable, core, shapes
 from anydiff.ir.node import Function, free_variables, upstream
@@ -24,6 +25,7 @@ from anydiff.ir.variable import has_value, is_literal, serial_of, stored_array
 from anydiff.runtime.blaming import blame, is_finite
 from anydiff.runtime.feeds import about, bind_sizes, read_feeds, require_fed
 from anydiff.runtime.graph_core import GraphCore
+from anydiff.runtime.memory import WithinMemory
 from anydiff.support.errors import NotFiniteError, UnknownNameError
 
 _MAX_REMEMBERED_SHAPES = 256
@@ -47,7 +49,11 @@ class Results(dict[Any, NDArray]):
 
 
 def program_for(
-    outputs: Sequence[Variable], training: bool, cut_at: Sequence[Variable] = (), fed: Container[Variable] = ()
+    outputs: Sequence[Variable],
+    training: bool,
+    cut_at: Sequence[Variable] = (),
+    fed: Container[Variable] = (),
+    body_of: BodyOf = lambda node: node.body,
 ) -> tuple[Program, list[Variable]]:
     """The program for `outputs`, and its inputs: placeholders, then the random key, then stored variables.
 
@@ -57,7 +63,16 @@ def program_for(
     leaves = [v for v in free_variables(outputs, nodes) if not is_literal(v) and v is not v.graph.training]
     leaves += set(cut_at).difference(leaves)
     leaves.sort(key=lambda v: (has_value(v) and v not in fed, v is core(v.graph).run_key))
-    return prune(flatten(Function(tuple(leaves), tuple(nodes), tuple(outputs)), training)), leaves
+    return prune(flatten(Function(tuple(leaves), tuple(nodes), tuple(outputs)), training, body_of=body_of)), leaves
+
+
+def _program_with(build: Any, rewrite: Callable[[Program], Program] | None, body_of: BodyOf) -> Program | None:
+    """Ranks choose their bodies alone, so a loop in which they talk must stay as it is."""
+    program: Program = build(body_of)[0]
+    if rewrite is None:
+        return program
+    program = rewrite(program)
+    return program if all(is_repeatable(x) for x in program.instructions if x.bodies) else None
 
 
 def sizes_needed(program: Program) -> list[Any]:
@@ -78,18 +93,20 @@ class Runner:
         updates: Mapping[Variable, Variable] | None = None,
         next_key: Callable[[], int] | None = None,
         rewrite: Callable[[Program], Program] | None = None,
+        memory_limit: int | None = None,
         fed: frozenset[Variable] = frozenset(),
     ) -> None:
         updates = updates or {}
         for variable in fed.intersection(updates):
             raise about(variable, "the step changes it, so it cannot be fed; set its .value instead")
         options: dict[str, Any] = {"training": training, "eager": eager, "updates": updates, "rewrite": rewrite}
-        self._fed, self._variants = fed, functools.partial(Runner, graph, outputs, **options)
+        self._fed, self._variants = fed, functools.partial(Runner, graph, outputs, memory_limit=memory_limit, **options)
         self._by_fed: dict[frozenset[Variable], Runner] = {}
         self._reshaped = [place for place, output in enumerate(outputs) if output in graph.any_rank]
         true_shapes = [graph.any_rank[outputs[place]][1] for place in self._reshaped]
         outputs = [*(graph.any_rank.get(output, [output])[0] for output in outputs), *true_shapes]
-        program, inputs = program_for([*outputs, *updates.values()], bool(training), list(updates), fed)
+        build = functools.partial(program_for, [*outputs, *updates.values()], bool(training), list(updates), fed)
+        (program, inputs), self._program_with = build(), functools.partial(_program_with, build, rewrite)
         program = rewrite(program) if rewrite else program
         stored = {v: array for v in inputs if (array := stored_array(v)) is not None and v not in fed}
         places = {variable: place for place, variable in enumerate(stored)}
@@ -97,7 +114,11 @@ class Runner:
         self._eager = eager
         self._outputs, self._inputs, self._training = outputs, inputs, bool(training)
         self._request = CompileRequest(
-            program, list(stored.values()), [places[variable] for variable in updates], graph.values.lock.revision
+            program,
+            list(stored.values()),
+            [places[variable] for variable in updates],
+            graph.values.lock.revision,
+            memory_limit,
         )
         self._placeholders = [v for v in inputs if v not in stored and v is not graph.run_key]
         self._takes_key = len(self._placeholders) + len(stored) < len(inputs)
@@ -168,12 +189,10 @@ class Runner:
             executor = "numpy"
         key, gpu = (executor, executor == "cupy" and bool(self._core.tf32)), self._core.values.gpu
         if key not in self._executables:
-            is_on_gpu = executor == "cupy" and gpu is not None
-            self._executables[key] = (
-                gpu.compile_request(self._request, key[1])
-                if gpu and is_on_gpu
-                else make_executable(executor, self._request)
-            )
+            make = functools.partial(make_executable, executor)
+            if executor == "cupy" and gpu is not None:
+                make = functools.partial(gpu.compile_request, tf32=key[1])
+            self._executables[key] = WithinMemory(self._core.sd, self._request, make, self._program_with)
         return self._executables[key]
 
     def profile(self, feeds: Any, repeats: int) -> Profile:
@@ -217,16 +236,18 @@ def labels_if(check_finite: bool, outputs: Sequence[Variable]) -> list[str] | No
 class CompiledFunction:
     """What `sd.compile` returns. Call it with feeds for a dict of arrays, like that of `sd.output`."""
 
-    def __init__(self, graph: GraphCore, outputs: Sequence[Variable], training: bool, check_finite: bool) -> None:
-        self._outputs, self._training, self._checked = outputs, training, labels_if(check_finite, outputs)
-        self._core, self._edits = graph, graph.edits
-        self._built = Runner(graph, outputs, training=training, eager=True)
+    def __init__(
+        self, graph: GraphCore, outputs: Sequence[Variable], training: bool, check_finite: bool, limit: int | None
+    ) -> None:
+        self._outputs, self._checked = outputs, labels_if(check_finite, outputs)
+        self._core, self._edits, self._options = graph, graph.edits, (training, check_finite, limit)
+        self._build = functools.partial(Runner, graph, outputs, training=training, eager=True, memory_limit=limit)
+        self._built = self._build()
 
     @property
     def _runner(self) -> Runner:
         if self._edits != self._core.edits:  # a batch norm may have been frozen, or a matrix adapted
-            self._built = Runner(self._core, self._outputs, training=self._training, eager=True)
-            self._edits = self._core.edits
+            self._built, self._edits = self._build(), self._core.edits
         return self._built
 
     def __call__(self, feeds: Any = None, *, on_device: bool = False) -> Results:
@@ -234,12 +255,10 @@ class CompiledFunction:
         return Results(zip(map(_NAME, self._outputs), arrays))  # noqa: B905 (a keyword is slow)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompiledFunction:
-        return _compiled(
-            deepcopy(self._core.sd, memo), deepcopy(self._outputs, memo), self._training, bool(self._checked)
-        )
+        return _compiled(deepcopy(self._core.sd, memo), deepcopy(self._outputs, memo), *self._options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _compiled, (self._core.sd, self._outputs, self._training, bool(self._checked))
+        return _compiled, (self._core.sd, self._outputs, *self._options)
 
     def profile(self, feeds: Any = None, repeats: int = 10) -> Profile:
         """The time that each kernel takes."""
@@ -250,5 +269,5 @@ class CompiledFunction:
         return self._runner.explain(feeds)
 
 
-def _compiled(sd: Any, outputs: Sequence[Variable], training: bool, check_finite: bool = False) -> CompiledFunction:
-    return CompiledFunction(core(sd), outputs, training, check_finite)
+def _compiled(sd: Any, outputs: Sequence[Variable], *options: Any) -> CompiledFunction:
+    return CompiledFunction(core(sd), outputs, *options)

@@ -78,6 +78,12 @@ class DeviceError(Error):
     """An executor cannot run here."""
 
 
+class TooLargeError(DeviceError):
+    """A run needs `share` times the memory that it may use. It has stored nothing."""
+
+    share = 1.0
+
+
 class NotFiniteError(Error, FloatingPointError):
     """A step's loss, a gradient or a value that it would store is NaN or infinite, or a checked result is."""
 

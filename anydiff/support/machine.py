@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from anydiff.support.errors import DeviceError
+from anydiff.support.errors import TooLargeError
 
 MAX_THREADS = 256
 _CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -45,13 +45,24 @@ def memory_limit() -> int:
 
 def require_memory(size: int, what: str = "this run") -> None:
     """Linux would grant too much, and then kill the process when it is written to."""
-    limit = memory_limit()
+    _require(size, memory_limit(), what + " needs {}, but this process may use {} of memory")
+
+
+def require_within(size: int, limit: int | None) -> None:
+    """`limit` is the user's."""
+    _require(size, limit or size, "this run needs {} of working memory, but memory_limit is {}")
+
+
+def _require(size: int, limit: int, message: str) -> None:
     if size > limit:
-        raise DeviceError(f"{what} needs {_show(size)}, but this process may use {_show(limit)} of memory")
+        error = TooLargeError(message.format(_show(size), _show(limit)))
+        error.share = size / limit
+        raise error
 
 
 def _show(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    return f"{size / unit:,.1f} {name}"
 
 
 def _machine_bytes() -> int:

@@ -46,6 +46,7 @@ class Accumulation:
             summed = added([summed, fixed / calls])
         self._sources += [] if summed is None else [_Source(summed)]
         self._sources += [_Source(total, is_operand=True) for total in terms.sums if total in analysis.trained]
+        self.is_one_term = len(self._sources) <= 1 and terms.function is None
         is_plain = not means and terms.summed is None and terms.function is None
         self.accumulators, self.totals = (
             max(len(self._sources), 1),
@@ -53,9 +54,9 @@ class Accumulation:
         )
 
     def gradients(
-        self, accumulators: dict[Variable, list[Variable]], totals: Variable
+        self, accumulators: dict[Variable, list[Variable]], totals: Variable, given: Values
     ) -> tuple[Values, Values, Values]:
-        """The gradients so far, the new values of the states, and each sum's total."""
+        """The gradients so far, the new values of the states, and each sum's total. `given` are the user's own."""
         sd, terms, weights = self._sd, self._terms, list(accumulators)
         # The last total counts the calls, so that there is always one.
         stored = {totals: totals + packed(sd, [*terms.sums, 1])}
@@ -69,8 +70,9 @@ class Accumulation:
                 factor = sd.where(divisor == 0, 0, 1 / divisor)
             elif is_operand:
                 factor = loss_gradients(sd, [] if function is None else [function], [whole[term]])[0][0]
-            own = [accumulators[weight][number] for weight in weights]
-            for old, gradient in zip(own, loss_gradients(sd, [term], weights)[0], strict=True):
+            own, others = [accumulators[w][number] for w in weights], [w for w in weights if w not in given]
+            found = given | dict(zip(others, loss_gradients(sd, [term], others)[0], strict=True))
+            for old, gradient in zip(own, map(found.__getitem__, weights), strict=True):
                 more = sd.as_variable(gradient, old.dtype) * scale.astype(old.dtype)
                 stored[old] = old + (sd.where(scale == 0, 0, more) if mean and mean.counts else more)
             parts.append([stored[old] * factor.astype(old.dtype) for old in own])

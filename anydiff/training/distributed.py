@@ -171,7 +171,7 @@ class Ranks(Team):
 
     def take_step(self, step: TrainStep, batch: Batch) -> None:
         state = state_of(step)
-        if self._runners is None or self._runners.revision != core(state.sd).revision():
+        if self._runners is None or self._runners.revision != state.revision():
             axes = Columns(state.sd, batch.arrays, "the data", ()).axes
             dims = BatchDims(key.shape[axis] for key, axis in axes.items() if isinstance(key, Variable))
             sharing = Sharing(state.sd, dims, _all_reduce_op(self), *self.share[:2], self._reduction is not None)

@@ -11,6 +11,7 @@ from typing import Any
 from anydiff.ir import ArgumentError, Variable, core, shapes
 from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.graph_core import key_base
+from anydiff.runtime.memory import checked_limit
 from anydiff.support import interrupts
 from anydiff.support.errors import GradientError
 from anydiff.training.batches import ALONE, Batch, DataSet, holds_arrays
@@ -61,6 +62,7 @@ def fit(
     listeners: Any,
     metrics: Any,
     progress: bool | None,
+    memory_limit: Any,
     team: Team,
 ) -> History:
     with team.failing_together(), interrupts.remembered():
@@ -74,7 +76,8 @@ def fit(
         unfed = Evaluation(sd, [], *scored).unfed
         size = batch_size if holds_arrays(validation) else None
         held_out = None if validation is None else DataSet(sd, validation, size, "the validation data", epochs, unfed)
-        step = _step_to_use(sd, updater, wrt)
+        limit, step = checked_limit(memory_limit), _step_to_use(sd, updater, wrt)
+        state_of(step).memory_limit = limit or state_of(step).memory_limit
         team.begin(step, training, {"epochs": epochs, "shuffle": shuffle})
         scoring = None if held_out is None else (Evaluation(sd, state_of(step).losses, *scored), held_out)
         shown = Progress(progress if team.share.rank == 0 else False, step.epoch + epochs)

@@ -26,7 +26,7 @@ class Runners:
     """They hold until the graph's `revision` changes. With `rewrite`, a run stores as usual but has no results."""
 
     def __init__(self, step: StepState, rewrite: Callable[[Program], Program] | None = None) -> None:
-        self._step, self._rewrite, self.revision = step, rewrite, core(step.sd).revision()
+        self._step, self._rewrite, self.revision = step, rewrite, step.revision()
         self._weights = [weight for weight in step.moments if weight.kind == "variable"]
         updaters = (for_groups(step.updater, step.groups[weight]) for weight in self._weights)
         self._is_exact = not finiteness.can_be_bounded(updaters, step.moments.values())
@@ -47,7 +47,7 @@ class Runners:
             stored = update.stored | {step.count: counted, step.latest: sd.stack([loss, update.weight])}
         results = [] if self._rewrite else update.losses + step.outputs
         options: Any = {"updates": stored, "next_key": lambda: step.key_base + int(count), "rewrite": self._rewrite}
-        return Runner(core(sd), results, training=True, eager=True, **options), update
+        return Runner(core(sd), results, training=True, eager=True, memory_limit=step.memory_limit, **options), update
 
     def __call__(self, feeds: Any, on_device: bool = False) -> list[NDArray]:
         if not self._has_run:  # not when the step is made, since values may be loaded after that

@@ -17,12 +17,14 @@ from anydiff.ir.variable import describe, has_value
 from anydiff.ops.conversion import with_shape
 from anydiff.runtime.graph import BaseGraph
 from anydiff.runtime.graph_core import StepExport, flattened
+from anydiff.runtime.memory import checked_limit
 from anydiff.runtime.running import Results
 from anydiff.runtime.storage import require_stored
 from anydiff.schedules.base import Schedule, base_rate, rate_after
 from anydiff.support.errors import Error, GradientError
 from anydiff.support.files import PathLike
 from anydiff.training.accumulating import Accumulation
+from anydiff.training.lbfgs import LBFGS
 from anydiff.training.runners import Runners
 from anydiff.training.step_state import Cursor, StepState
 from anydiff.training.terms import analyse
@@ -116,7 +118,7 @@ class TrainStep:
             return core(sd).files.export_step(export, path, opset, external_data)
 
     def _runners(self) -> Runners:
-        if self._built is None or self._built.revision != core(self._state.sd).revision():
+        if self._built is None or self._built.revision != self._state.revision():
             if not self._state.updates and all(weight.kind != "variable" for weight in self._state.moments):
                 raise ArgumentError(f'there is nothing to train: the weights of "{self.name}" are frozen or merged')
             self._built = Runners(self._state)
@@ -145,11 +147,19 @@ def _step_of(sd: BaseGraph, name: str) -> TrainStep:
 
 
 def add_step(
-    sd: BaseGraph, loss: Any, updater: Updater, wrt: Any, outputs: Any, updates: Mapping[Any, Any], name: str | None
+    sd: BaseGraph,
+    loss: Any,
+    updater: Updater,
+    wrt: Any,
+    outputs: Any,
+    updates: Mapping[Any, Any],
+    name: str | None,
+    gradients: Any = None,
+    memory_limit: Any = None,
 ) -> TrainStep:
     with core(sd).transaction():
         try:
-            step = TrainStep(_new_state(sd, loss, updater, wrt, outputs, updates, name))
+            step = TrainStep(_new_state(sd, loss, updater, wrt, outputs, updates, name, gradients, memory_limit))
             step._runners().current()  # so that a missing or wrong derivative is reported here, and leaves nothing
         except GradientError:
             raise  # it names the rule at fault
@@ -160,7 +170,15 @@ def add_step(
 
 
 def _new_state(
-    sd: BaseGraph, loss: Any, updater: Updater, wrt: Any, outputs: Any, updates: Mapping[Any, Any], name: str | None
+    sd: BaseGraph,
+    loss: Any,
+    updater: Updater,
+    wrt: Any,
+    outputs: Any,
+    updates: Mapping[Any, Any],
+    name: str | None,
+    gradients: Any = None,
+    memory_limit: Any = None,
 ) -> StepState:
     if not isinstance(updater, Updater):
         raise ArgumentError(f"updater must be an updater such as ad.Adam(1e-3), not {updater!r:.60}")
@@ -171,13 +189,21 @@ def _new_state(
     losses = [float_variable(sd, variable, "the loss") for variable in core(sd).resolve_all(loss)]
     if not losses:
         raise ArgumentError("loss is empty")
-    groups = _groups_of(sd, updater, weights_of(sd, losses, wrt))
+    given = _checked_gradients(sd, {} if gradients is None else gradients, updater)
+    groups = _groups_of(sd, updater, weights_of(sd, losses + list(given) * (wrt is None), wrt))
+    for weight in given.keys() - groups.keys():
+        raise ArgumentError(f'gradients holds "{weight.name}", which wrt leaves out')
 
     accumulators = totals = 0
     if updater.accumulate > 1:
         with core(sd).unlisted():
             analysis = analyse(sd, losses, groups)
             accumulation = Accumulation(sd, analysis, analysis.terms(losses), updater.accumulate)
+        if given and not accumulation.is_one_term:
+            raise ArgumentError(
+                "accumulated calls combine your gradients as they would the loss's, so the loss must be one mean or "
+                "one sum over the examples"
+            )
         accumulators, totals = accumulation.accumulators, accumulation.totals
 
     def state(suffix: str, value: Any, shape: Any, dtype: DType) -> Variable:
@@ -206,7 +232,25 @@ def _new_state(
         {n: state(f"learning_rate/{n}", rate, (), dtypes.float64) for n, rate in group_rates(updater).items()},
         state("totals", 0, (totals,), dtypes.float64) if totals else None,
         Cursor(),
+        given,
+        checked_limit(memory_limit),
     )
+
+
+def _checked_gradients(sd: BaseGraph, gradients: Any, updater: Updater) -> dict[Variable, Variable]:
+    shapes.require_mapping(gradients, "gradients")
+    if gradients and isinstance(updater, LBFGS):
+        raise ArgumentError("LBFGS takes no gradients of yours, since its line search needs those of the loss itself")
+    given = {}
+    for key, value in gradients.items():
+        weight = core(sd).resolve(key)
+        if weight.kind != "variable":
+            raise ArgumentError(f'gradients holds the {weight.kind} "{weight.name}", but only an sd.var can be trained')
+        gradient = sd.as_variable(
+            core(sd).resolve(value) if isinstance(value, str) else value, dtypes.widened(weight.dtype)
+        )
+        given[weight] = with_shape(sd, gradient, weight.shape, f'the gradient of "{weight.name}"')
+    return given
 
 
 def _master_of(sd: BaseGraph, weight: Variable) -> Moments:

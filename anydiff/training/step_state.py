@@ -45,6 +45,8 @@ class StepState:
     group_rates: dict[int, Variable]  # of the groups that have their own
     totals: Variable | None  # see `Accumulation`
     place: Cursor
+    gradients: dict[Variable, Variable]  # the user's own, for some of the weights
+    memory_limit: int | None
     # The latest batch's loss and its weight. They are stored with the weights, so that Ctrl-C cannot part them.
     latest: Variable = field(init=False)
 
@@ -55,6 +57,10 @@ class StepState:
     @property
     def key_base(self) -> int:
         return core(self.sd).first_key(f"step/{self.name}")
+
+    def revision(self) -> Any:
+        """It changes when the step must be compiled again."""
+        return core(self.sd).revision(), self.memory_limit
 
     @property
     def own_states(self) -> list[Variable]:

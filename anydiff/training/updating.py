@@ -49,9 +49,11 @@ def build_update(step: StepState, *, is_exact: bool) -> Update:
         states: Values = {}
         add_updates(sd, upstream(step.losses + step.outputs), states)
         objective = _to_differentiate(sd, step.losses, terms)
-        found, unreached = loss_gradients(sd, objective, weights)
+        others = [weight for weight in weights if weight not in step.gradients]
+        found, unreached = loss_gradients(sd, objective, others)
         warn_of_unreached(unreached)
-        own = {w: sd.as_variable(g, dtypes.widened(w.dtype)) for w, g in zip(weights, found, strict=True)}
+        by_weight = step.gradients | dict(zip(others, found, strict=True))
+        own = {weight: sd.as_variable(by_weight[weight], dtypes.widened(weight.dtype)) for weight in weights}
         gradients, accumulated, waits = _accumulated(step, own, analysis, terms, is_idle)
         starts = renormed_tables(sd, step.losses + step.outputs, weights)
         if isinstance(step.updater, LBFGS):
@@ -136,7 +138,7 @@ def _accumulated(
         accumulation = Accumulation(sd, analysis, terms, calls)
         names = accumulator_names(accumulation.accumulators)
         accumulators = {weight: [step.moments[weight][name] for name in names] for weight in own}
-        gradients, stored, whole = accumulation.gradients(accumulators, step.totals)
+        gradients, stored, whole = accumulation.gradients(accumulators, step.totals, step.gradients)
         if _is_idle(terms) is not None:
             waits |= functools.reduce(operator.and_, (total == 0 for total in whole.values()))
         if (is_empty_so_far := analysis.emptiness(terms, whole)) is not None and terms.summed is None:

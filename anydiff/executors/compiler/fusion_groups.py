@@ -29,6 +29,8 @@ _Test: TypeAlias = Callable[[TiledAxis], bool]
 
 _TYPICAL_TILES = 32
 _MAX_PASSED_OVER = 100
+# Contractions, such as weights' gradients, whose operands must last until the group ends. Barriers mean short memory.
+_MAX_KEPT_WAITING, _MAX_BESIDE_BARRIERS = 12, 2
 _ORDER = Buffer("constant", dtypes.bool_, 0)  # stands for the order of failures and of updates
 
 
@@ -57,6 +59,7 @@ class GroupFinder:
         self._costs = costs
         self._uses = p.count_uses(launches)
         self._effects: dict[Launch, _Effects] = {}
+        self._max_waiting = _MAX_BESIDE_BARRIERS if any(x.follows_barrier for x in launches) else _MAX_KEPT_WAITING
         self._tried: set[Launch] = set()
         self.items = self._from_large_launches(self._from_loops(launches))
 
@@ -131,9 +134,12 @@ class GroupFinder:
         """
         inside, waiting = self._effects_of(group), _Effects()
         crossing, staying, looked, settled = list[LaunchOrGroup](), list[LaunchOrGroup](), 0, (0, 0, 0)
-        while looked < len(pending) and looked - settled[0] < _MAX_PASSED_OVER:
+        kept_waiting = 0
+        while looked < len(pending) and looked - settled[0] < _MAX_PASSED_OVER and kept_waiting <= self._max_waiting:
             looked += 1
             item = pending[-looked]
+            if isinstance(item, Launch) and item.follows_barrier:
+                break
             effects = self._effects_of(item)
             is_free, is_apart = effects.commutes_with(waiting), effects.commutes_with(inside)
             if is_free and not effects.updates and self._join(group, item, pays, backwards):
@@ -144,6 +150,8 @@ class GroupFinder:
             else:
                 staying.append(item)
                 waiting.add(effects)
+                is_contraction = isinstance(item, p.ContractionLaunch) and not backwards
+                kept_waiting += is_contraction and any(map(group.periods.get, effects.reads & inside.writes))
         pending[len(pending) - settled[0] :] = reversed(staying[: settled[2]])
         return crossing[: settled[1]]
 

@@ -73,8 +73,12 @@ class _Layout:
         tensors = self._claim_pieces(tensors, block.outputs)
         late = {view.base for output, _ in updates for view in output.operands}
         late.update(x.operands[0].base for x in tensors if isinstance(x, t.Scatter))  # each one's copy
+        barriers = set[int]()
         for kernel in schedule(tensors, late, stored if self._fuses else tensors, self._fuses):
+            barriers.update([len(self._launches)] if isinstance(kernel, t.Barrier) else ())
             self._emit(kernel)
+        for position in barriers - {len(self._launches)}:
+            self._launches[position].follows_barrier = True
         commit(self._launches, [(output, self.strided_views[output], target) for output, target in updates], atomic)
         launches, self._launches = self._launches, outer
         return launches

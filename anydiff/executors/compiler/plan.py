@@ -79,6 +79,8 @@ class Launch:
     writes: list[StridedView]
     # If set, no reduction is split between threads, so the launch rounds the same whether or not it is tiled.
     is_in_one_part: bool = field(default=False, kw_only=True)
+    # If set, it comes after a barrier, so tiling it with earlier launches would hold what the barrier lets go.
+    follows_barrier: bool = field(default=False, kw_only=True)
     label: tuple[str, str] | None = field(default=None, kw_only=True)  # the kind and extent of a back end's own launch
 
     @property

@@ -78,7 +78,8 @@ class _Staged:
             read = (*(value for instruction in own for value in instruction.inputs), *outputs)
             fed = dict.fromkeys(x for x in read if x not in made and x.constant is None and x not in self._stored)
             program, updated = Program((*fed, *self._stored), own, outputs), () if graph_break else request.updated
-            part = CompileRequest(program, request.stored, updated, None if request.updated else request.revision)
+            revision = None if request.updated else request.revision
+            part = CompileRequest(program, request.stored, updated, revision, request.memory_limit)
             executable = backend.compile_request(part, backend) if outputs else None
             self._stages.insert(0, _Stage(list(fed), outputs, executable, graph_break))
             needed |= fed

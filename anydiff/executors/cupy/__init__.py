@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from anydiff.executors.interpreter import NDArray
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings
 from anydiff.executors.requests import CompileRequest, Executable
-from anydiff.support.errors import DeviceError
+from anydiff.support.errors import TooLargeError
 from anydiff.support.forking import Protects, fork_safe_lock
 
 Result = TypeVar("Result")
@@ -64,9 +65,8 @@ class OnDevice:
         number = self._cp.cuda.runtime.getDevice()
         moves = self._mirror.move_to(number)
         if self._built is None or self._built[0] != moves:
-            request = CompileRequest(
-                self._request.program, list(map(self._mirror.on_device, self._request.stored)), self._request.updated
-            )
+            stored = list(map(self._mirror.on_device, self._request.stored))
+            request = dataclasses.replace(self._request, stored=stored, revision=None)
             self._built = moves, in_stages(request, backend_of(number, self._tf32))
         return self._built[1]
 
@@ -77,7 +77,7 @@ class OnDevice:
                 self._mirror.hand_over(self._stored, self._updated)
                 return action(inner, *arguments)
             except self._cp.cuda.memory.OutOfMemoryError as error:
-                raise DeviceError(f"the GPU's memory is too small for this run: {error}") from None
+                raise TooLargeError(f"the GPU's memory is too small for this run: {error}") from None
             finally:
                 self._cp.cuda.get_current_stream().synchronize()
                 self._mirror.update_host(self._counters)

@@ -22,6 +22,7 @@ from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings
 from anydiff.executors.requests import CompileRequest
 from anydiff.support import interrupts
+from anydiff.support.machine import require_within
 
 _VECTOR_BYTES = 16
 
@@ -37,6 +38,7 @@ class _LoadedPlan:
     def __init__(self, request: CompileRequest, sizes: Bindings, backend: Backend, target: GpuTarget) -> None:
         self._request, self._backend, self._cp = request, backend, backend.xp
         plan, _, host_copies = planned = plan_for(request, sizes, target)
+        require_within(plan.arena_bytes, request.memory_limit)
         self._launcher, fed = (
             Launcher(planned, sizes, backend, target),
             len(request.program.inputs) - len(request.stored),
@@ -117,4 +119,6 @@ class CudaExecutable:
         return [kernel_time(launch, seconds) for launch, seconds in spent.items()]
 
     def explain(self, sizes: Bindings) -> str:
-        return report(plan_for(self._request, sizes, self._target).plan)
+        plan = plan_for(self._request, sizes, self._target).plan
+        require_within(plan.arena_bytes, self._request.memory_limit)
+        return report(plan)

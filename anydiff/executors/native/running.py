@@ -41,7 +41,7 @@ from anydiff.executors.program import Bindings, Program
 from anydiff.executors.requests import CompileRequest, Interpreted
 from anydiff.support.alignment import aligned_empty
 from anydiff.support.collector import collector_paused
-from anydiff.support.machine import require_memory
+from anydiff.support.machine import require_memory, require_within
 from anydiff.support.source import warn
 
 _pointer, _position = ctypes.c_void_p.from_param, ctypes.c_int64.from_param
@@ -83,7 +83,7 @@ class _AssembledPlan:
         weight_cache: PackedWeightCache,
         backend: Backend,
     ) -> None:
-        self.backend, target = backend, toolchain.target
+        self.backend, self.memory_limit, target = backend, request.memory_limit, toolchain.target
         plan = _plan(request, sizes, target, weight_cache)
         self.revision = request.revision if plan.preparation else None
         self.prepared_at: int | None = None
@@ -126,6 +126,7 @@ class _SizedPlan:
         self._workspace = self._arena + value(plan.arena_bytes)
         self.memory_bytes = self._workspace + value(assembly.workspace_bytes)
         require_memory(self.memory_bytes + value(plan.result_bytes) + 8 * value(assembly.tables.length))
+        require_within(self.memory_bytes - self._private, plan.memory_limit)
         self._tables = plan.code.tables(instance)
         self._start, self._tables_address = _pointer(instance.start), self._tables.ctypes.data
 
@@ -277,5 +278,7 @@ class NativeExecutable:
         return list(self.run(feeds, sizes, profiling=True))
 
     def explain(self, sizes: Bindings) -> str:
+        if self._request.memory_limit:
+            self._plans.get(sizes)
         target, sizes = self._toolchain.target, sizes_used(self._request.program, sizes)
         return report(planned_for_range(sizes, lambda x: _plan(self._request, x, target, PackedWeightCache())))

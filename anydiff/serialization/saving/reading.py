@@ -281,6 +281,8 @@ class _Reader:
         _require(isinstance(updater, Updater), "a step has no updater")
         moments = [dict(zip(w.moment_names, found(w.moments), strict=True)) for w in saved.weights]
         updates = dict(zip(found(saved.update_targets), found(saved.update_values), strict=True))
+        gradients = dict(zip(found(saved.gradient_weights), found(saved.gradient_values), strict=True))
+        _require(all(w.shape == g.shape for w, g in gradients.items()), "a step's gradient does not fit its weight")
         count, rate = found([saved.count, saved.learning_rate])
         rates = dict(zip(saved.group_rates, found(list(saved.group_rates.values())), strict=True))
         expected = [
@@ -316,6 +318,8 @@ class _Reader:
             rates,
             totals,
             Cursor(**place),
+            gradients,
+            saved.memory_limit or None,
         )
 
 

@@ -41,7 +41,9 @@ class GraphWriter:
         sd, graph = self._sd, self.message
         steps = list(map(state_of, steps_of(sd).values())) if outputs is None else []
         ends = list(outputs) if outputs is not None else [*core(sd).names, *core(sd).losses, *core(sd).outputs]
-        ends += [v for step in steps for v in (*step.losses, *step.outputs, *step.updates.values())]
+        ends += [
+            v for step in steps for v in (*step.losses, *step.outputs, *step.updates.values(), *step.gradients.values())
+        ]
         nodes = upstream(ends)
         leaves = [leaf for leaf in free_variables(ends, nodes) if frame_of(leaf) is not None]
         if outputs is not None:  # any placeholder may have to supply a dim
@@ -210,4 +212,7 @@ class GraphWriter:
             group_rates={group: numbers[state] for group, state in step.group_rates.items()},
             place=vars(step.place) | {"notes": self._values.add(step.place.notes)},
             totals=self._reference(step.totals, numbers),
+            gradient_weights=self._all(step.gradients, numbers),
+            gradient_values=self._all(step.gradients.values(), numbers),
+            memory_limit=step.memory_limit or 0,
         )

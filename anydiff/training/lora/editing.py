@@ -82,7 +82,11 @@ def shared_port(node: Node) -> str:
 def _ends(sd: BaseGraph) -> list[Variable]:
     """What is in use, whether or not it has a name."""
     steps = map(state_of, steps_of(sd).values())
-    of_steps = [v for step in steps for v in (*step.losses, *step.outputs, *step.updates, *step.updates.values())]
+    of_steps = [
+        v
+        for step in steps
+        for v in (*step.losses, *step.outputs, *step.updates, *step.updates.values(), *step.gradients.values())
+    ]
     return [*core(sd).losses, *core(sd).outputs, *of_steps]
 
 
