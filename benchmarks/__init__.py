@@ -1,1 +1,1 @@
-"""Seven training steps, written for anydiff, PyTorch and JAX. `python -m benchmarks` compares them."""
+"""Models that are written once, and run in anydiff, PyTorch and JAX. `python -m benchmarks` compares them."""

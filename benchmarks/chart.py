@@ -16,21 +16,24 @@ _STYLES = {
 
 
 def draw(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
-    """`speed_ups` has, for each model, each framework's speed over the fastest rival's."""
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
-    axes, frameworks = figure.subplots(), list(next(iter(speed_ups.values())))
-    width = 0.8 / len(frameworks)
-    for place, framework in enumerate(frameworks):
-        label, color = _STYLES[framework]
-        centers = [model - 0.4 + (place + 0.5) * width for model in range(len(speed_ups))]
-        bars = axes.bar(centers, [found[framework] for found in speed_ups.values()], width, label=label, color=color)
-        if not place:
-            axes.bar_label(bars, fmt="%.1f\N{MULTIPLICATION SIGN}")
+    """`speed_ups` has, for each model, the speed of each framework that ran it over the fastest rival's."""
+    figure = Figure(figsize=(max(8, 0.55 * len(speed_ups)), 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / max(map(len, speed_ups.values()))
+    for framework, (label, color) in _STYLES.items():
+        heights = {
+            place + (list(found).index(framework) - (len(found) - 1) / 2) * width: found[framework]
+            for place, found in enumerate(speed_ups.values())
+            if framework in found
+        }
+        if heights:
+            bars = axes.bar(list(heights), list(heights.values()), width, label=label, color=color)
+            if framework == "anydiff":
+                axes.bar_label(bars, fmt="%.1f\N{MULTIPLICATION SIGN}")
     axes.axhline(1, color="black", linewidth=0.5)
-    axes.set_xticks(range(len(speed_ups)), list(speed_ups))
+    axes.set_xticks(range(len(speed_ups)), list(speed_ups), rotation=35, ha="right", rotation_mode="anchor")
     axes.set_ylabel("speed, over the fastest rival's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2)
+    figure.legend(frameon=False, ncols=len(_STYLES), loc="outside upper center")
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anydiff"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -9,10 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.problems import Problem
-
 
 def peak_flops() -> float:
+    """In float32. A vector holds half as many float64s."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("peak.c"), Path(folder, "peak")
@@ -24,11 +23,5 @@ def peak_flops() -> float:
 
 def step_flops(model: str, sizes: dict[str, int]) -> int:
     """Counted in another process, so that PyTorch's threads are gone before anything is timed."""
-    command = [sys.executable, "-m", __name__, model, json.dumps(sizes)]
+    command = [sys.executable, "-m", "benchmarks.flops", model, json.dumps(sizes)]
     return int(subprocess.check_output(command, cwd=Path(__file__).parent.parent))
-
-
-if __name__ == "__main__":
-    from benchmarks.with_torch import count_flops
-
-    print(count_flops(Problem(sys.argv[1], **json.loads(sys.argv[2]))))

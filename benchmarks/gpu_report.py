@@ -25,13 +25,14 @@ import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
 from anydiff.support.machine import memory_limit, thread_count
 from benchmarks.agreement import disagreements
-from benchmarks.measuring import FRAMEWORKS, environment, started, step_seconds
+from benchmarks.measuring import environment, started, step_seconds
+from benchmarks.models.model import Model
 from benchmarks.problems import MODELS, OTHER_SIZES, SMALL_SIZES, Problem, first_gradients
 from benchmarks.with_anydiff import AnydiffTrainer
 from benchmarks.workers import Failure, Worker
 from tests.sampling import load_tables, outputs_to_compare
 
-OURS, *RIVALS = FRAMEWORKS
+OURS, RIVALS = "anydiff", Model.rivals
 _SIZES: dict[str, dict[str, dict[str, int]]] = {"default": {}, "other": OTHER_SIZES, "small": SMALL_SIZES}
 _OPS_IN_A_FAMILY = 2
 _ROUNDS, _ROUND_SECONDS = 3, 0.2
@@ -158,7 +159,7 @@ def _check_ops(names: Sequence[str]) -> Iterator[str]:
 def _check_gradients(model: str, sizes: dict[str, int]) -> Iterator[str]:
     gradients = []
     for executor in ("cupy", "numpy"):
-        trainer = AnydiffTrainer(Problem(model, "float32", "cpu", **sizes), executor)
+        trainer = AnydiffTrainer(Problem(model, **sizes), executor)
         trainer.step()
         gradients.append(first_gradients(trainer))
     if lines := disagreements(model, *gradients):
@@ -167,10 +168,10 @@ def _check_gradients(model: str, sizes: dict[str, int]) -> Iterator[str]:
 
 
 def _time(model: str, framework: str, sizes: dict[str, int]) -> Iterator[Any]:
-    trainer, seconds = started(framework, Problem(model, "float32", "gpu", **sizes))
-    yield seconds, first_gradients(trainer)
+    job, seconds = started(framework, Problem(model, device="gpu", **sizes))
+    yield seconds, job.first_results()
     for _ in itertools.count():
-        yield step_seconds(trainer, _ROUND_SECONDS, "gpu")
+        yield step_seconds(job, _ROUND_SECONDS, "gpu")
 
 
 def _machine() -> str:

@@ -15,13 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.problems import Arrays, Problem, Trainer, first_gradients
+from benchmarks.problems import Arrays, Job, Problem
+from benchmarks.workers import Failure
 
+# Each one's module, whose `job(problem, framework)` gives its work.
 FRAMEWORKS = {
-    "anydiff": ("benchmarks.with_anydiff", "AnydiffTrainer"),
-    "torch": ("benchmarks.with_torch", "EagerTrainer"),
-    "compile": ("benchmarks.with_torch", "CompiledTrainer"),
-    "jax": ("benchmarks.with_jax", "JaxTrainer"),
+    "anydiff": "benchmarks.with_anydiff",
+    "torch": "benchmarks.with_torch",
+    "compile": "benchmarks.with_torch",
+    "jax": "benchmarks.with_jax",
 }
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hold a rival to slower kernels
 _CACHES = ("ANYDIFF_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR", "XDG_CACHE_HOME")
@@ -42,7 +44,7 @@ class Measurement(NamedTuple):
     step_seconds: float
     first_result_seconds: float
     peak_bytes: int
-    gradients: Arrays
+    results: Arrays
 
 
 def environment(device: str, caches: Path) -> dict[str, str]:
@@ -57,11 +59,14 @@ def measure(
     variables |= environment(device, folder / "cache")
     path = folder / "measurement.npz"
     command = [sys.executable, "-m", __name__, json.dumps([framework, model, sizes, seconds, str(path), device])]
-    subprocess.run(command, env=variables, cwd=Path(__file__).parent.parent, check=True)
+    done = subprocess.run(command, env=variables, cwd=Path(__file__).parent.parent, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        said = done.stdout.splitlines() if done.returncode == 1 else []
+        raise Failure(said[-1] if said else f"its process stopped with status {done.returncode}")
     with np.load(path) as saved:
-        gradients = dict(saved)
-    step, first, peak = gradients.pop("figures")
-    return Measurement(float(step), float(first), int(peak), gradients)
+        results = dict(saved)
+    step, first, peak = results.pop("figures")
+    return Measurement(float(step), float(first), int(peak), results)
 
 
 def peak_bytes() -> int:
@@ -71,36 +76,39 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _step_times(trainer: Trainer, seconds: float, most: int) -> list[float]:
+def _step_times(job: Job, seconds: float, most: int) -> list[float]:
     times: list[float] = []
     while len(times) < _FEWEST_STEPS or (sum(times) < seconds and len(times) < most):
         start = time.perf_counter()
-        trainer.step()
+        job.step()
         times.append(time.perf_counter() - start)
     return times
 
 
-def started(framework: str, problem: Problem) -> tuple[Trainer, float]:
-    """A trainer that has taken one step, and the seconds from building it to that result."""
-    module, name = FRAMEWORKS[framework]
-    build = getattr(importlib.import_module(module), name)
+def started(framework: str, problem: Problem) -> tuple[Job, float]:
+    """A job that has taken one step, and the seconds from building it to that result."""
+    module = importlib.import_module(FRAMEWORKS[framework])
     start = time.perf_counter()
-    trainer = build(problem)
-    trainer.step()
-    return trainer, time.perf_counter() - start
+    job = module.job(problem, framework)
+    job.step()
+    return job, time.perf_counter() - start
 
 
-def step_seconds(trainer: Trainer, seconds: float, device: str) -> float:
-    _step_times(trainer, seconds / 4, _MAX_STEPS[device] // 4)  # warm-up
-    return statistics.median(_step_times(trainer, seconds, _MAX_STEPS[device]))
+def step_seconds(job: Job, seconds: float, device: str) -> float:
+    _step_times(job, seconds / 4, _MAX_STEPS[device] // 4)  # warm-up
+    return statistics.median(_step_times(job, seconds, _MAX_STEPS[device]))
 
 
 def _measure_here(framework: str, model: str, sizes: dict[str, int], seconds: float, path: str, device: str) -> None:
-    trainer, first_result = started(framework, Problem(model, "float32", device, **sizes))
-    gradients = first_gradients(trainer)
-    step = step_seconds(trainer, seconds, device)
-    np.savez(path, allow_pickle=False, figures=[step, first_result, peak_bytes()], **gradients)
+    job, first_result = started(framework, Problem(model, None, device, **sizes))
+    results = job.first_results()
+    step = step_seconds(job, seconds, device)
+    np.savez(path, allow_pickle=False, figures=[step, first_result, peak_bytes()], **results)
 
 
 if __name__ == "__main__":
-    _measure_here(*json.loads(sys.argv[1]))
+    try:
+        _measure_here(*json.loads(sys.argv[1]))
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}".splitlines()[0])  # for the table; the traceback goes to stderr
+        raise

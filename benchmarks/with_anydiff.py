@@ -3,107 +3,112 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import anydiff as ad
 from anydiff import Variable
 from benchmarks import problems
-from benchmarks.problems import Arrays, Problem
+from benchmarks.adapter import Adapter, Function, Named
+from benchmarks.problems import Arrays, Job, Problem, Trainer
 
 
-class Network:
-    """A problem's weights and data in one graph. The methods named after models return their losses."""
+class AnydiffAdapter(Adapter):
+    def __init__(self, weights: Named, moments: Named) -> None:
+        super().__init__(weights, moments)
+        self.sd = sd = next(iter(weights.values())).graph
+        self.exp, self.log, self.sqrt = sd.math.exp, sd.math.log, sd.math.sqrt
+        self.sin, self.cos, self.tanh = sd.math.sin, sd.math.cos, sd.math.tanh
+        self.sigmoid, self.softplus, self.silu = sd.nn.sigmoid, sd.nn.softplus, sd.nn.silu
+        self.relu, self.relu6, self.elu, self.gelu = sd.nn.relu, sd.nn.relu6, sd.nn.elu, sd.nn.gelu
+        self.zeros_like, self.unstack, self.transpose, self.concat = sd.zeros_like, sd.unstack, sd.transpose, sd.concat
+        self.einsum, self.cholesky = sd.einsum, sd.linalg.cholesky
 
-    def __init__(self, problem: Problem, executor: str, shapes: dict[str, Any] | None = None) -> None:
-        self.sd, self.sizes = ad.Graph(seed=0, executor=executor), problem.sizes
-        for name, value in problem.weights.items():
-            self.sd.var(name, value)
-        for name, value in problem.moments.items():
-            self.sd.state(name, value)
-        shapes = shapes or {name: array.shape for name, array in problem.data.items()}
-        data = {name: self.sd.placeholder(name, shapes[name], array.dtype) for name, array in problem.data.items()}
-        self.loss: Variable = getattr(self, problem.name)(**data)
+    def rows(self, x: Variable) -> Variable:
+        return x
 
-    def affine(self, layer: str) -> tuple[Variable, Variable]:
-        return self.sd[f"{layer}.weight"], self.sd[f"{layer}.bias"]
+    def eye(self, size: int, like: Variable) -> Variable:
+        return self.sd.eye(size, dtype=like.dtype)
+
+    def norm(self, x: Variable, axes: tuple[int, ...]) -> Variable:
+        return self.sd.linalg.norm(x, axis=axes)
+
+    def take(self, table: Variable, indices: Variable) -> Variable:
+        return self.sd.nn.embedding(indices, table)
+
+    def segment_sum(self, x: Variable, segments: Variable, count: int) -> Variable:
+        return self.sd.segment_sum(x, segments, count)
+
+    def solve_lower(self, triangle: Variable, b: Variable) -> Variable:
+        return self.sd.linalg.triangular_solve(triangle, b, lower=True)
+
+    def scan(self, body: Callable[[Variable], Variable], start: Variable, trips: int) -> Variable:
+        return self.sd.scan(lambda y, _: (body(y),) * 2, start, length=trips)[1]
 
     def linear(self, layer: str, x: Variable) -> Variable:
         return self.sd.nn.linear(x, *self.affine(layer))
 
-    def batch_norm(self, layer: str, x: Variable, axis: int = 1) -> Variable:
-        sd = self.sd
-        return sd.nn.batch_norm(x, sd[f"{layer}.mean"], sd[f"{layer}.variance"], *self.affine(layer), axis=axis)
+    def conv(self, layer: str, x: Variable, stride: int = 1, padding: int = 0, groups: int = 1) -> Variable:
+        return self.sd.cnn.conv2d(x, *self.affine(layer), stride, padding, groups=groups)
 
-    def gon(self, images: Variable, inner_noise: Variable, outer_noise: Variable) -> Variable:
-        sd = self.sd
+    def deconv(self, layer: str, x: Variable, stride: int, padding: int) -> Variable:
+        return self.sd.cnn.deconv2d(x, *self.affine(layer), stride, padding)
 
-        def loss(z: Variable, noise: Variable) -> Variable:
-            mean, log_variance = self.linear("mean", z), self.linear("log_variance", z)
-            x = (mean + noise * sd.math.exp(0.5 * log_variance)).reshape((*z.shape, 1, 1))
-            for n in range(4):
-                x = sd.cnn.deconv2d(x, *self.affine(f"deconv{n}"), stride=2 if n else 1, padding=1 if n else 0)
-                x = sd.nn.elu(self.batch_norm(f"norm{n}", x)) if n < 3 else x
-            divergence = -0.5 * (1 + log_variance - mean**2 - sd.math.exp(log_variance)).sum()
-            return (sd.loss.sigmoid_cross_entropy(x, images, reduction="sum") + divergence) / images.shape[0]
+    def max_pool(self, x: Variable) -> Variable:
+        return self.sd.cnn.max_pool2d(x, 2)
 
-        origin = sd.zeros_like(inner_noise)
-        return loss(-sd.grad(loss(origin, inner_noise), origin), outer_noise)
+    def upsample(self, x: Variable) -> Variable:
+        return self.sd.cnn.upsample2d(x, scale_factor=2)
 
-    def wgan_lstm(self, real: Variable, fake: Variable, share: Variable) -> Variable:
-        sd = self.sd
+    def batch_norm(self, layer: str, x: Variable) -> Variable:
+        mean, variance = self.moments[f"{layer}.mean"], self.moments[f"{layer}.variance"]
+        return self.sd.nn.batch_norm(x, mean, variance, *self.affine(layer), axis=1 if x.ndim == 4 else -1)
 
-        def critic(x: Variable) -> Variable:
-            w_ih, bias = self.affine("lstm_input")
-            y, _, _ = sd.rnn.lstm(self.linear("embed", x), w_ih, sd["lstm_state.weight"], bias)
-            return sd.nn.sigmoid(self.linear("score", y))
+    def layer_norm(self, layer: str, x: Variable) -> Variable:
+        return self.sd.nn.layer_norm(x, *self.affine(layer))
 
-        mix = share * real + (1 - share) * fake
-        slope = sd.linalg.norm(sd.grad(critic(mix), mix), axis=(0, 2))
-        return critic(fake).mean() - critic(real).mean() + problems.PENALTY_WEIGHT * ((slope - 1) ** 2).mean()
+    def group_norm(self, layer: str, x: Variable, groups: int) -> Variable:
+        return self.sd.nn.group_norm(x, groups, *self.affine(layer))
 
-    def bn_tagger(self, x: Variable, labels: Variable) -> Variable:
-        logits = self.linear("output", self.sd.math.tanh(self.batch_norm("norm", x, axis=-1)))
+    def lstm(self, layer: str, x: Variable) -> Variable:
+        w_ih, bias = self.affine(f"{layer}_input")
+        return self.sd.rnn.lstm(x, w_ih, self.weights[f"{layer}_state.weight"], bias)[0]
+
+    def attention(self, q: Variable, k: Variable, v: Variable, causal: bool) -> Variable:
+        return self.sd.nn.dot_product_attention(q, k, v, is_causal=causal)
+
+    def cross_entropy(self, logits: Variable, labels: Variable) -> Variable:
         return self.sd.loss.sparse_softmax_cross_entropy(logits, labels, axis=-1)
 
-    def pinn(self, points: Variable, source: Variable) -> Variable:
-        sd, x = self.sd, points
-        for n in range(self.sizes["depth"]):
-            x = sd.math.tanh(self.linear(f"hidden{n}", x))
-        slope = sd.grad(sd.nn.linear(x, sd["output.weight"]), points)
-        laplacian: Variable = sd.grad(slope[:, 0], points)[:, 0] + sd.grad(slope[:, 1], points)[:, 1]
-        return ((laplacian - source) ** 2).mean()
+    def binary_cross_entropy(self, logits: Variable, target: Variable) -> Variable:
+        return self.sd.loss.sigmoid_cross_entropy(logits, target, reduction="sum")
 
-    def mlp(self, x: Variable, labels: Variable) -> Variable:
-        for layer in ("hidden0", "hidden1"):
-            x = self.sd.nn.relu(self.linear(layer, x))
-        return self.sd.loss.sparse_softmax_cross_entropy(self.linear("output", x), labels)
+    def value_and_grad(self, f: Function, x: Variable) -> tuple[Variable, Variable]:
+        y = f(x)
+        return y, self.sd.grad(y, x)
 
-    def resnet(self, images: Variable, labels: Variable) -> Variable:
-        sd = self.sd
+    def jvp(self, f: Function, x: Variable, dx: Variable) -> tuple[Variable, Variable]:
+        y = f(x)
+        return y, self.sd.jvp(y, x, dx)
 
-        def conv(layer: str, x: Variable, stride: int = 1, padding: int = 1) -> Variable:
-            return self.batch_norm(f"{layer}_norm", sd.cnn.conv2d(x, sd[f"{layer}.weight"], None, stride, padding))
-
-        x = sd.nn.relu(conv("stem", images))
-        for n, stride in enumerate(problems.RESNET_STRIDES):
-            shortcut = conv(f"block{n}_shortcut", x, stride, padding=0) if stride > 1 else x
-            x = sd.nn.relu(conv(f"block{n}_second", sd.nn.relu(conv(f"block{n}_first", x, stride))) + shortcut)
-        return sd.loss.sparse_softmax_cross_entropy(self.linear("output", x.mean((2, 3))), labels)
-
-    def transformer(self, x: Variable, target: Variable) -> Variable:
-        sd = self.sd
-        for n in range(self.sizes["depth"]):
-            qkv = self.linear(f"block{n}_qkv", sd.nn.layer_norm(x, *self.affine(f"block{n}_attention_norm")))
-            heads = qkv.reshape((*x.shape[:2], 3, self.sizes["heads"], -1)).transpose((2, 0, 3, 1, 4))
-            q, k, v = sd.unstack(heads)
-            attended = sd.nn.dot_product_attention(q, k, v)
-            x = x + self.linear(f"block{n}_merge", attended.transpose((0, 2, 1, 3)).reshape(x.shape))
-            wide = self.linear(f"block{n}_expand", sd.nn.layer_norm(x, *self.affine(f"block{n}_forward_norm")))
-            x = x + self.linear(f"block{n}_contract", sd.nn.gelu(wide))
-        return ((x - target) ** 2).mean()
+    def plane_laplacian(self, f: Function, points: Variable) -> Variable:
+        slope = self.grad(f, points)
+        return self.sd.grad(slope[:, 0], points)[:, 0] + self.sd.grad(slope[:, 1], points)[:, 1]
 
 
-class AnydiffTrainer:
+class Network:
+    """A problem's weights, data and loss in one graph."""
+
+    def __init__(self, problem: Problem, executor: str, shapes: dict[str, Any] | None = None) -> None:
+        self.sd = ad.Graph(seed=0, executor=executor)
+        weights = {name: self.sd.var(name, value) for name, value in problem.weights.items()}
+        moments = {name: self.sd.state(name, value) for name, value in problem.moments.items()}
+        shapes = shapes or {name: array.shape for name, array in problem.data.items()}
+        data = {name: self.sd.placeholder(name, shapes[name], array.dtype) for name, array in problem.data.items()}
+        self.loss: Variable = problem.model.loss(AnydiffAdapter(weights, moments), **data)
+
+
+class AnydiffTrainer(Trainer):
     def __init__(self, problem: Problem, executor: str = "auto") -> None:
         network = Network(problem, "cupy" if problem.device == "gpu" else executor)
         self._problem, self._sd, self._data = problem, network.sd, problem.data
@@ -119,3 +124,7 @@ class AnydiffTrainer:
 
     def running_moments(self) -> Arrays:
         return {name: self._sd[name].value for name in self._problem.moments}
+
+
+def job(problem: Problem, framework: str) -> Job:
+    return AnydiffTrainer(problem)

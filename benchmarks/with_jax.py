@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,32 +13,70 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from benchmarks import problems
-from benchmarks.problems import Arrays, Problem
-
-Tree: TypeAlias = dict[str, Array]
+from benchmarks.adapter import Adapter, Function, Named
+from benchmarks.models.model import Trained
+from benchmarks.problems import Arrays, Job, Problem, Trainer
 
 _CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 
 
-def _cross_entropy(logits: Array, labels: Array) -> Array:
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1).mean()
+class JaxAdapter(Adapter):
+    """Batch norm leaves its new running moments in `moments`."""
 
+    channel_axis = -1
 
-class Network:
-    """The methods named after models return their losses, and leave the new running moments in `moments`."""
+    exp, log, sqrt, sin, cos, tanh = map(staticmethod, (jnp.exp, jnp.log, jnp.sqrt, jnp.sin, jnp.cos, jnp.tanh))
+    sigmoid, softplus, silu = map(staticmethod, (jax.nn.sigmoid, jax.nn.softplus, jax.nn.silu))
+    relu, relu6, elu = map(staticmethod, (jax.nn.relu, jax.nn.relu6, jax.nn.elu))
+    gelu = staticmethod(functools.partial(jax.nn.gelu, approximate=False))
+    zeros_like, unstack, transpose = map(staticmethod, (jnp.zeros_like, tuple, jnp.transpose))
+    concat, einsum, cholesky = map(staticmethod, (jnp.concatenate, jnp.einsum, jnp.linalg.cholesky))
 
-    def __init__(self, weights: Tree, moments: Tree, sizes: dict[str, int]) -> None:
-        self.weights, self.moments, self.sizes = weights, moments, sizes
+    def eye(self, size: int, like: Array) -> Array:
+        return jnp.eye(size, dtype=like.dtype)
+
+    def norm(self, x: Array, axes: tuple[int, ...]) -> Array:
+        return jnp.linalg.norm(x, axis=axes)
+
+    def take(self, table: Array, indices: Array) -> Array:
+        return table[indices]
+
+    def segment_sum(self, x: Array, segments: Array, count: int) -> Array:
+        return jax.ops.segment_sum(x, segments, count)
+
+    def solve_lower(self, triangle: Array, b: Array) -> Array:
+        return lax.linalg.triangular_solve(triangle, b, left_side=True, lower=True)
+
+    def scan(self, body: Callable[[Array], Array], start: Array, trips: int) -> Array:
+        return lax.scan(lambda y, _: (body(y),) * 2, start, length=trips)[1]
+
+    def _biased(self, layer: str, x: Array) -> Array:
+        bias = self.affine(layer)[1]
+        return x if bias is None else x + bias
 
     def linear(self, layer: str, x: Array) -> Array:
-        return x @ self.weights[f"{layer}.weight"] + self.weights[f"{layer}.bias"]
+        return self._biased(layer, x @ self.weights[f"{layer}.weight"])
+
+    def conv(self, layer: str, x: Array, stride: int = 1, padding: int = 0, groups: int = 1) -> Array:
+        kernel, widths = self.weights[f"{layer}.weight"], [(padding, padding)] * 2
+        y = lax.conv_general_dilated(x, kernel, (stride, stride), widths, None, None, _CHANNELS_LAST, groups)
+        return self._biased(layer, y)
+
+    def deconv(self, layer: str, x: Array, stride: int, padding: int) -> Array:
+        kernel = self.weights[f"{layer}.weight"]
+        widths = [(len(kernel) - 1 - padding,) * 2] * 2
+        return self._biased(layer, lax.conv_transpose(x, kernel, (stride, stride), widths, None, _CHANNELS_LAST))
+
+    def max_pool(self, x: Array) -> Array:
+        batch, height, width, channels = x.shape
+        return x.reshape(batch, height // 2, 2, width // 2, 2, channels).max((2, 4))
+
+    def upsample(self, x: Array) -> Array:
+        return x.repeat(2, 1).repeat(2, 2)
 
     def _normalized(self, layer: str, x: Array, mean: Array, variance: Array) -> Array:
         scale = lax.rsqrt(variance + problems.NORM_EPSILON) * self.weights[f"{layer}.weight"]
-        return (x - mean) * scale + self.weights[f"{layer}.bias"]
-
-    def layer_norm(self, layer: str, x: Array) -> Array:
-        return self._normalized(layer, x, x.mean(-1, keepdims=True), x.var(-1, keepdims=True))
+        return self._biased(layer, (x - mean) * scale)
 
     def batch_norm(self, layer: str, x: Array) -> Array:
         axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[-1]
@@ -50,24 +88,19 @@ class Network:
         }
         return self._normalized(layer, x, mean, variance)
 
-    def gon(self, images: Array, inner_noise: Array, outer_noise: Array) -> Array:
-        def loss(z: Array, noise: Array) -> Array:
-            mean, log_variance = self.linear("mean", z), self.linear("log_variance", z)
-            x = (mean + noise * jnp.exp(0.5 * log_variance))[:, None, None, :]
-            for n in range(4):
-                strides, padding = ((2, 2), "SAME") if n else ((1, 1), "VALID")
-                x = lax.conv_transpose(x, self.weights[f"deconv{n}.weight"], strides, padding, None, _CHANNELS_LAST)
-                x = x + self.weights[f"deconv{n}.bias"]
-                x = jax.nn.elu(self.batch_norm(f"norm{n}", x)) if n < 3 else x
-            divergence = -0.5 * (1 + log_variance - mean**2 - jnp.exp(log_variance)).sum()
-            return ((jax.nn.softplus(x) - x * images).sum() + divergence) / len(images)
+    def layer_norm(self, layer: str, x: Array) -> Array:
+        return self._normalized(layer, x, x.mean(-1, keepdims=True), x.var(-1, keepdims=True))
 
-        at_origin = jax.grad(lambda z: (loss(z, inner_noise), self.moments), has_aux=True)
-        gradient, self.moments = at_origin(jnp.zeros_like(inner_noise))
-        return loss(-gradient, outer_noise)
+    def group_norm(self, layer: str, x: Array, groups: int) -> Array:
+        def group_mean(x: Array) -> Array:  # over the pixels first, where whole vectors of channels are added
+            means = x.mean((1, 2)).reshape(len(x), groups, -1).mean(-1)
+            return means.repeat(x.shape[-1] // groups, 1)[:, None, None]
 
-    def wgan_lstm(self, real: Array, fake: Array, share: Array) -> Array:
-        w_hh = self.weights["lstm_state.weight"]
+        mean = group_mean(x)
+        return self._normalized(layer, x, mean, group_mean((x - mean) ** 2))
+
+    def lstm(self, layer: str, x: Array) -> Array:
+        w_hh = self.weights[f"{layer}_state.weight"]
 
         def cell(state: tuple[Array, Array], projected: Array) -> tuple[tuple[Array, Array], Array]:
             h, c = state
@@ -76,73 +109,53 @@ class Network:
             h = jax.nn.sigmoid(emit) * jnp.tanh(c)
             return (h, c), h
 
-        def critic(x: Array) -> Array:
-            start = jnp.zeros((x.shape[1], len(w_hh)), x.dtype)
-            _, y = lax.scan(cell, (start, start), self.linear("lstm_input", self.linear("embed", x)))
-            return jax.nn.sigmoid(self.linear("score", y))
+        start = jnp.zeros((x.shape[1], len(w_hh)), x.dtype)
+        return lax.scan(cell, (start, start), self.linear(f"{layer}_input", x))[1]
 
-        gradient = jax.grad(lambda x: critic(x).sum())(share * real + (1 - share) * fake)
-        slope: Array = jnp.linalg.norm(gradient, axis=(0, 2))
-        return critic(fake).mean() - critic(real).mean() + problems.PENALTY_WEIGHT * ((slope - 1) ** 2).mean()
+    def attention(self, q: Array, k: Array, v: Array, causal: bool) -> Array:
+        """JAX has no fused attention on a CPU."""
+        scores = q @ k.mT * q.shape[-1] ** -0.5
+        if causal:
+            scores = jnp.where(jnp.tri(q.shape[-2], dtype=bool), scores, -jnp.inf)
+        return jax.nn.softmax(scores) @ v
 
-    def bn_tagger(self, x: Array, labels: Array) -> Array:
-        rows = self.batch_norm("norm", x.reshape(-1, x.shape[-1]))
-        return _cross_entropy(self.linear("output", jnp.tanh(rows)), labels.ravel())
+    def cross_entropy(self, logits: Array, labels: Array) -> Array:
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels.reshape(*logits.shape[:-1], 1), -1).mean()
 
-    def pinn(self, points: Array, source: Array) -> Array:
-        def u(x: Array) -> Array:
-            for n in range(self.sizes["depth"]):
-                x = jnp.tanh(self.linear(f"hidden{n}", x))
-            return (x @ self.weights["output.weight"])[:, 0]
+    def binary_cross_entropy(self, logits: Array, target: Array) -> Array:
+        return (jax.nn.softplus(logits) - logits * target).sum()
 
-        def along(axis: Array, f: Callable[[Array], Array]) -> Callable[[Array], Array]:
-            return lambda x: jax.jvp(f, (x,), (jnp.broadcast_to(axis, x.shape),))[1]
+    def value_and_grad(self, f: Function, x: Array) -> tuple[Array, Array]:
+        y, pull_back, self.moments = jax.vjp(lambda x: (f(x), self.moments), x, has_aux=True)
+        return y, pull_back(jnp.ones_like(y))[0]
 
-        xx, yy = (along(axis, along(axis, u))(points) for axis in jnp.eye(2, dtype=points.dtype))
-        return ((xx + yy - source) ** 2).mean()
+    def jvp(self, f: Function, x: Array, dx: Array) -> tuple[Array, Array]:
+        return jax.jvp(f, (x,), (dx,))
 
-    def mlp(self, x: Array, labels: Array) -> Array:
-        for layer in ("hidden0", "hidden1"):
-            x = jax.nn.relu(self.linear(layer, x))
-        return _cross_entropy(self.linear("output", x), labels)
+    def plane_laplacian(self, f: Function, points: Array) -> Array:
+        xx, yy = (_curvature(f, points, axis) for axis in jnp.eye(2, dtype=points.dtype))
+        return xx + yy
 
-    def resnet(self, images: Array, labels: Array) -> Array:
-        def conv(layer: str, x: Array, stride: int = 1, padding: int = 1) -> Array:
-            kernel, widths = self.weights[f"{layer}.weight"], [(padding, padding)] * 2
-            y = lax.conv_general_dilated(x, kernel, (stride, stride), widths, dimension_numbers=_CHANNELS_LAST)
-            return self.batch_norm(f"{layer}_norm", y)
 
-        x = jax.nn.relu(conv("stem", images))
-        for n, stride in enumerate(problems.RESNET_STRIDES):
-            shortcut = conv(f"block{n}_shortcut", x, stride, padding=0) if stride > 1 else x
-            x = jax.nn.relu(conv(f"block{n}_second", jax.nn.relu(conv(f"block{n}_first", x, stride))) + shortcut)
-        return _cross_entropy(self.linear("output", x.mean((1, 2))), labels)
+def _curvature(f: Function, points: Array, axis: Array) -> Array:
+    def along(g: Function) -> Function:
+        return lambda x: jax.jvp(g, (x,), (jnp.broadcast_to(axis, x.shape),))[1]
 
-    def transformer(self, x: Array, target: Array) -> Array:
-        batch, length, width = x.shape
-        x = x.reshape(-1, width)
-        for n in range(self.sizes["depth"]):
-            qkv = self.linear(f"block{n}_qkv", self.layer_norm(f"block{n}_attention_norm", x))
-            q, k, v = qkv.reshape(batch, length, 3, self.sizes["heads"], -1).transpose(2, 0, 3, 1, 4)
-            attended = jax.nn.softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v
-            x = x + self.linear(f"block{n}_merge", attended.transpose(0, 2, 1, 3).reshape(x.shape))
-            wide = self.linear(f"block{n}_expand", self.layer_norm(f"block{n}_forward_norm", x))
-            x = x + self.linear(f"block{n}_contract", jax.nn.gelu(wide, approximate=False))
-        return ((x - target.reshape(x.shape)) ** 2).mean()
+    return along(along(lambda x: f(x)[:, 0]))(points)
 
 
 class State(NamedTuple):
-    weights: Tree
-    moments: Tree
-    means: Tree
-    squares: Tree
+    weights: Named
+    moments: Named
+    means: Named
+    squares: Named
     steps: Array
 
 
-def _step(model: str, sizes: dict[str, int], state: State, data: Tree) -> tuple[State, Array]:
-    def loss_and_moments(weights: Tree) -> tuple[Array, Tree]:
-        network = Network(weights, state.moments, sizes)
-        return getattr(network, model)(**data), network.moments
+def _step(adapter: type[JaxAdapter], model: Trained, state: State, data: Named) -> tuple[State, Array]:
+    def loss_and_moments(weights: Named) -> tuple[Array, Named]:
+        net = adapter(weights, state.moments)
+        return model.loss(net, **data), net.moments
 
     (loss, moments), gradients = jax.value_and_grad(loss_and_moments, has_aux=True)(state.weights)
     (first, second), steps = problems.BETAS, state.steps + 1
@@ -157,7 +170,9 @@ def _step(model: str, sizes: dict[str, int], state: State, data: Tree) -> tuple[
 
 
 def _axes(name: str, rank: int) -> tuple[int, ...]:
-    """The order of a weight's axes here: matrices are (in, out) and kernels (height, width, in, out)."""
+    """The order of a weight's axes here: a layer's matrix is (in, out) and its kernel (height, width, in, out)."""
+    if not name.endswith(".weight"):
+        return tuple(range(rank))
     if rank == 4:
         return (2, 3, 0, 1) if name.startswith("deconv") else (2, 3, 1, 0)
     return tuple(reversed(range(rank)))
@@ -168,15 +183,21 @@ def _mirrored(name: str, weight: NDArray[Any]) -> NDArray[Any]:
     return weight[:, :, ::-1, ::-1] if name.startswith("deconv") and weight.ndim == 4 else weight
 
 
-class JaxTrainer:
-    def __init__(self, problem: Problem) -> None:
-        weights = {n: _mirrored(n, w).transpose(_axes(n, w.ndim)).copy() for n, w in problem.weights.items()}
-        means, squares = ({n: np.zeros_like(w) for n, w in weights.items()} for _ in range(2))
+def _on_device(problem: Problem) -> tuple[Named, Named]:
+    """The weights and the data."""
+    jax.config.update("jax_enable_x64", problem.dtype == "float64")
+    weights = {n: _mirrored(n, w).transpose(_axes(n, w.ndim)).copy() for n, w in problem.weights.items()}
+    data = {name: np.moveaxis(array, 1, -1) if array.ndim == 4 else array for name, array in problem.data.items()}
+    return jax.device_put((weights, data))
+
+
+class JaxTrainer(Trainer):
+    def __init__(self, problem: Problem, adapter: type[JaxAdapter] = JaxAdapter) -> None:
+        weights, self._data = _on_device(problem)
+        means, squares = ({n: np.zeros(w.shape, w.dtype) for n, w in weights.items()} for _ in range(2))
         moments = {name: moment.copy() for name, moment in problem.moments.items()}
-        self._state = State(*jax.device_put((weights, moments, means, squares, np.zeros((), "float32"))))
-        data = {n: np.moveaxis(array, 1, -1) if n == "images" else array for n, array in problem.data.items()}
-        self._data = jax.device_put(data)
-        self._step = jax.jit(functools.partial(_step, problem.name, problem.sizes), donate_argnums=0)
+        self._state = State(weights, *jax.device_put((moments, means, squares, np.zeros((), problem.dtype))))
+        self._step = jax.jit(functools.partial(_step, adapter, problem.model), donate_argnums=0)
 
     def step(self) -> float:
         self._state, loss = self._step(self._state, self._data)
@@ -188,3 +209,7 @@ class JaxTrainer:
 
     def running_moments(self) -> Arrays:
         return {name: np.array(moment) for name, moment in self._state.moments.items()}
+
+
+def job(problem: Problem, framework: str) -> Job:
+    return JaxTrainer(problem)

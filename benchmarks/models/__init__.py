@@ -1,0 +1,32 @@
+"""Every model by name, in suites that each have a geometric mean of their own."""
+
+from benchmarks.models import attention, dense, images, recurrent, science
+from benchmarks.models.model import Model
+
+# The models that the GPU report, the other costs and the tests of export and CUDA use too.
+CORE: dict[str, type[Model]] = {
+    "gon": images.Gon,
+    "wgan_lstm": recurrent.WganLstm,
+    "bn_tagger": dense.BnTagger,
+    "pinn": science.Pinn,
+    "mlp": dense.Mlp,
+    "resnet": images.ResNet,
+    "transformer": attention.Transformer,
+}
+SUITES: dict[str, dict[str, type[Model]]] = {
+    "training": {
+        **CORE,
+        "gaussian_process": science.GaussianProcess,
+        "long_transformer": attention.LongTransformer,
+        "neural_ode": science.NeuralOde,
+        "gpt": attention.Gpt,
+        "lstm_lm": recurrent.LstmLanguageModel,
+        "unet": images.UNet,
+        "force_field": science.ForceField,
+        "mobilenet": images.MobileNet,
+        "recommender": dense.Recommender,
+        "siren": science.Siren,
+    },
+    "attention": {"attention_penalty": attention.AttentionPenalty, "attention_jvp": attention.AttentionJvp},
+}
+CATALOG = {name: model for suite in SUITES.values() for name, model in suite.items()}

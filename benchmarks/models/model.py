@@ -1,0 +1,36 @@
+"""What every model declares."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar, TypeAlias
+
+from benchmarks.adapter import Array
+from benchmarks.weights import Arrays, Weights
+
+Sizes: TypeAlias = ClassVar[dict[str, int]]
+
+PENALTY_WEIGHT = 0.3
+
+
+class Model(ABC):
+    """A dataclass whose fields are its sizes."""
+
+    small: Sizes  # for tests: few are multiples of a vector's width
+    other: Sizes  # to show that nothing is tuned to the default sizes
+    dtype: ClassVar[str] = "float32"
+    rivals: ClassVar[tuple[str, ...]] = ("torch", "compile", "jax")
+    has_kinks: ClassVar[bool] = False  # like ReLU's, where rounding can change a gradient
+    has_long_scan: ClassVar[bool] = False  # too long for `torch.compile` to unroll
+    channels_last: ClassVar[bool] = False  # whether that is PyTorch's faster layout
+
+    @abstractmethod
+    def arrays(self, p: Weights) -> Arrays:
+        """Adds the weights to `p`, and returns the data. Data with four axes are images."""
+
+
+class Trained(Model):
+    """A step is forward, backward and an Adam update."""
+
+    loss: Callable[..., Array]  # of an adapter, and the data by name
