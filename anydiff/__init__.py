@@ -3,11 +3,12 @@
 The names in `__all__` are the public API. Everything in the subpackages is internal.
 """
 
-from anydiff import init, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
+from anydiff import init, layers, ops, ops_bp, schedules  # noqa: F401  (importing them registers the ops)
 from anydiff.api.gradient_checking import check_gradients
 from anydiff.api.graph import Graph, load
-from anydiff.api.onnx_files import from_onnx, onnx_rule
+from anydiff.api.onnx_files import from_onnx, onnx_import, onnx_rule
 from anydiff.api.op_checking import check_op
+from anydiff.api.torch_modules import from_torch
 from anydiff.executors.profiling import Profile
 from anydiff.ir import ALL_DTYPES, FLOATS, INTEGERS, NUMBERS, Dim, Op, Variable, derivative, kernel_op, op
 from anydiff.ir.complex import Complex
@@ -32,9 +33,12 @@ from anydiff.support.errors import (
 from anydiff.support.version import VERSION as __version__  # noqa: F401
 from anydiff.training import launcher as _launcher
 from anydiff.training.history import History
+from anydiff.training.lbfgs import LBFGS
 from anydiff.training.listeners import Checkpoint, CsvLog, EarlyStopping, Listener, Run
+from anydiff.training.lora import Lora, lora
 from anydiff.training.metrics import Classification, Regression
 from anydiff.training.step import TrainStep
+from anydiff.training.updater import Updater
 from anydiff.training.updaters import (
     AdaBelief,
     AdaDelta,
@@ -53,6 +57,7 @@ __all__ = [
     "ALL_DTYPES",
     "FLOATS",
     "INTEGERS",
+    "LBFGS",
     "NUMBERS",
     "AMSGrad",
     "AdaBelief",
@@ -80,6 +85,7 @@ __all__ = [
     "History",
     "IndexRangeError",
     "Listener",
+    "Lora",
     "Nadam",
     "Nesterovs",
     "NotFiniteError",
@@ -95,14 +101,19 @@ __all__ = [
     "TrainStep",
     "UnknownNameError",
     "UnsupportedOpError",
+    "Updater",
     "Variable",
     "check_gradients",
     "check_op",
     "derivative",
     "from_onnx",
+    "from_torch",
     "init",
     "kernel_op",
+    "layers",
     "load",
+    "lora",
+    "onnx_import",
     "onnx_rule",
     "op",
     "registered_ops",

@@ -14,9 +14,10 @@ import numpy as np
 
 from anydiff.executors.choice import check_executor
 from anydiff.executors.interpreter import NDArray
-from anydiff.ir import ArgumentError, Builder, DTypeError, DTypeLike, Op, Variable, dtypes, registry, shapes
+from anydiff.ir import ArgumentError, Builder, DTypeError, DTypeLike, Op, Size, Variable, dtypes, registry, shapes
 from anydiff.ir.building import Core
-from anydiff.ir.node import Node
+from anydiff.ir.names import matching, no_match
+from anydiff.ir.node import Function, Node
 from anydiff.ir.record import spec
 from anydiff.ir.types import TensorType
 from anydiff.ir.variable import Kind, frame_of, has_value, is_fixed, is_literal, set_kind
@@ -28,7 +29,7 @@ from anydiff.support.errors import Error, SignatureError, UnknownNameError, loca
 from anydiff.support.files import PathLike
 from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.source import user_line
-from anydiff.transforms import driver
+from anydiff.transforms import batching, driver
 
 _MAX_CACHED_RUNNERS = 32
 
@@ -85,6 +86,8 @@ class GraphCore(Core):
         self.reusing = False  # whether `var` and `state` return what already has the name
         self.losses: list[Variable] = []
         self.outputs: list[Variable] = []
+        self.defaults: set[Variable] = set()  # stored values that a feed may replace for one run, as in ONNX
+        self.any_rank: dict[Variable, tuple[Variable, Variable]] = {}  # an imported output's values and true shape
         self.steps: dict[str, Any] = _Steps()  # `training` owns them
         self.edits = 0  # counts the changes that outdate a gradient built earlier
         self._runs_lock = fork_safe_lock(self, "_runs_lock", Protects.BOOKKEEPING)
@@ -146,10 +149,29 @@ class GraphCore(Core):
             raise ArgumentError(f'"{variable.name}" is not a named, stored value, so it cannot become a {kind}')
         if is_fixed(variable) and kind != "constant":
             raise ArgumentError(f'the value of "{variable.name}" was built into the graph on import')
+        if variable.kind == "variable" and kind == "constant":
+            self.names.frozen.add(variable)
         set_kind(variable, kind)
-        self._runners.clear()  # a frozen batch norm works otherwise
-        self.edits += 1
+        self.outdate()  # a frozen batch norm works otherwise
         return variable
+
+    def outdate(self) -> None:
+        """Have all that was compiled be built again."""
+        self._runners.clear()
+        self.edits += 1
+
+    def resolve_wrt(self, wrt: Any) -> list[Variable]:
+        """`resolve_all`, in which text that is no variable's name is a scope or a pattern of trainable variables."""
+        found = []
+        for item in flattened([wrt]):
+            if not isinstance(item, str) or self.names.get(item) is not None:
+                found.append(self.resolve(item))
+                continue
+            weights = [variable for variable in self.names if variable.kind == "variable"]
+            if not (matches := matching(item, weights)):
+                raise no_match(item, "trainable variable", weights)
+            found += matches
+        return found
 
     def resolve_all(self, *variables: Any) -> list[Variable]:
         """The variables meant by arguments that are each a variable, a name, or a list of them."""
@@ -189,6 +211,11 @@ class GraphCore(Core):
     ) -> list[Variable | None]:
         self.revision()
         return driver.backpropagate(self.sd, seeds, wrt)
+
+    def batch(
+        self, function: Function, operands: Sequence[Variable], mapped: Sequence[bool], size: Size
+    ) -> list[Variable]:
+        return batching.batch(self.sd, function, operands, mapped, size)
 
     def choose_derivative(self, forward: Op, rule: Op | None) -> None:
         if rule is not None and (declared := spec(rule).forward) is not forward:

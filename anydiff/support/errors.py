@@ -15,6 +15,7 @@ class Details:
     subject: str | None = None
     operands: tuple[str, ...] = ()
     source: Source | None = None
+    graphs: tuple[object, ...] = ()  # if a variable of one was used in the other
 
 
 class Error(Exception):
@@ -41,7 +42,7 @@ def details(error: Error) -> Details:
 
 def located(error: AnyError, subject: str, operands: Iterable[str] = (), source: Source | None = None) -> AnyError:
     """Code that finds a fault raises the bare reason. Whoever knows the op and its operands adds them with this."""
-    error._details = Details(error._details.reason, subject, tuple(operands), source)
+    error._details = Details(error._details.reason, subject, tuple(operands), source, error._details.graphs)
     return error
 
 
@@ -98,6 +99,7 @@ class UnknownNameError(Error, KeyError):
 
 
 NOT_CONVERGED = "did not converge"
+EXAMPLES_MIX = "each example's y must depend on its own x alone, but the examples mix"
 
 
 def index_out_of_range(index: int, size: int, message: str = "") -> Error:
@@ -107,6 +109,8 @@ def index_out_of_range(index: int, size: int, message: str = "") -> Error:
     """
     if NOT_CONVERGED in message:
         return ConvergenceError(message)
+    if EXAMPLES_MIX in message:
+        return GradientError(message)
     if message:
         return IndexRangeError(message.replace("{value}", str(index)).replace("{last}", str(size - 1)))
     return IndexRangeError(f"index {index} is out of range for an axis of size {size}")

@@ -43,8 +43,8 @@ def take(onnx: Writer, x: Wire, indices: Wire, axis: int | None) -> Wire:
     return onnx.op("Gather", x, _for_gather(onnx, indices, x.shape[axis]), axis=axis)
 
 
-@writes("embedding", when=lambda onnx, indices, weight, padding_idx: padding_idx is None)
-def embedding(onnx: Writer, indices: Wire, weight: Wire, padding_idx: None) -> Wire:
+@writes("embedding", when=lambda onnx, *_, padding_idx, max_norm, norm_type: padding_idx is max_norm is None)
+def embedding(onnx: Writer, indices: Wire, weight: Wire, **settings: object) -> Wire:
     return onnx.op("Gather", weight, _for_gather(onnx, indices, weight.shape[0], wrap=False), axis=0)
 
 
@@ -106,9 +106,9 @@ def _reducing(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wir
 
 
 def _combined(onnx: Writer, x: Wire, places: Wire, rows: Wire, mode: str) -> Wire:
-    dtype, mode = ("uint8", _FOR_BOOL.get(mode, mode)) if x.dtype == bool else (dtypes.widened(x.dtype), mode)
+    dtype, mode = ("int32", _FOR_BOOL.get(mode, mode)) if x.dtype == bool else (dtypes.widened(x.dtype), mode)
     y = onnx.cast(_reducing(onnx, onnx.cast(x, dtype), places, onnx.cast(rows, dtype), mode), x.dtype)
-    if mode in ("add", "mul") or not dtypes.is_float(x.dtype):
+    if mode in ("add", "mul") or not dtypes.is_float(x.dtype) or not onnx.training:
         return y
     return nan_where(onnx, _combined(onnx, onnx.op("IsNaN", x), places, onnx.op("IsNaN", rows), "max"), y)
 
