@@ -15,7 +15,8 @@ import numpy as np
 
 import anydiff as ad
 from benchmarks.measuring import peak_bytes
-from benchmarks.problems import MODELS, SMALL_SIZES, Problem, default_sizes
+from benchmarks.models import CORE
+from benchmarks.problems import SMALL_SIZES, Problem, default_sizes
 from benchmarks.with_anydiff import AnydiffTrainer, Network
 
 _ROUNDS = 7
@@ -106,7 +107,7 @@ def tenfold(model: str) -> None:
 
 
 def long_run() -> None:
-    trainers = [AnydiffTrainer(Problem(model, **SMALL_SIZES[model])) for model in MODELS]
+    trainers = [AnydiffTrainer(Problem(model, **SMALL_SIZES[model])) for model in CORE]
     peaks = []
     for steps in (100, 10_000):
         for trainer in trainers:
@@ -137,7 +138,7 @@ def main(names: list[str]) -> int:
         return 2
     status = 0
     for name in names or COSTS:
-        for arguments in [(model,) for model in MODELS] if COSTS[name] in (new_size, tenfold) else [()]:
+        for arguments in [(model,) for model in CORE] if COSTS[name] in (new_size, tenfold) else [()]:
             with tempfile.TemporaryDirectory() as cache:
                 command = [sys.executable, "-c", f"from benchmarks.costs import {name}; {name}(*{arguments})"]
                 environment = os.environ | {"ANYDIFF_CACHE_DIR": cache}

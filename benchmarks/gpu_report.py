@@ -25,14 +25,16 @@ import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
 from anydiff.support.machine import memory_limit, thread_count
 from benchmarks.agreement import disagreements
-from benchmarks.measuring import environment, started, step_seconds
+from benchmarks.measuring import started, step_seconds
+from benchmarks.models import CORE
 from benchmarks.models.model import Model
-from benchmarks.problems import MODELS, OTHER_SIZES, SMALL_SIZES, Problem, first_gradients
+from benchmarks.problems import OTHER_SIZES, SMALL_SIZES, Problem, first_gradients
+from benchmarks.turns import OURS, environment
 from benchmarks.with_anydiff import AnydiffTrainer
 from benchmarks.workers import Failure, Worker
 from tests.sampling import load_tables, outputs_to_compare
 
-OURS, RIVALS = "anydiff", Model.rivals
+RIVALS = Model.rivals
 _SIZES: dict[str, dict[str, dict[str, int]]] = {"default": {}, "other": OTHER_SIZES, "small": SMALL_SIZES}
 _OPS_IN_A_FAMILY = 2
 _ROUNDS, _ROUND_SECONDS = 3, 0.2
@@ -171,7 +173,7 @@ def _time(model: str, framework: str, sizes: dict[str, int]) -> Iterator[Any]:
     job, seconds = started(framework, Problem(model, device="gpu", **sizes))
     yield seconds, job.first_results()
     for _ in itertools.count():
-        yield step_seconds(job, _ROUND_SECONDS, "gpu")
+        yield step_seconds(job.step, _ROUND_SECONDS, "gpu")
 
 
 def _machine() -> str:
@@ -192,7 +194,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("out/gpu_report.md"), help="default: %(default)s")
     parser.add_argument("--minutes", type=float, default=8, help="the most that it takes (default: %(default)s)")
     parser.add_argument("--sizes", choices=list(_SIZES), default="default", help="of the models")
-    for name, known in [("families", list(_sampled_ops())), ("models", list(MODELS)), ("rivals", RIVALS)]:
+    for name, known in [("families", list(_sampled_ops())), ("models", list(CORE)), ("rivals", RIVALS)]:
         parser.add_argument(f"--{name}", nargs="*", choices=known, default=known, metavar="NAME", help=" ".join(known))
     return parser.parse_args(arguments)
 

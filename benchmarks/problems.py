@@ -1,4 +1,4 @@
-"""A model at some sizes, with the weights and data that every framework starts from, and what a framework makes of it."""
+"""A model at some sizes, with the weights and data that every framework starts from, and a framework's work on it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 
 from benchmarks.models import CATALOG
-from benchmarks.models import CORE as MODELS
 from benchmarks.weights import Arrays, Weights
-
-__all__ = ["MODELS", "Arrays", "Weights"]
 
 LEARNING_RATE, BETAS, ADAM_EPSILON = 1e-3, (0.9, 0.999), 1e-8
 NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.1

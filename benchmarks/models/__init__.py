@@ -13,7 +13,7 @@ CORE: dict[str, type[Model]] = {
     "resnet": images.ResNet,
     "transformer": attention.Transformer,
 }
-SUITES: dict[str, dict[str, type[Model]]] = {
+_FIXED_SIZE = {
     "training": {
         **CORE,
         "gaussian_process": science.GaussianProcess,
@@ -29,4 +29,7 @@ SUITES: dict[str, dict[str, type[Model]]] = {
     },
     "attention": {"attention_penalty": attention.AttentionPenalty, "attention_jvp": attention.AttentionJvp},
 }
+# The suites that each command runs.
+COMMANDS: dict[str, dict[str, dict[str, type[Model]]]] = {"benchmarks": _FIXED_SIZE}
+SUITES = {name: suite for suites in COMMANDS.values() for name, suite in suites.items()}
 CATALOG = {name: model for suite in SUITES.values() for name, model in suite.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from benchmarks.adapter import Adapter, Array
-from benchmarks.models.model import PENALTY_WEIGHT, Sizes, Trained
+from benchmarks.models.model import PENALTY_WEIGHT, Trained
 from benchmarks.weights import Arrays, Weights
 
 
@@ -39,8 +39,8 @@ class Transformer(_Attending):
     hidden: int = 1024
     depth: int = 2
 
-    small: Sizes = {"batch": 3, "length": 5, "heads": 3, "head_size": 7, "hidden": 11}
-    other: Sizes = {"batch": 7, "length": 99, "heads": 5, "head_size": 44, "hidden": 777}
+    small: ClassVar = {"batch": 3, "length": 5, "heads": 3, "head_size": 7, "hidden": 11}
+    other: ClassVar = {"batch": 7, "length": 99, "heads": 5, "head_size": 44, "hidden": 777}
 
     def add_blocks(self, p: Weights) -> None:
         for n in range(self.depth):
@@ -71,8 +71,8 @@ class LongTransformer(Transformer):
     heads: int = 3
     hidden: int = 768
 
-    small: Sizes = {"length": 37, "head_size": 5, "hidden": 11, "depth": 1}
-    other: Sizes = {"length": 2501, "heads": 5, "head_size": 40, "hidden": 555}
+    small: ClassVar = {"length": 37, "head_size": 5, "hidden": 11, "depth": 1}
+    other: ClassVar = {"length": 2501, "heads": 5, "head_size": 40, "hidden": 555}
     causal = True
 
 
@@ -84,8 +84,8 @@ class Gpt(Transformer):
     depth: int = 4
     vocabulary: int = 32_000
 
-    small: Sizes = {"batch": 3, "length": 5, "heads": 3, "head_size": 3, "hidden": 11, "depth": 1, "vocabulary": 23}
-    other: Sizes = {"batch": 5, "length": 77, "heads": 3, "head_size": 72, "hidden": 700, "vocabulary": 50_257}
+    small: ClassVar = {"batch": 3, "length": 5, "heads": 3, "head_size": 3, "hidden": 11, "depth": 1, "vocabulary": 23}
+    other: ClassVar = {"batch": 5, "length": 77, "heads": 3, "head_size": 72, "hidden": 700, "vocabulary": 50_257}
     causal = True
 
     def arrays(self, p: Weights) -> Arrays:
@@ -103,8 +103,8 @@ class Gpt(Transformer):
 
 @dataclass
 class _OneLayer(_Attending):
-    small: Sizes = {"batch": 2, "length": 19, "heads": 3, "head_size": 5}
-    other: Sizes = {"length": 1777, "heads": 5, "head_size": 48}
+    small: ClassVar = {"batch": 2, "length": 19, "heads": 3, "head_size": 5}
+    other: ClassVar = {"length": 1777, "heads": 5, "head_size": 48}
 
     def add_layer(self, p: Weights) -> None:
         p.add_linear("layer_qkv", self.width, 3 * self.width)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from benchmarks.adapter import Adapter, Array
-from benchmarks.models.model import Sizes, Trained
+from benchmarks.models.model import Trained
 from benchmarks.weights import Arrays, Weights
 
 
@@ -19,8 +20,8 @@ class Mlp(Trained):
     second: int = 128
     classes: int = 10
 
-    small: Sizes = {"batch": 5, "features": 19, "first": 11, "second": 7, "classes": 3}
-    other: Sizes = {"batch": 50, "features": 601, "first": 300, "second": 100, "classes": 7}
+    small: ClassVar = {"batch": 5, "features": 19, "first": 11, "second": 7, "classes": 3}
+    other: ClassVar = {"batch": 50, "features": 601, "first": 300, "second": 100, "classes": 7}
     has_kinks = True
 
     def arrays(self, p: Weights) -> Arrays:
@@ -41,8 +42,8 @@ class BnTagger(Trained):
     width: int = 768
     classes: int = 9
 
-    small: Sizes = {"batch": 3, "length": 5, "width": 19, "classes": 7}
-    other: Sizes = {"batch": 27, "length": 101, "width": 555, "classes": 13}
+    small: ClassVar = {"batch": 3, "length": 5, "width": 19, "classes": 7}
+    other: ClassVar = {"batch": 27, "length": 101, "width": 555, "classes": 13}
 
     def arrays(self, p: Weights) -> Arrays:
         p.add_batch_norm("norm", self.width)
@@ -65,8 +66,8 @@ class Recommender(Trained):
     width: int = 64
     hidden: int = 256
 
-    small: Sizes = {"batch": 13, "users": 11, "items": 17, "history": 3, "width": 5, "hidden": 7}
-    other: Sizes = {"batch": 1500, "users": 70_001, "items": 90_001, "history": 13, "width": 50, "hidden": 200}
+    small: ClassVar = {"batch": 13, "users": 11, "items": 17, "history": 3, "width": 5, "hidden": 7}
+    other: ClassVar = {"batch": 1500, "users": 70_001, "items": 90_001, "history": 13, "width": 50, "hidden": 200}
     has_kinks = True
 
     def arrays(self, p: Weights) -> Arrays:

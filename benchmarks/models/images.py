@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from benchmarks.adapter import Adapter, Array
-from benchmarks.models.model import Sizes, Trained
+from benchmarks.models.model import Trained
 from benchmarks.weights import Arrays, Weights
 
 
@@ -25,8 +25,8 @@ class Gon(Trained):
     width: int = 32
     channels: int = 1
 
-    small: Sizes = {"batch": 3, "latent": 5, "width": 3}
-    other: Sizes = {"batch": 45, "latent": 37, "width": 27}
+    small: ClassVar = {"batch": 3, "latent": 5, "width": 3}
+    other: ClassVar = {"batch": 45, "latent": 37, "width": 27}
 
     def arrays(self, p: Weights) -> Arrays:
         p.add_linear("mean", self.latent, self.latent)
@@ -61,8 +61,8 @@ class ResNet(Trained):
     width: int = 16
     classes: int = 10
 
-    small: Sizes = {"batch": 3, "side": 9, "width": 3, "classes": 5}
-    other: Sizes = {"batch": 21, "side": 28, "width": 24, "classes": 7}
+    small: ClassVar = {"batch": 3, "side": 9, "width": 3, "classes": 5}
+    other: ClassVar = {"batch": 21, "side": 28, "width": 24, "classes": 7}
     has_kinks = channels_last = True
     strides: ClassVar = (1, 2, 2)
 
@@ -100,8 +100,8 @@ class MobileNet(Trained):
     depth: int = 2
     classes: int = 100
 
-    small: Sizes = {"batch": 3, "side": 13, "width": 3, "expansion": 2, "stages": 1, "classes": 5}
-    other: Sizes = {"batch": 11, "side": 75, "width": 20, "expansion": 5, "classes": 37}
+    small: ClassVar = {"batch": 3, "side": 13, "width": 3, "expansion": 2, "stages": 1, "classes": 5}
+    other: ClassVar = {"batch": 11, "side": 75, "width": 20, "expansion": 5, "classes": 37}
     has_kinks = channels_last = True
 
     def blocks(self) -> Iterator[tuple[str, int, int, int]]:
@@ -144,8 +144,8 @@ class UNet(Trained):
     groups: int = 8
     depth: int = 2
 
-    small: Sizes = {"batch": 3, "side": 6, "width": 6, "groups": 3, "depth": 1}
-    other: Sizes = {"batch": 5, "side": 52, "width": 21, "groups": 7}
+    small: ClassVar = {"batch": 3, "side": 6, "width": 6, "groups": 3, "depth": 1}
+    other: ClassVar = {"batch": 5, "side": 52, "width": 21, "groups": 7}
     has_kinks = channels_last = True
 
     def arrays(self, p: Weights) -> Arrays:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 from benchmarks.adapter import Array
 from benchmarks.weights import Arrays, Weights
-
-Sizes: TypeAlias = ClassVar[dict[str, int]]
 
 PENALTY_WEIGHT = 0.3
 
@@ -17,8 +15,8 @@ PENALTY_WEIGHT = 0.3
 class Model(ABC):
     """A dataclass whose fields are its sizes."""
 
-    small: Sizes  # for tests: few are multiples of a vector's width
-    other: Sizes  # to show that nothing is tuned to the default sizes
+    small: ClassVar[dict[str, int]]  # for tests: few are multiples of a vector's width
+    other: ClassVar[dict[str, int]]  # to show that nothing is tuned to the default sizes
     dtype: ClassVar[str] = "float32"
     rivals: ClassVar[tuple[str, ...]] = ("torch", "compile", "jax")
     has_kinks: ClassVar[bool] = False  # like ReLU's, where rounding can change a gradient

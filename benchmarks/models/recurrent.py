@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from benchmarks.adapter import Adapter, Array
-from benchmarks.models.model import PENALTY_WEIGHT, Sizes, Trained
+from benchmarks.models.model import PENALTY_WEIGHT, Trained
 from benchmarks.weights import Arrays, Weights
 
 
@@ -18,8 +19,8 @@ class WganLstm(Trained):
     features: int = 14
     hidden: int = 28
 
-    small: Sizes = {"time": 5, "batch": 3, "features": 7, "hidden": 9}
-    other: Sizes = {"time": 23, "batch": 75, "features": 19, "hidden": 45}
+    small: ClassVar = {"time": 5, "batch": 3, "features": 7, "hidden": 9}
+    other: ClassVar = {"time": 23, "batch": 75, "features": 19, "hidden": 45}
 
     def arrays(self, p: Weights) -> Arrays:
         p.add_linear("embed", self.features, self.features)
@@ -46,8 +47,8 @@ class LstmLanguageModel(Trained):
     hidden: int = 384
     depth: int = 2
 
-    small: Sizes = {"time": 5, "batch": 3, "vocabulary": 13, "hidden": 7}
-    other: Sizes = {"time": 27, "batch": 33, "vocabulary": 7001, "hidden": 300}
+    small: ClassVar = {"time": 5, "batch": 3, "vocabulary": 13, "hidden": 7}
+    other: ClassVar = {"time": 27, "batch": 33, "vocabulary": 7001, "hidden": 300}
 
     def arrays(self, p: Weights) -> Arrays:
         p.add_embedding("word", self.vocabulary, self.hidden)

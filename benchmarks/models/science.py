@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from benchmarks.adapter import Adapter, Array
-from benchmarks.models.model import Sizes, Trained
+from benchmarks.models.model import Trained
 from benchmarks.weights import Arrays, Weights
 
 
@@ -21,8 +21,8 @@ class Pinn(Trained):
     width: int = 64
     depth: int = 4
 
-    small: Sizes = {"points": 13, "width": 7}
-    other: Sizes = {"points": 1501, "width": 50}
+    small: ClassVar = {"points": 13, "width": 7}
+    other: ClassVar = {"points": 1501, "width": 50}
 
     def arrays(self, p: Weights) -> Arrays:
         p.add_perceptron("hidden", 2, *[self.width] * self.depth)
@@ -45,8 +45,8 @@ class Siren(Trained):
     width: int = 128
     depth: int = 4
 
-    small: Sizes = {"points": 13, "width": 7, "depth": 2}
-    other: Sizes = {"points": 3001, "width": 150}
+    small: ClassVar = {"points": 13, "width": 7, "depth": 2}
+    other: ClassVar = {"points": 3001, "width": 150}
     dtype = "float64"
     frequency: ClassVar = 30.0
 
@@ -73,8 +73,8 @@ class GaussianProcess(Trained):
     points: int = 1024
     features: int = 8
 
-    small: Sizes = {"points": 19, "features": 3}
-    other: Sizes = {"points": 1301, "features": 5}
+    small: ClassVar = {"points": 19, "features": 3}
+    other: ClassVar = {"points": 1301, "features": 5}
 
     def arrays(self, p: Weights) -> Arrays:
         p.weights["log_scales"] = p.uniform(self.features, high=0.5)
@@ -99,8 +99,8 @@ class NeuralOde(Trained):
     width: int = 64
     trips: int = 200
 
-    small: Sizes = {"batch": 3, "features": 2, "width": 7, "trips": 5}
-    other: Sizes = {"batch": 21, "features": 5, "width": 50, "trips": 301}
+    small: ClassVar = {"batch": 3, "features": 2, "width": 7, "trips": 5}
+    other: ClassVar = {"batch": 21, "features": 5, "width": 50, "trips": 301}
     has_long_scan = True
 
     def arrays(self, p: Weights) -> Arrays:
@@ -131,8 +131,8 @@ class ForceField(Trained):
     width: int = 64
     depth: int = 3
 
-    small: Sizes = {"molecules": 2, "atoms": 5, "neighbours": 3, "waves": 5, "width": 7, "depth": 2}
-    other: Sizes = {"molecules": 19, "atoms": 37, "neighbours": 13, "waves": 15, "width": 75}
+    small: ClassVar = {"molecules": 2, "atoms": 5, "neighbours": 3, "waves": 5, "width": 7, "depth": 2}
+    other: ClassVar = {"molecules": 19, "atoms": 37, "neighbours": 13, "waves": 15, "width": 75}
     elements: ClassVar = 10
     cutoff: ClassVar = 7.0  # no two atoms are farther apart
 

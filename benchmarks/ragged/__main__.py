@@ -9,101 +9,60 @@ No time is shown unless the first results agree with every rival's.
 from __future__ import annotations
 
 import argparse
-import importlib
-import multiprocessing
-import os
 import statistics
 import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.measuring import BLAS_OVERRIDES, environment
-from benchmarks.ragged.workloads import WARM_UP, WORKLOADS
+from benchmarks.ragged.measuring import FRAMEWORKS, Measurement, export, measure
+from benchmarks.ragged.workloads import WORKLOADS
+from benchmarks.turns import OURS, add_options, cell, in_new_process, speed_ups, take_turns
+from benchmarks.workers import Failure
 
-FRAMEWORKS = {
-    "anydiff": "with_anydiff.step_of",
-    "torch": "with_torch.eager_step",
-    "compile": "with_torch.compiled_step",
-    "onnxruntime": "with_torch.onnxruntime_step",
-}
-OURS, *RIVALS = FRAMEWORKS
 ROW = "{:<16} {:<12} {:>8} {:>12} {:>9} {:>10}"
-_COMPARED = 3  # results. After the first, a loss depends on every gradient
 
 
-class Measurement(NamedTuple):
-    new: float
-    repeated: float
-    warm_up: float
-    results: list[Any]
+def _disagreements(ours: Measurement, theirs: Measurement) -> list[str]:
+    error, largest = np.abs(np.subtract(ours.results, theirs.results)).max(), np.abs(theirs.results).max()
+    return [] if error <= 5e-4 * largest else [f"they differ by {error:.2e}, in results of up to {largest:.2e}"]
 
 
-def _found(path: str) -> Any:
-    module, name = path.split(".")
-    return getattr(importlib.import_module(f"benchmarks.ragged.{module}"), name)
-
-
-def _export(onnx_file: Path) -> None:
-    _found("with_torch.export_decoder")(WORKLOADS["generation"](), onnx_file)
-
-
-def measure(framework: str, name: str, onnx_file: Path) -> Measurement:
-    workload, build = WORKLOADS[name](), _found(FRAMEWORKS[framework])
-    began = time.perf_counter()
-    step = build(name, workload, onnx_file)
-    results = [step(batch) for batch in workload.batches[:WARM_UP]]
-    ends = [time.perf_counter()]
-    for batch in workload.batches[WARM_UP:]:
-        for _ in range(2):
-            step(batch)
-            ends.append(time.perf_counter())
-    new, repeated = np.diff(ends).reshape(-1, 2).mean(0)
-    return Measurement(new, repeated, ends[0] - began, results[:_COMPARED])
-
-
-def _in_new_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def compare(name: str, rivals: list[str], rounds: int, folder: Path) -> float:
+def compare(name: str, options: argparse.Namespace) -> float | None:
     """Prints a row for each framework, and returns our speed-up."""
-    onnx_file = folder / "decoder.onnx"
-    if name == "generation":
-        _in_new_process(_found("__main__._export"), onnx_file)
-    found: dict[str, list[Measurement]] = {x: [] for x in (OURS, *rivals) if x != "onnxruntime" or name == "generation"}
-    for framework in list(found) * rounds:
-        found[framework].append(_in_new_process(_found("__main__.measure"), framework, name, onnx_file))
-        ours, theirs = (np.array(found[each][-1].results) for each in (OURS, framework))
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-4 * np.abs(theirs).max(), err_msg=framework)
-    best = {framework: min(each) for framework, each in found.items()}
-    fastest_rival = min(each.new for framework, each in best.items() if framework != OURS)
+    with tempfile.TemporaryDirectory() as folder:
+        onnx_file = Path(folder, "decoder.onnx")
+        if name == "generation":
+            in_new_process(export, onnx_file, caches=Path(folder))
+        entrants = [each for each in FRAMEWORKS if each != "onnxruntime" or name == "generation"]
+        rounds, failures = take_turns(entrants, measure, (name, onnx_file), _disagreements, options)
+    best = {framework: min(found) for framework, found in rounds.items()}
+    ratios = speed_ups({framework: found.new for framework, found in best.items()})
     for framework, (new, repeated, *_) in best.items():
-        cells = (new * 1e3, repeated * 1e3, fastest_rival / new, found[framework][0].warm_up)
-        print(ROW.format(name, framework, *(f"{cell:.2f}" for cell in cells)), flush=True)
-    return fastest_rival / best[OURS].new
+        cells = (new * 1e3, repeated * 1e3, ratios.get(framework), rounds[framework][0].warm_up)
+        print(ROW.format(name, framework, *map(cell, cells)), flush=True)
+    for framework, failure in failures.items():
+        print(f"{name:<16} {framework:<12} cannot run it: {failure}", flush=True)
+    return ratios.get(OURS)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ragged", description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
-    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
-    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    add_options(parser, list(FRAMEWORKS))
     options = parser.parse_args()
     for unknown in set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown!r}; choose from {', '.join(WORKLOADS)}")
     print(ROW.format("workload", "framework", "new ms", "repeated ms", "speed-up", "warm-up s"), flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(environment("cpu", Path(folder)))
-        for name in BLAS_OVERRIDES:
-            os.environ.pop(name, None)
-        speed_ups = {name: compare(name, options.rivals, options.rounds, Path(folder)) for name in options.workloads}
-    if training := [speed_up for name, speed_up in speed_ups.items() if name != "generation"]:
+    ours = {}
+    for name in options.workloads:
+        try:
+            ours[name] = compare(name, options)
+        except Failure as failure:
+            print(f"{name}: {failure}", file=sys.stderr)
+            return 1
+    if training := [speed_up for name, speed_up in ours.items() if speed_up and name != "generation"]:
         print(f"Geometric mean of the speed-ups in training: {statistics.geometric_mean(training):.2f}")
     return 0
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.problems import Arrays, Weights
+from benchmarks.weights import Arrays, Weights
 
 WARM_UP, TIMED = 40, 100  # batches
 CUTOFF, CENTRES, INTERACTIONS = 5.0, np.linspace(0, 5, 25, dtype="float32"), 3

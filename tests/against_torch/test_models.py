@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from benchmarks.problems import MODELS, SMALL_SIZES, Problem, first_gradients
+from benchmarks.models import CORE
+from benchmarks.problems import SMALL_SIZES, Problem, first_gradients
 from benchmarks.with_anydiff import AnydiffTrainer
 from benchmarks.with_torch import EagerTrainer
 
@@ -13,7 +14,7 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("executor", ["numpy", "auto"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", CORE)
 def test_a_training_step_matches_pytorch(model, executor):
     problem = Problem(model, "float64", **SMALL_SIZES[model])
     ours, theirs = AnydiffTrainer(problem, executor), EagerTrainer(problem)

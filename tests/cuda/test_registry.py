@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from anydiff.api.op_checking import check_executors_agree
-from benchmarks.problems import MODELS, SMALL_SIZES, Problem, first_gradients
+from benchmarks.models import CORE
+from benchmarks.problems import SMALL_SIZES, Problem, first_gradients
 from benchmarks.with_anydiff import AnydiffTrainer
 from tests.ops.test_registry import TABLES, graph
 from tests.sampling import outputs_to_compare
@@ -20,7 +21,7 @@ def test_cupy_agrees_with_numpy(name):
     check_executors_agree(sd, *outputs_to_compare(sd, TABLES[name]), other="cupy")
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", CORE)
 def test_a_models_step_agrees_with_numpy(model):
     problem = Problem(model, **SMALL_SIZES[model])
     ours, theirs = AnydiffTrainer(problem, "cupy"), AnydiffTrainer(problem, "numpy")
@@ -34,7 +35,7 @@ def test_a_models_step_agrees_with_numpy(model):
 
 
 @pytest.mark.double_only
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", CORE)
 def test_the_manual_has_each_models_launches(model, device):
     trainer = AnydiffTrainer(Problem(model), "cupy")
     with device.only_counting():

@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 import anydiff as ad
-from benchmarks.problems import MODELS, SMALL_SIZES, Problem
+from benchmarks.models import CORE
+from benchmarks.problems import SMALL_SIZES, Problem
 from benchmarks.with_anydiff import Network
 from tests.serialization.models import assert_close, on_onnxruntime, session
 from tests.training.test_fit import DATA, classifier
@@ -147,7 +148,7 @@ def train_on_onnxruntime(step, feeds, count):
 
 
 @pytest.mark.parametrize("updater", [ad.Sgd(1e-3), ad.Adam(1e-3)], ids=["sgd", "adam"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", CORE)
 def test_the_benchmark_steps_train_on_onnxruntime(model, updater):
     problem = Problem(model, **SMALL_SIZES[model])
     network = Network(problem, "numpy")
