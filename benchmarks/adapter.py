@@ -12,11 +12,14 @@ Array: TypeAlias = Any
 Function: TypeAlias = Callable[[Array], Array]
 Named: TypeAlias = dict[str, Array]
 
+ODE_RTOL, ODE_ATOL, ODE_MAX_STEPS = 1e-6, 1e-6, 256
+
 
 class Adapter(ABC):
     """A model's weights and batch norm's running moments in one framework, and the operations on them.
 
     A `layer` is the prefix of its weights' names. The adapter chooses the layouts of images and of each `layer.weight`.
+    `form` chooses among a rival's ways to do one thing, such as "forward" or "reverse" for a Jacobian.
     """
 
     channel_axis = 1
@@ -40,12 +43,18 @@ class Adapter(ABC):
     transpose: Callable[[Array, tuple[int, ...]], Array]
     concat: Callable[[Sequence[Array], int], Array]
     einsum: Callable[..., Array]
+    complex: Callable[[Array, Array], Array]
+    rfft: Function
+    irfft: Callable[[Array, int], Array]
+    vmap: Callable[[Callable[..., Any]], Callable[..., Any]]
+    # Of a velocity, which takes an adapter and a state; a start; and times. PyTorch and JAX themselves have none.
+    odeint: Callable[[Callable[[Adapter, Array], Array], Array, Array], Array]
 
-    def __init__(self, weights: Named, moments: Named) -> None:
-        self.weights, self.moments = weights, moments
+    def __init__(self, weights: Named, moments: Named, form: str = "") -> None:
+        self.weights, self.moments, self.form = weights, moments, form
 
     def with_weights(self, weights: Named) -> Self:
-        return type(self)(weights, self.moments)
+        return type(self)(weights, self.moments, self.form)
 
     def affine(self, layer: str) -> tuple[Array, Array | None]:
         return self.weights[f"{layer}.weight"], self.weights.get(f"{layer}.bias")
@@ -87,6 +96,10 @@ class Adapter(ABC):
         while f"{name}{n}.weight" in self.weights:
             x, n = self.linear(f"{name}{n}", activation(x)), n + 1
         return x
+
+    def mix_channels(self, matrix: Array, x: Array) -> Array:
+        """Of (batch, channels, points)."""
+        return matrix @ x
 
     def embedding(self, layer: str, indices: Array) -> Array:
         return self.take(self.weights[f"{layer}.table"], indices)
@@ -151,8 +164,11 @@ class Adapter(ABC):
     # Derivatives
 
     @abstractmethod
+    def grad_and_aux(self, f: Callable[[Array], tuple[Array, Any]], x: Array) -> tuple[Array, Any]:
+        """The gradient of the sum of `f`'s first result, and its second result."""
+
     def value_and_grad(self, f: Function, x: Array) -> tuple[Array, Array]:
-        """`f(x)`, and the gradient of its sum."""
+        return self.grad_and_aux(lambda x: (f(x),) * 2, x)[::-1]
 
     def grad(self, f: Function, x: Array) -> Array:
         return self.value_and_grad(f, x)[1]
@@ -163,3 +179,22 @@ class Adapter(ABC):
     @abstractmethod
     def plane_laplacian(self, f: Function, points: Array) -> Array:
         """One axis at a time, of an `f` from (points, 2) to (points, 1). The result is a vector."""
+
+    @abstractmethod
+    def laplacian(self, f: Function, points: Array) -> Array:
+        """At each row of `points`, of an `f` that reduces the last axis."""
+
+    @abstractmethod
+    def jacobian(self, f: Function, x: Array) -> Array:
+        """At a vector or at each row of a matrix, of an `f` that maps the last axis."""
+
+    def hessian(self, f: Function, x: Array) -> Array:
+        return self.jacobian(lambda x: self.grad(f, x), x)
+
+    @abstractmethod
+    def weight_gradients(self, f: Callable[..., Array], *data: Array) -> tuple[Array, Named]:
+        """The scalar `f(self, *data)`, and its gradient by each weight."""
+
+    def weight_jacobian(self, f: Callable[..., Array], *data: Array) -> Named:
+        """Of an `f` with a result for each example. The rivals' own Jacobians are far slower than this."""
+        return self.vmap(lambda *example: self.weight_gradients(f, *example)[1])(*data)

@@ -24,7 +24,7 @@ of PyTorch's count of FLOPs, over the machine's. "cold" and "warm" are the times
 to its first result, with empty caches and with full ones. No time is shown unless every weight's
 gradient, or every result, agrees with every rival's. A rival that cannot run a model has the reason in its row.
 """
-NAMES = "{:<18} {:<15}"
+NAMES = "{:<18} {:<19}"
 ROW = NAMES + " {:>10} {:>9} {:>8} {:>8} {:>8} {:>8}"
 # In any other, a better algorithm can do with much less arithmetic than PyTorch's.
 COUNTED = SUITES["training"] | SUITES["attention"]
@@ -104,6 +104,10 @@ def summarize(times: dict[str, dict[str, float]], asked: list[str]) -> None:
                 f"{name}, {len(found)} of {len(suite)} models: the geometric mean of the speed-ups is {mean:.2f},"
                 f" and the lowest is {worst}'s, {found[worst]:.2f}"
             )
+    for model, found in times.items():
+        if (forward := getattr(CATALOG[model], "forward_pass", None)) in times:
+            ratios = (f"{found[each] / times[forward][each]:.2f} in {each}" for each in found if each in times[forward])
+            print(f"{model} over {forward}, in time: {', '.join(ratios)}")
 
 
 def main(command: str, purpose: str, arguments: list[str] | None = None) -> int:

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 from benchmarks.problems import Arrays, Job, Problem
 
-# Each one's module, whose `job(problem, entrant)` gives its work.
+# Each one's module, whose `job(problem, framework, form)` gives its work.
 FRAMEWORKS = {
     "anydiff": "benchmarks.with_anydiff",
     "torch": "benchmarks.with_torch",
     "compile": "benchmarks.with_torch",
     "jax": "benchmarks.with_jax",
+    "folx": "benchmarks.with_folx",
+    "diffrax": "benchmarks.with_diffrax",
 }
 _FEWEST_STEPS = 5
 # Much longer on one batch and gradients become subnormal, whose slowness on a CPU would be all that is measured.
@@ -55,9 +57,10 @@ def step_seconds(step: Callable[[], object], seconds: float, device: str = "cpu"
 
 def started(entrant: str, problem: Problem) -> tuple[Job, float]:
     """A job that has taken one step, and the seconds from building it to that result."""
-    module = importlib.import_module(FRAMEWORKS[entrant.split(":")[0]])
+    framework, _, form = entrant.partition(":")
+    module = importlib.import_module(FRAMEWORKS[framework])
     start = time.perf_counter()
-    job = module.job(problem, entrant)
+    job = module.job(problem, framework, form)
     job.step()
     return job, time.perf_counter() - start
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +19,10 @@ class TorchAdapter(Adapter):
     relu, relu6, elu, gelu = map(staticmethod, (F.relu, F.relu6, F.elu, F.gelu))
     zeros_like, unstack, transpose = map(staticmethod, (torch.zeros_like, torch.unbind, torch.permute))
     concat, einsum, cholesky = map(staticmethod, (torch.cat, torch.einsum, torch.linalg.cholesky))
+    complex, rfft, irfft, vmap = map(staticmethod, (torch.complex, torch.fft.rfft, torch.fft.irfft, torch.vmap))
 
-    def __init__(self, weights: Named, moments: Named) -> None:
-        super().__init__(weights, moments)
+    def __init__(self, weights: Named, moments: Named, form: str = "") -> None:
+        super().__init__(weights, moments, form)
         # Fused attention and cuDNN's LSTM have one reverse derivative, and no other.
         self._is_higher_order = False
 
@@ -56,6 +58,9 @@ class TorchAdapter(Adapter):
 
     def linear(self, layer: str, x: Tensor) -> Tensor:
         return F.linear(x, *self.affine(layer))
+
+    def mix_channels(self, matrix: Tensor, x: Tensor) -> Tensor:
+        return torch.bmm(matrix.expand(len(x), -1, -1), x)  # `@` would copy `x`, to fold the batch into one product
 
     def embedding(self, layer: str, indices: Tensor) -> Tensor:
         return F.embedding(indices, self.weights[f"{layer}.table"])
@@ -110,10 +115,10 @@ class TorchAdapter(Adapter):
     def binary_cross_entropy(self, logits: Tensor, target: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, target, reduction="sum")
 
-    def value_and_grad(self, f: Function, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.detach().requires_grad_()
-        y = self._higher_order(f)(x)
-        return y, torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+    def grad_and_aux(self, f: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Any]:
+        x = x if x.requires_grad else x.detach().requires_grad_()
+        y, aux = self._higher_order(f)(x)
+        return torch.autograd.grad(y.sum(), x, create_graph=True)[0], aux
 
     def jvp(self, f: Function, x: Tensor, dx: Tensor) -> tuple[Tensor, Tensor]:
         return torch.func.jvp(self._higher_order(f), (x,), (dx,))
@@ -123,6 +128,24 @@ class TorchAdapter(Adapter):
         (slope,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
         xx, yy = (torch.autograd.grad(slope[:, n].sum(), x, create_graph=True)[0][:, n] for n in range(2))
         return xx + yy
+
+    def laplacian(self, f: Function, points: Tensor) -> Tensor:
+        if self.form == "reverse":
+            return torch.vmap(torch.func.jacrev(torch.func.grad(f)))(points).diagonal(0, 1, 2).sum(1)
+
+        def curvature(axis: Tensor) -> Tensor:
+            direction = (axis.expand_as(points),)
+            return torch.func.jvp(lambda x: torch.func.jvp(f, (x,), direction)[1], (points,), direction)[1]
+
+        return torch.vmap(curvature)(self.eye(points.shape[1], points)).sum(0)
+
+    def jacobian(self, f: Function, x: Tensor) -> Tensor:
+        of_one = (torch.func.jacrev if self.form == "reverse" else torch.func.jacfwd)(f)
+        return (of_one if x.ndim == 1 else torch.vmap(of_one))(x)
+
+    def weight_gradients(self, f: Callable[..., Tensor], *data: Tensor) -> tuple[Tensor, Named]:
+        gradients, y = torch.func.grad_and_value(lambda weights: f(self.with_weights(weights), *data))(self.weights)
+        return y, gradients
 
 
 class CompiledScanAdapter(TorchAdapter):
@@ -136,13 +159,13 @@ class CompiledScanAdapter(TorchAdapter):
 class TraceableAdapter(TorchAdapter):
     """What differs under `torch.compile`, which refuses a double backward and does not trace `nn.LSTM`."""
 
-    def value_and_grad(self, f: Function, x: Tensor) -> tuple[Tensor, Tensor]:
-        def total(x: Tensor) -> tuple[Tensor, tuple[Tensor, Named]]:
-            y = self._higher_order(f)(x)
-            return y.sum(), (y, self.moments)
+    def grad_and_aux(self, f: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Any]:
+        def total(x: Tensor) -> tuple[Tensor, tuple[Any, Named]]:
+            y, aux = self._higher_order(f)(x)
+            return y.sum(), (aux, self.moments)
 
-        gradient, (y, self.moments) = torch.func.grad(total, has_aux=True)(x)
-        return y, gradient
+        gradient, (aux, self.moments) = torch.func.grad(total, has_aux=True)(x)
+        return gradient, aux
 
     def plane_laplacian(self, f: Function, points: Tensor) -> Tensor:
         _, pull_back = torch.func.vjp(torch.func.grad(lambda x: f(x).sum()), points)[:2]

@@ -9,20 +9,22 @@ from typing import Any
 import anydiff as ad
 from anydiff import Variable
 from benchmarks import problems
-from benchmarks.adapter import Adapter, Function, Named
+from benchmarks.adapter import ODE_ATOL, ODE_MAX_STEPS, ODE_RTOL, Adapter, Function, Named
+from benchmarks.models.model import Evaluated, Minimized, OwnGradients
 from benchmarks.problems import Arrays, Job, Problem, Trainer
 
 
 class AnydiffAdapter(Adapter):
-    def __init__(self, weights: Named, moments: Named) -> None:
-        super().__init__(weights, moments)
+    def __init__(self, weights: Named, moments: Named, form: str = "") -> None:
+        super().__init__(weights, moments, form)
         self.sd = sd = next(iter(weights.values())).graph
         self.exp, self.log, self.sqrt = sd.math.exp, sd.math.log, sd.math.sqrt
         self.sin, self.cos, self.tanh = sd.math.sin, sd.math.cos, sd.math.tanh
         self.sigmoid, self.softplus, self.silu = sd.nn.sigmoid, sd.nn.softplus, sd.nn.silu
         self.relu, self.relu6, self.elu, self.gelu = sd.nn.relu, sd.nn.relu6, sd.nn.elu, sd.nn.gelu
         self.zeros_like, self.unstack, self.transpose, self.concat = sd.zeros_like, sd.unstack, sd.transpose, sd.concat
-        self.einsum, self.cholesky = sd.einsum, sd.linalg.cholesky
+        self.einsum, self.cholesky, self.vmap = sd.einsum, sd.linalg.cholesky, sd.vmap
+        self.complex, self.rfft, self.irfft = ad.Complex, sd.fft.rfft, sd.fft.irfft
 
     def rows(self, x: Variable) -> Variable:
         return x
@@ -83,9 +85,13 @@ class AnydiffAdapter(Adapter):
     def binary_cross_entropy(self, logits: Variable, target: Variable) -> Variable:
         return self.sd.loss.sigmoid_cross_entropy(logits, target, reduction="sum")
 
-    def value_and_grad(self, f: Function, x: Variable) -> tuple[Variable, Variable]:
-        y = f(x)
-        return y, self.sd.grad(y, x)
+    def odeint(self, velocity: Callable[[Adapter, Variable], Variable], start: Variable, times: Variable) -> Variable:
+        limits = {"rtol": ODE_RTOL, "atol": ODE_ATOL, "max_steps": ODE_MAX_STEPS}
+        return self.sd.odeint(lambda t, y: velocity(self, y), start, times, **limits)
+
+    def grad_and_aux(self, f: Callable[[Variable], tuple[Variable, Any]], x: Variable) -> tuple[Variable, Any]:
+        y, aux = f(x)
+        return self.sd.grad(y, x), aux
 
     def jvp(self, f: Function, x: Variable, dx: Variable) -> tuple[Variable, Variable]:
         y = f(x)
@@ -95,9 +101,25 @@ class AnydiffAdapter(Adapter):
         slope = self.grad(f, points)
         return self.sd.grad(slope[:, 0], points)[:, 0] + self.sd.grad(slope[:, 1], points)[:, 1]
 
+    def laplacian(self, f: Function, points: Variable) -> Variable:
+        return self.sd.laplacian(f(points), points, batch_dims=1)
+
+    def jacobian(self, f: Function, x: Variable) -> Variable:
+        return self.sd.jacobian(f(x), x, batch_dims=x.ndim - 1)
+
+    def hessian(self, f: Function, x: Variable) -> Variable:
+        return self.sd.hessian(f(x), x)
+
+    def weight_gradients(self, f: Callable[..., Variable], *data: Variable) -> tuple[Variable, Named]:
+        y = f(self, *data)
+        return y, dict(zip(self.weights, self.sd.grad(y, list(self.weights.values())), strict=True))
+
+    def weight_jacobian(self, f: Callable[..., Variable], *data: Variable) -> Named:
+        return dict(zip(self.weights, self.sd.jacobian(f(self, *data), list(self.weights.values())), strict=True))
+
 
 class Network:
-    """A problem's weights, data and loss in one graph."""
+    """A problem's weights and data in one graph, with its `loss` or its `results`."""
 
     def __init__(self, problem: Problem, executor: str, shapes: dict[str, Any] | None = None) -> None:
         self.sd = ad.Graph(seed=0, executor=executor)
@@ -105,16 +127,28 @@ class Network:
         moments = {name: self.sd.state(name, value) for name, value in problem.moments.items()}
         shapes = shapes or {name: array.shape for name, array in problem.data.items()}
         data = {name: self.sd.placeholder(name, shapes[name], array.dtype) for name, array in problem.data.items()}
-        self.loss: Variable = problem.model.loss(AnydiffAdapter(weights, moments), **data)
+        model, net, self.gradients = problem.model, AnydiffAdapter(weights, moments), None
+        if isinstance(model, Evaluated):
+            self.results = model.results(net, **data)
+        elif isinstance(model, OwnGradients):
+            self.loss, self.gradients = model.loss_and_gradients(net, **data)
+        else:
+            self.loss = model.loss(net, **data)
 
 
-class AnydiffTrainer(Trainer):
-    def __init__(self, problem: Problem, executor: str = "auto") -> None:
-        network = Network(problem, "cupy" if problem.device == "gpu" else executor)
-        self._problem, self._sd, self._data = problem, network.sd, problem.data
+class _AnydiffJob(Job):
+    def __init__(self, problem: Problem, executor: str) -> None:
+        self._network = Network(problem, "cupy" if problem.device == "gpu" else executor)
+        self._problem, self._sd, self._data = problem, self._network.sd, problem.data
         if problem.device == "gpu":
             self._data = {name: importlib.import_module("cupy").asarray(array) for name, array in problem.data.items()}
-        self.train_step = self._sd.train_step(network.loss, ad.Adam(problems.LEARNING_RATE), name="adam")
+
+
+class AnydiffTrainer(_AnydiffJob, Trainer):
+    def __init__(self, problem: Problem, executor: str = "auto") -> None:
+        super().__init__(problem, executor)
+        own = {"gradients": self._network.gradients} if self._network.gradients else {}
+        self.train_step = self._sd.train_step(self._network.loss, ad.Adam(problems.LEARNING_RATE), name="adam", **own)
 
     def step(self) -> float:
         return self.train_step(self._data).loss
@@ -126,5 +160,32 @@ class AnydiffTrainer(Trainer):
         return {name: self._sd[name].value for name in self._problem.moments}
 
 
-def job(problem: Problem, framework: str) -> Job:
-    return AnydiffTrainer(problem)
+class AnydiffMinimizer(_AnydiffJob):
+    def __init__(self, problem: Problem, executor: str) -> None:
+        super().__init__(problem, executor)
+        self._iterate = self._sd.train_step(self._network.loss, ad.LBFGS(history=problem.model.history))
+
+    def step(self) -> list[float]:
+        return [self._iterate(self._data).loss for _ in range(self._problem.model.iterations)]
+
+    def first_results(self) -> Arrays:
+        return {name: self._sd[name].value - start for name, start in self._problem.weights.items()}
+
+
+class AnydiffEvaluator(_AnydiffJob):
+    def __init__(self, problem: Problem, executor: str) -> None:
+        super().__init__(problem, executor)
+        self._compiled = self._sd.compile(list(self._network.results.values()))
+
+    def step(self) -> Any:
+        return self._compiled(self._data)
+
+    def first_results(self) -> Arrays:
+        found = self.step()
+        return {name: found[result] for name, result in self._network.results.items()}
+
+
+def job(problem: Problem, framework: str, form: str, executor: str = "auto") -> Job:
+    if isinstance(problem.model, Evaluated):
+        return AnydiffEvaluator(problem, executor)
+    return (AnydiffMinimizer if isinstance(problem.model, Minimized) else AnydiffTrainer)(problem, executor)

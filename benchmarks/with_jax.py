@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from benchmarks import problems
 from benchmarks.adapter import Adapter, Function, Named
-from benchmarks.models.model import Trained
+from benchmarks.models.model import Evaluated, Model, OwnGradients
 from benchmarks.problems import Arrays, Job, Problem, Trainer
 
 _CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
@@ -31,6 +31,7 @@ class JaxAdapter(Adapter):
     gelu = staticmethod(functools.partial(jax.nn.gelu, approximate=False))
     zeros_like, unstack, transpose = map(staticmethod, (jnp.zeros_like, tuple, jnp.transpose))
     concat, einsum, cholesky = map(staticmethod, (jnp.concatenate, jnp.einsum, jnp.linalg.cholesky))
+    complex, rfft, irfft, vmap = map(staticmethod, (lax.complex, jnp.fft.rfft, jnp.fft.irfft, jax.vmap))
 
     def eye(self, size: int, like: Array) -> Array:
         return jnp.eye(size, dtype=like.dtype)
@@ -125,23 +126,39 @@ class JaxAdapter(Adapter):
     def binary_cross_entropy(self, logits: Array, target: Array) -> Array:
         return (jax.nn.softplus(logits) - logits * target).sum()
 
-    def value_and_grad(self, f: Function, x: Array) -> tuple[Array, Array]:
-        y, pull_back, self.moments = jax.vjp(lambda x: (f(x), self.moments), x, has_aux=True)
-        return y, pull_back(jnp.ones_like(y))[0]
+    def grad_and_aux(self, f: Callable[[Array], tuple[Array, Any]], x: Array) -> tuple[Array, Any]:
+        def total(x: Array) -> tuple[Array, tuple[Any, Named]]:
+            y, aux = f(x)
+            return y.sum(), (aux, self.moments)
+
+        gradient, (aux, self.moments) = jax.grad(total, has_aux=True)(x)
+        return gradient, aux
 
     def jvp(self, f: Function, x: Array, dx: Array) -> tuple[Array, Array]:
         return jax.jvp(f, (x,), (dx,))
 
     def plane_laplacian(self, f: Function, points: Array) -> Array:
-        xx, yy = (_curvature(f, points, axis) for axis in jnp.eye(2, dtype=points.dtype))
+        xx, yy = (_curvature(f, points, axis)[:, 0] for axis in jnp.eye(2, dtype=points.dtype))
         return xx + yy
+
+    def laplacian(self, f: Function, points: Array) -> Array:
+        if self.form == "reverse":
+            return jax.vmap(jax.hessian(f))(points).trace(axis1=1, axis2=2)
+        return jax.vmap(functools.partial(_curvature, f, points))(self.eye(points.shape[1], points)).sum(0)
+
+    def jacobian(self, f: Function, x: Array) -> Array:
+        of_one = (jax.jacrev if self.form == "reverse" else jax.jacfwd)(f)
+        return (of_one if x.ndim == 1 else jax.vmap(of_one))(x)
+
+    def weight_gradients(self, f: Callable[..., Array], *data: Array) -> tuple[Array, Named]:
+        return jax.value_and_grad(lambda weights: f(self.with_weights(weights), *data))(self.weights)
 
 
 def _curvature(f: Function, points: Array, axis: Array) -> Array:
     def along(g: Function) -> Function:
         return lambda x: jax.jvp(g, (x,), (jnp.broadcast_to(axis, x.shape),))[1]
 
-    return along(along(lambda x: f(x)[:, 0]))(points)
+    return along(along(f))(points)
 
 
 class State(NamedTuple):
@@ -152,12 +169,16 @@ class State(NamedTuple):
     steps: Array
 
 
-def _step(adapter: type[JaxAdapter], model: Trained, state: State, data: Named) -> tuple[State, Array]:
+def _step(adapter: type[JaxAdapter], form: str, model: Model, state: State, data: Named) -> tuple[State, Array]:
     def loss_and_moments(weights: Named) -> tuple[Array, Named]:
-        net = adapter(weights, state.moments)
+        net = adapter(weights, state.moments, form)
         return model.loss(net, **data), net.moments
 
-    (loss, moments), gradients = jax.value_and_grad(loss_and_moments, has_aux=True)(state.weights)
+    if isinstance(model, OwnGradients):
+        net = adapter(state.weights, state.moments, form)
+        (loss, gradients), moments = model.loss_and_gradients(net, **data), net.moments
+    else:
+        (loss, moments), gradients = jax.value_and_grad(loss_and_moments, has_aux=True)(state.weights)
     (first, second), steps = problems.BETAS, state.steps + 1
     rate, unbias = problems.LEARNING_RATE / (1 - first**steps), lax.rsqrt(1 - second**steps)
     means = {n: first * state.means[n] + (1 - first) * g for n, g in gradients.items()}
@@ -192,12 +213,12 @@ def _on_device(problem: Problem) -> tuple[Named, Named]:
 
 
 class JaxTrainer(Trainer):
-    def __init__(self, problem: Problem, adapter: type[JaxAdapter] = JaxAdapter) -> None:
+    def __init__(self, problem: Problem, adapter: type[JaxAdapter] = JaxAdapter, form: str = "") -> None:
         weights, self._data = _on_device(problem)
         means, squares = ({n: np.zeros(w.shape, w.dtype) for n, w in weights.items()} for _ in range(2))
         moments = {name: moment.copy() for name, moment in problem.moments.items()}
         self._state = State(weights, *jax.device_put((moments, means, squares, np.zeros((), problem.dtype))))
-        self._step = jax.jit(functools.partial(_step, adapter, problem.model), donate_argnums=0)
+        self._step = jax.jit(functools.partial(_step, adapter, form, problem.model), donate_argnums=0)
 
     def step(self) -> float:
         self._state, loss = self._step(self._state, self._data)
@@ -211,5 +232,18 @@ class JaxTrainer(Trainer):
         return {name: np.array(moment) for name, moment in self._state.moments.items()}
 
 
-def job(problem: Problem, framework: str) -> Job:
-    return JaxTrainer(problem)
+class JaxEvaluator(Job):
+    def __init__(self, problem: Problem, adapter: type[JaxAdapter], form: str) -> None:
+        self._arguments = _on_device(problem)
+        self._results = jax.jit(lambda weights, data: problem.model.results(adapter(weights, {}, form), **data))
+
+    def step(self) -> Named:
+        return jax.block_until_ready(self._results(*self._arguments))
+
+    def first_results(self) -> Arrays:
+        """A derivative by a layer's matrix has that matrix's name."""
+        return {name: np.array(x.mT if name.endswith(".weight") else x) for name, x in self.step().items()}
+
+
+def job(problem: Problem, framework: str, form: str) -> Job:
+    return (JaxEvaluator if isinstance(problem.model, Evaluated) else JaxTrainer)(problem, JaxAdapter, form)
