@@ -129,11 +129,11 @@ def test_a_while_loops_gradient_keeps_to_the_limit(sd):
 @pytest.mark.cpu_only
 @pytest.mark.optimised
 def test_a_plan_too_large_for_the_machine_is_recomputed_before_it_is_refused(executor_name, monkeypatch):
-    expected = residual_step("numpy", 16, 128)(rows(1500, 128)).loss
-    step = residual_step(executor_name, 16, 128)
-    monkeypatch.setattr("anydiff.support.machine.memory_limit", lambda: 16 * 2**20)
+    expected = residual_step("numpy", 24, 128)(rows(1500, 128)).loss
+    step = residual_step(executor_name, 24, 128)
+    monkeypatch.setattr("anydiff.support.machine.memory_limit", lambda: 30 * 2**20)
     assert step(rows(1500, 128)).loss == pytest.approx(expected, rel=1e-5)
-    with pytest.raises(ad.DeviceError, match=r"may use 16\.0 MiB of memory, even if it computes values again"):
+    with pytest.raises(ad.DeviceError, match=r"may use 30\.0 MiB of memory, even if it computes values again"):
         step(rows(20_000, 128))
     assert step.count == 1
 
