@@ -31,7 +31,10 @@ AD_INLINE const char *NAME(microtile)(const ad_panel *p, int64_t first, int64_t 
     const int64_t at = end[k];
     const T *const b_row = B_BY_TABLE ? b + b_end[k] : b;
     V columns[VECTORS];
-    EACH(j, VECTORS) columns[j] = NAME(load)(b_row + j * LANES, LANES);
+    EACH(j, VECTORS) {
+      columns[j] = NAME(load)(b_row + j * LANES, LANES);
+      AD_IN_REGISTER(columns[j]); /* or gcc loads it again for each row, when registers are as few as AVX2's */
+    }
     if (VECTORS > 3 && !B_BY_TABLE) __builtin_prefetch(ahead, 0, 2), ahead += ahead_step; /* taller microtiles have no register for it */
     EACH(i, max_rows) {
       T element = rows[i][at];

@@ -18,6 +18,12 @@
 #define AD_VECTOR_BYTES 16
 #endif
 
+#if defined(AD_VECTOR_BYTES) && defined(__x86_64__)
+#define AD_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define AD_IN_REGISTER(vector)
+#endif
+
 /* A kernel does tasks `first` to `last` of its work, on the arrays `p` with the sizes `n`. If its tasks
    leave partial results, it is then called once more, with `first` negative, to combine them. */
 #define AD_KERNEL(name) void name(char *const *p, const int64_t *n, int64_t first, int64_t last, char *scratch)
