@@ -177,9 +177,16 @@ def group_norm(
     shapes.require_rank(x.shape, "x", 2, or_more=True)
     shapes.require_range(epsilon, "epsilon", 0)
     batch, channels, *space = x.shape
-    grouped = x.reshape((batch, num_groups, part_size(channels, "channels", num_groups, "num_groups"), *space))
-    y = sd.nn.layer_norm(grouped, epsilon=epsilon, axis=other_axes(grouped, (0, 1)))
-    return _affine(sd, y.reshape(x.shape), gamma, beta, (1,))
+    grouped = batch, num_groups, part_size(channels, "channels", num_groups, "num_groups")
+
+    def group_mean(v: Variable) -> Variable:
+        """For each channel, so that no loop over `x` has a group's few channels as its innermost dim."""
+        own = v.mean(other_axes(x, (0, 1))) if space else v
+        shared = sd.broadcast_to(own.reshape(grouped).mean(2, keepdims=True), grouped)
+        return shared.reshape((batch, channels, *[1] * len(space)))
+
+    centered = x - group_mean(x)
+    return _affine(sd, centered * sd.math.rsqrt(group_mean(sd.math.square(centered)) + epsilon), gamma, beta, (1,))
 
 
 def part_size(size: Size, items: str, parts: int, what: str) -> Size:

@@ -1,6 +1,7 @@
 """Matrix products, convolutions and their adjoints, as contractions of views. No im2col matrix is written."""
 
 from __future__ import annotations
+import numpy as np
 
 import itertools
 import math
@@ -14,10 +15,13 @@ from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
+_MAX_TAPS = 49
 _MAX_WASTE = 2  # the multiply-adds done, over those needed
 
 
 def matmul(algebra: Algebra, a: View, b: View, shape: Extents, trans_a: bool, trans_b: bool) -> View:
+    """As (*batch, rows, columns), even if an operand is a vector."""
+
     def arranged(view: View, inner: int, slot: int, batch: Extents) -> View:
         """As (*batch, rows, columns, inner), moving along only one of rows and columns."""
         rank = len(view.shape)
@@ -30,7 +34,7 @@ def matmul(algebra: Algebra, a: View, b: View, shape: Extents, trans_a: bool, tr
     left = arranged(a, max(len(a.shape) - 1 - trans_a, 0), 0, batch)
     right = arranged(b, max(len(b.shape) - 2 + trans_b, 0), 1, batch)
     full = (*batch, left.shape[-3], right.shape[-2], left.shape[-1])
-    return algebra.reshape(algebra.contraction(left.broadcast(full), right.broadcast(full), 1), shape)
+    return algebra.contraction(left.broadcast(full), right.broadcast(full), 1)
 
 
 class _Space:
@@ -96,16 +100,41 @@ class Geometry(NamedTuple):
         return _Space(**{name: changes.get(name, sizes[name]) for name in order.split()})
 
 
+def _taps(view: View, first: int, rank: int) -> list[View]:
+    """The view at each index of `rank` dims, which it keeps with size 1."""
+    shape = (*view.shape[:first], *[1] * rank, *view.shape[first + rank :])
+    same: list[AxisStride] = [(dim, 1) for dim in range(len(shape))]
+    return [view.reindex(shape, same, (*[0] * first, *tap)) for tap in np.ndindex(view.shape[first : first + rank])]
+
+
+def _is_depthwise(taps: Sequence[int], *channels: int) -> bool:
+    """Then nothing is shared between a microtile's columns, and it is quicker to write each tap out."""
+    return all(type(size) is int for size in taps) and math.prod(taps) <= _MAX_TAPS and channels == (1, 1)
+
+
+def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> View:
+    """Both are (..., group, channel, *taps, summed channel)."""
+    first = len(windows.shape) - rank - 1
+    if not _is_depthwise(windows.shape[first:-1], windows.shape[first - 1], windows.shape[-1]):
+        return algebra.contraction(windows, filters, rank + 1)
+    pairs = zip(_taps(windows, first, rank), _taps(filters, first, rank), strict=True)
+    return algebra.combine("add", [algebra.contraction(x, weight, rank + 1) for x, weight in pairs])
+
+
 def convolve(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
     space = geometry.space("batch positions group outward taps inward", shape, weight.shape)
-    result = algebra.contraction(geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 1)
+    result = _over_windows(algebra, geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 2)
     return _channels_second(algebra, result, shape)
 
 
 def convolve_weight(algebra: Algebra, x: View, y: View, shape: Extents, geometry: Geometry) -> View:
     space = geometry.space("group outward taps inward batch positions", y.shape, shape)
-    result = algebra.contraction(geometry.windows(algebra, space, x), geometry.outputs(space, y), len(shape) - 1)
-    return _channels_second(algebra, result, shape)
+    windows, outputs, rank = geometry.windows(algebra, space, x), geometry.outputs(space, y), len(shape) - 2
+    if not _is_depthwise(shape[2:], *windows.shape[1 : rank + 3 : rank + 1]):
+        return _channels_second(algebra, algebra.contraction(windows, outputs, rank + 1), shape)
+    pairs = zip(_taps(windows, 2, rank), _taps(outputs, 2, rank), np.ndindex(shape[2:]), strict=True)
+    pieces = [(algebra.contraction(a, b, rank + 1).select([0]), IndexMap(((0, 1),), (0, 0, *tap))) for a, b, tap in pairs]
+    return algebra.concat(shape, dtypes.widened(y.dtype), pieces)
 
 
 class _Phase(NamedTuple):
@@ -167,7 +196,7 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
         starts = [0, 0] + [phase.window + before for phase, (before, _) in zip(phases, margins, strict=True)]
         windows = geometry.outputs(space, padded, starts, taps=_spatial([-phase.window_step for phase in phases]))
         filters = geometry.filters(space, weight, [0, 0] + [p.first_tap for p in phases], [p.tap_step for p in phases])
-        piece = _channels_second(algebra, algebra.contraction(windows, filters, len(shape) - 1), (*shape[:2], *counts))
+        piece = _channels_second(algebra, _over_windows(algebra, windows, filters, len(shape) - 2), (*shape[:2], *counts))
         pieces.append((piece, _interleaved(phases, stride, 2)))
     return algebra.concat(shape, dtypes.widened(y.dtype), pieces)
 

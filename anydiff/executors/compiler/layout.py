@@ -22,13 +22,14 @@ from anydiff.executors.compiler.orienting import oriented
 from anydiff.executors.compiler.overwriting import commit
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.sparse_updates import read_before_updates
-from anydiff.executors.compiler.strides import memory_order, preferred_order, reshaped, through
+from anydiff.executors.compiler.strides import memory_order, preferred_order, reshaped, through, typical_footprint
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.executors.requests import CompileRequest
 from anydiff.ir.forms import IndexMap
 
 _SHORT_ROW = 64
+_MIN_REPEATS, _MIN_COPIED_FOR = 16, 8192
 _MAX_NESTED = 100  # concats inside each other, since finding a piece's view recurses through them
 
 
@@ -72,6 +73,7 @@ class _Layout:
         tensors, stored = read_before_updates(tensors)
         tensors = self._claim_pieces(tensors, block.outputs)
         late = {view.base for output, _ in updates for view in output.operands}
+        late = _with_what_only_they_read(late, tensors) if atomic else late
         late.update(x.operands[0].base for x in tensors if isinstance(x, t.Scatter))  # each one's copy
         barriers = set[int]()
         for kernel in schedule(tensors, late, stored if self._fuses else tensors, self._fuses):
@@ -210,7 +212,20 @@ class _Layout:
                 builder.store(through(strided, *spread[1:]), p.Store(values[root], root.combiner))
             else:
                 builder.store(self._assign(root, order), p.Store(values[root]))
-        self._launches.append(builder.finish(order, kernel.axes or ()))
+        fused = builder.finish(order, kernel.axes or ())
+        gathered = {value.read for value in fused.values if isinstance(value, p.Load) and value.offsets}
+        fused.reads = [x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)]
+        self._launches.append(fused)
+
+    def _vectorisable(self, read: StridedView, owner: Tensor) -> StridedView:
+        """A small array that a loop goes through again and again is first made contiguous along its inner dim."""
+        is_repeated = typical_product(read.shape) >= max(_MIN_REPEATS * typical_footprint(read), _MIN_COPIED_FOR)
+        if not is_repeated or read.strides[-1] in (0, 1) or read.buffer.storage.kind == "iota":
+            return read
+        dims = [dim for dim, stride in enumerate(read.strides) if stride]
+        copy = self._dense_copy(read.select(dims), owner)
+        steps = dict(zip(dims, copy.strides, strict=True))
+        return copy._replace(shape=read.shape, strides=tuple(steps.get(dim, 0) for dim in range(len(read.shape))))
 
     @_emit.register
     def _scatter(self, tensor: t.Scatter) -> None:
@@ -326,6 +341,17 @@ class _Layout:
             self.strided_views.update(zip(block.outputs, results, strict=True))
         blocks = [self.block(block) for block in conditional.blocks]
         self._add(p.Branch, conditional, [self._locate(conditional.operands[0])], results, blocks)
+
+
+def _with_what_only_they_read(late: set[Tensor], tensors: Sequence[Tensor]) -> set[Tensor]:
+    """Or an updater's moments would be computed beside the check of the gradient, and stored twice."""
+    found, read_early = set(late), set[Tensor]()
+    for tensor in reversed(tensors):
+        is_late = tensor in late or (isinstance(tensor, t.Map) and tensor not in read_early and bool(late))
+        found.update([tensor] if is_late else ())
+        bases = (view.base for view in tensor.operands if not (is_late and view.is_whole))
+        read_early.update(bases)
+    return found
 
 
 def _gaps(concat: t.Concat, order: Sequence[int]) -> Iterator[tuple[tuple[int, ...], list[int]]]:

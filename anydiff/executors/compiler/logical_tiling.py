@@ -6,6 +6,8 @@ its length, at every order of derivative, however it was written.
 """
 
 from __future__ import annotations
+import itertools
+from anydiff.executors.compiler.causal import hidden_part
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +15,7 @@ from typing import NamedTuple
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra, identity_of
-from anydiff.executors.compiler.extents import Number, divides, least, typical, typical_product
+from anydiff.executors.compiler.extents import Number, divides, least, minimum, typical, typical_product
 from anydiff.executors.compiler.regions import (
     Axes,
     Component,
@@ -33,6 +35,7 @@ from anydiff.ir.forms import Combiner, IndexMap
 
 _MIN_ROWS = 96  # of a block, since each block reads all of a contraction's other operand
 _MIN_TASKS = 8
+_MAX_BANDS = 8
 _MIN_SIZE_BESIDE_STORED = 4  # elements for each of `uncached_bytes`, if an array as large is read from memory anyway
 # The longest sum that a later region may do again for each element. Storing the element would cost about as much.
 _MAX_REPEATED_DEPTH = 256
@@ -50,12 +53,12 @@ class _Span(NamedTuple):
 _Spans = Mapping[int, _Span]  # by axis
 
 
-def tile_logical_axes(block: Block, algebra: Algebra, target: Target) -> bool:
+def tile_logical_axes(block: Block, algebra: Algebra, target: Target, skips_hidden: bool) -> bool:
     """Returns whether it changed anything."""
     tensors, is_changed = t.reachable(block)[0], False
     for tensor in tensors:
         for inner in t.blocks_of(tensor):
-            if tile_logical_axes(inner, algebra, target):  # it may read new tensors of outer scopes
+            if tile_logical_axes(inner, algebra, target, skips_hidden):  # it may read new tensors of outer scopes
                 tensor.operands += tuple(outer.whole for outer in t.reachable(inner)[1])
                 is_changed = True
     if is_changed:
@@ -69,7 +72,7 @@ def tile_logical_axes(block: Block, algebra: Algebra, target: Target) -> bool:
         is_stored_anyway = any(x.size == size and not isinstance(x, t.Iota) for x in stored)
         if is_one_loop or (is_stored_anyway and typical(size) < _MIN_SIZE_BESIDE_STORED * target.uncached_bytes):
             continue
-        regions, spans = _chosen_tiles(tensors, component, target)
+        regions, spans = _chosen_tiles(tensors, component, target, skips_hidden)
         made = (x for x in component.axes if isinstance(x, t.Contraction) and x not in component.sinks)
         depth = max((typical(x.operands[0].size) // typical(x.size) for x in made), default=0)
         if not spans[0] or (len(regions.sinks) > 1 and depth > _MAX_REPEATED_DEPTH):
@@ -82,7 +85,7 @@ def tile_logical_axes(block: Block, algebra: Algebra, target: Target) -> bool:
     return is_changed
 
 
-def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Target) -> tuple[Regions, list[_Spans]]:
+def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Target, skips_hidden: bool) -> tuple[Regions, list[_Spans]]:
     """Also the spans of the whole tiles and, if rows are left over, of those."""
     shape, reduced = component.shape, set[int]().union(*map(component.reduced_axes, component.sinks))
     free = [axis for axis in range(len(shape)) if axis not in reduced]
@@ -104,13 +107,25 @@ def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Targe
         if not free:
             return regions, [{}]
         rows = free[-1]
-    spans = _row_spans(shape[rows], wanted_height(rows, regions.tiled), parts)
-    return regions, [{axis: _Span(shape[axis], 1) for axis in free} | {rows: span} for span in spans]
+    height, whole = wanted_height(rows, regions.tiled), {axis: _Span(shape[axis], 1) for axis in free}
+    bands = min(least(shape[rows]) // (2 * _MIN_ROWS), _MAX_BANDS)
+    hidden = hidden_part(component, rows) if skips_hidden and bands > 1 else None
+    if hidden is None or hidden.columns in regions.tiled:
+        return regions, [whole | {rows: span} for span in _row_spans(shape[rows], height, parts)]
+    # Each band of rows stops at the last column that it can see.
+    regions.cut, spans = hidden.columns, list[_Spans]()
+    step = _MIN_ROWS * (parts if parts and least(shape[rows]) >= bands * parts * _MIN_ROWS else 1)
+    starts = [shape[rows] * band // (bands * step) * step for band in range(bands)]
+    for start, end in itertools.pairwise([*starts, shape[rows]]):
+        seen = _Span(1, minimum(end + hidden.lead, shape[hidden.columns]))
+        for span in _row_spans(end - start, min(height, _MIN_ROWS), parts):
+            spans.append(whole | {rows: span._replace(start=start + span.start), hidden.columns: seen})
+    return regions, spans
 
 
 def _row_spans(length: Number, wanted: int, parts: int | None) -> list[_Span]:
     """Blocks near the height `wanted`, in up to `parts` tiles. With None, each is a tile."""
-    wanted = min(wanted, least(length) // 2)
+    wanted = min(wanted, max(least(length) // 2, 1))
     nearby = sorted(range(wanted * 2 // 3 + 1, wanted * 3 // 2 + 1), key=lambda n: (bool(n % 16), abs(n - wanted)))
     height = next((n for n in nearby if divides(n, length)), wanted - wanted % 16 * (wanted > 16))
     if parts is not None:
@@ -150,7 +165,7 @@ class _RegionTiler:
         for sink, pieces in zip(self._sinks, zip(*parts, strict=True), strict=True):
             algebra.origin, axes = sink.origin, self._result_axes(sink)
             if self._is_accumulated(sink):
-                results[sink] = algebra.combine(_combiner(sink), pieces)
+                results[sink] = _combined(algebra, sink, pieces)
                 continue
             starts = [tuple(0 if axis is None else spans[axis].start for axis in axes) for spans in all_spans]
             maps = [IndexMap(sink.whole.axis_strides, start) for start in starts]
@@ -271,6 +286,16 @@ class _RegionTiler:
 
 def _combiner(sink: Tensor) -> Combiner:
     return sink.combiner if isinstance(sink, t.Reduce) else "add"
+
+
+def _combined(algebra: Algebra, sink: Tensor, pieces: Sequence[View]) -> View:
+    """A piece that stops short of the sink's end has zeros there."""
+    total = pieces[0]
+    for piece in [*pieces[1:], None]:
+        shape = sink.shape if piece is None else piece.shape
+        total = algebra.pad(total, [(0, size - own) for size, own in zip(shape, total.shape, strict=True)])
+        total = total if piece is None else algebra.combine(_combiner(sink), [total, piece])
+    return total
 
 
 def _tile_shape(shape: Sequence[int], axes: Axes, spans: _Spans) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """From a program's primitives to tensors, for a range of sizes. Each form has one method here."""
 
 from __future__ import annotations
+from anydiff.executors.compiler.outer_products import factorised
 
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -232,9 +233,11 @@ class _Lowering:
     @_lower.register
     def _reduce(self, form: forms.Reduce, primitive: _Primitive) -> View:
         (x,) = primitive.operands
-        return self.algebra.reshape(
-            self.algebra.reduce(form.combiner, x, form.axes(x.shape, **primitive.attributes)), primitive.shape
-        )
+        result = self.algebra.reduce(form.combiner, x, form.axes(x.shape, **primitive.attributes))
+        return self.algebra.reshape(self._factorised(result), primitive.shape)
+
+    def _factorised(self, result: View) -> View:
+        return result if "outer_products" in self._skipped else factorised(self.algebra, result)
 
     @_lower.register
     def _cumulative(self, form: forms.Cumulative, primitive: _Primitive) -> View:
@@ -242,9 +245,8 @@ class _Lowering:
 
     @_lower.register
     def _matmul(self, form: forms.MatMul, primitive: _Primitive) -> View:
-        return contractions.matmul(
-            self.algebra, primitive.operands[0], primitive.operands[1], primitive.shape, **primitive.attributes
-        )
+        result = contractions.matmul(self.algebra, primitive.operands[0], primitive.operands[1], primitive.shape, **primitive.attributes)
+        return self.algebra.reshape(self._factorised(result), primitive.shape)
 
     @_lower.register
     def _convolution(self, form: forms.Convolution, primitive: _Primitive) -> View:

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from anydiff.support.errors import ArgumentError
 
-# In order. The first three are part of lowering, fusion is part of layout, and the last three are the CPU's.
+# In order. The first four are part of lowering, causal of logical tiling, fusion of layout, and the last three are the CPU's.
 OPTIONAL = (
     "sparse_updates",
+    "outer_products",
     "hoisting",
     "residuals",
     "dead_results",
     "logical_tiling",
+    "causal",
     "fusion",
     "factoring",
     "copy_elision",
@@ -24,7 +26,7 @@ OPTIONAL = (
     "packing",
 )
 REQUIRED = ("lowering", "layout", "cuda", "allocation")
-_PART_OF = dict.fromkeys(OPTIONAL[:3], "lowering") | {"fusion": "layout"}
+_PART_OF = dict.fromkeys(OPTIONAL[:4], "lowering") | {"causal": "logical_tiling", "fusion": "layout"}
 
 
 class Pass(NamedTuple):

@@ -34,7 +34,7 @@ def make_plan(request: CompileRequest, sizes: Bindings, target: Target, own_pass
     on_tensors = [
         Pass("lowering"),
         Pass("dead_results", drop_dead_results),
-        Pass("logical_tiling", lambda block: tile_logical_axes(block, algebra, target)),
+        Pass("logical_tiling", lambda block: tile_logical_axes(block, algebra, target, "causal" not in pipeline.skipped)),
     ]
     pipeline.run(on_tensors, block, tensors_report, verify_tensors)
     plan = lay_out(inputs, block, request, target, fuses="fusion" not in pipeline.skipped)

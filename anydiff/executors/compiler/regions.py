@@ -131,6 +131,7 @@ class Regions:
 
     def __init__(self, tensors: Sequence[Tensor], component: Component, tiled: Collection[int]) -> None:
         self.component, self.tiled = component, tiled
+        self.cut: int | None = None  # an axis of which tiles take only the beginning. Set it once they are known
         self.sinks: dict[int, list[Tensor]] = defaultdict(list)
         self.waits_for: dict[Tensor, int] = {}  # the last region that must end before the whole tensor exists
         self._local: dict[Tensor, tuple[int, Axes]] = {}  # the first region in whose tiles it can be computed
@@ -148,8 +149,8 @@ class Regions:
                 self._local[tensor] = region, tuple(axes[dim] for dim in kept_dims(tensor))
 
     def axes_of(self, member: Tensor) -> Axes:
-        """The tiled ones alone."""
-        return tuple(axis if axis in self.tiled else None for axis in self.component.axes[member])
+        """The tiled or cut ones alone."""
+        return tuple(axis if axis in self.tiled or axis == self.cut else None for axis in self.component.axes[member])
 
     def _followed(self, tensor: Tensor) -> Axes | None:
         """The axes of a small map that can be computed from a tile's sinks, as a softmax's 1 / total is."""

@@ -157,7 +157,7 @@ class Assembler:
                 self._command(Opcode.CHECK, *least, *greatest, -launch.limit * launch.wrap, launch.limit)
             else:
                 assert isinstance(launch, p.Interpret)
-                if call := routine_call(launch):
+                if call := routine_call(launch, self._target):
                     self._call(call, Opcode.TRY)
                     self._launches[len(self._words)] = launch
                 self._command(Opcode.HOST)

@@ -77,7 +77,7 @@ def _driver(type_: str, lanes: int) -> Source:
 
 
 @functools.cache
-def _microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
+def microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
     return _source(
         "microkernel.h",
         type_,
@@ -92,7 +92,7 @@ def spare_microkernels(dtype: DType, target: Target) -> list[Source]:
     """Those of every width, which any other size may need."""
     lanes = target.lanes(dtype.itemsize)
     return [
-        _microkernel(stored_type(dtype), lanes, target.registers, vectors)
+        microkernel(stored_type(dtype), lanes, target.registers, vectors)
         for vectors in microtile_widths(target.registers)
     ]
 
@@ -144,6 +144,6 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     # One for each number of vectors that a panel may have. The last panel may be narrower.
     last = (n - 1) % width // lanes + 1
     possible = (v if least(last) <= v <= most(last) else vectors for v in range(1, MAX_VECTORS + 1))
-    microkernels = [_microkernel(type_, lanes, target.registers, v, by_table) for v in possible]
+    microkernels = [microkernel(type_, lanes, target.registers, v, by_table) for v in possible]
     tasks = batches * inner_parts * math.prod(shares)
     return KernelCall(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, microkernels)

@@ -1,6 +1,8 @@
 """Calling `routines.h` in place of an op's array kernel, where the arrays are small enough."""
 
 from __future__ import annotations
+from anydiff.executors.compiler.target import Target
+from anydiff.executors.native.triangles import triangle_call
 
 import ctypes
 import functools
@@ -17,6 +19,7 @@ from anydiff.ops.spectra import NEAR_TIE
 
 _FLAGS = {"LOWER": 1, "UNIT": 2, "TRANSPOSED": 4, "FLOATS": 8, "SIGNED": 16}
 _MAX_SIDE = 127  # so that a matrix and one result fit the scratch memory
+_MAX_TRIANGLE = 63  # beyond, `triangles.h` is quicker
 _MAX_SIDE_IN_LAPACK = 63  # the same, with its workspace
 _MAX_WORK = 4_000_000  # multiply-adds for one matrix: beyond, LAPACK's blocks gain more than Python costs
 _MAX_SORTED = SCRATCH_BYTES // 32
@@ -39,7 +42,7 @@ _ROUTINES = {
 }
 
 
-def routine_call(launch: Interpret) -> KernelCall | None:
+def routine_call(launch: Interpret, target: Target) -> KernelCall | None:
     node = launch.instruction.node
     views = [
         *launch.reads,
@@ -49,7 +52,9 @@ def routine_call(launch: Interpret) -> KernelCall | None:
         return None
     if node.op.name == "stable_order":
         return _sorting(views, node.attributes["axis"])
-    return _factorising(node.op.name, views, node.attributes) if node.op.name in _ROUTINES else None
+    call = _factorising(node.op.name, views, node.attributes) if node.op.name in _ROUTINES else None
+    is_large_triangle = node.op.name in ("cholesky", "triangular_solve") and most(views[0].shape[-1]) > _MAX_TRIANGLE
+    return triangle_call(views, node.attributes, target) if is_large_triangle else call
 
 
 def _sorting(views: Sequence[StridedView], axis: int) -> KernelCall | None:

@@ -66,7 +66,7 @@ def _plan(request: CompileRequest, sizes: Bindings, target: Target, weight_cache
     ]
     plan = make_plan(request, sizes, target, passes)
     for launch in p.all_launches(plan.launches):
-        if isinstance(launch, p.Interpret) and routine_call(launch):
+        if isinstance(launch, p.Interpret) and routine_call(launch, target):
             launch.label = launch.instruction.node.op.name, ""
     return plan
 

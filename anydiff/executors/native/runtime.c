@@ -171,19 +171,19 @@ static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, 
     const int64_t *arguments = code + position + 2;
     int64_t next = position + code[position + 1];
     switch (code[position]) {
-      case TRY: /* a CALL with one more pointer, to a flag. Unless the kernel sets it, the HOST after it is skipped */
+      case TRY: /* a CALL with one more pointer, to a flag and two counters. Unless the flag is set, the HOST after it is skipped */
       case CALL: { /* kernel, tasks, threads, whether to combine, pointer count, addresses, sizes */
         Kernel kernel = (Kernel)(intptr_t)arguments[0];
         const int64_t *sizes = arguments + 5 + 2 * arguments[4];
         char *scratch = (char *)(intptr_t)slots[SCRATCH_SLOT];
         for (int64_t i = 0; i < arguments[4]; i++) pointers[i] = ADDRESS(arguments + 5 + 2 * i);
-        char failed = 0;
-        pointers[arguments[4]] = &failed;
+        int64_t progress[3] = {0};
+        pointers[arguments[4]] = (char *)progress;
         if (spent) spent[position] -= ad_seconds();
         share_out(kernel, pointers, sizes, arguments[1], arguments[2], scratch);
         if (arguments[3]) kernel(pointers, sizes, -1, 0, scratch);
         if (spent) spent[position] += ad_seconds();
-        if (code[position] == TRY && !failed) next += 2;
+        if (code[position] == TRY && !*(char *)progress) next += 2;
         break;
       }
       case TILES:

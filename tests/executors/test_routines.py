@@ -1,0 +1,79 @@
+"""Factorisations and solves in compiled code, against SciPy."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import anydiff as ad
+
+RNG = np.random.default_rng(0)
+
+
+def compiled(build, *arrays):
+    sd = ad.Graph(executor="native")
+    inputs = [sd.placeholder(f"x{n}", (None,) * array.ndim, array.dtype) for n, array in enumerate(arrays)]
+    y = build(sd, *inputs)
+    function = sd.compile(y)
+    assert "in Python" not in function.explain(dict(zip(inputs, arrays, strict=True)))
+    return lambda *given: function(dict(zip(inputs, given, strict=True)))[y]
+
+
+def positive(*shape):
+    a = RNG.normal(size=(*shape, 2 * shape[-1]))
+    return a @ a.mT / shape[-1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("upper", [False, True])
+def test_cholesky_reads_one_triangle_at_any_size(dtype, upper):
+    factor = compiled(lambda sd, a: sd.linalg.cholesky(a, upper=upper), positive(3, 5).astype(dtype))
+    for batch, size in [(3, 5), (3, 64), (3, 97), (2, 301)]:
+        a = positive(batch, size).astype(dtype)
+        expected = np.stack([scipy.linalg.cholesky(each.astype("float64"), lower=not upper) for each in a])
+        a[:, ~(np.tri(size, dtype=bool).T if upper else np.tri(size, dtype=bool))] = np.nan
+        np.testing.assert_allclose(factor(a), expected, rtol=0, atol=8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("lower", "trans", "unit"), [(True, False, False), (True, True, True), (False, False, True), (False, True, False)]
+)
+def test_triangular_solves_at_any_size(dtype, lower, trans, unit):
+    def build(sd, a, b):
+        return sd.linalg.triangular_solve(a, b, lower=lower, trans=trans, unit_diagonal=unit)
+
+    for size, shape in [(7, (3, 7, 2)), (65, (65,)), (290, (3, 290, 53))]:
+        a, b = (RNG.normal(size=(size, size)) / size + np.eye(size)).astype(dtype), RNG.normal(size=shape).astype(dtype)
+        triangle = np.tril(a, -unit) if lower else np.triu(a, unit)
+        triangle = triangle.astype("float64") + unit * np.eye(size)
+        expected = scipy.linalg.inv(triangle.T if trans else triangle) @ b
+        a[~(np.tri(size, k=-unit, dtype=bool) if lower else np.tri(size, k=-unit, dtype=bool).T)] = np.nan
+        np.testing.assert_allclose(compiled(build, a, b)(a, b), expected, rtol=0, atol=40 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("size", [5, 150])
+def test_what_is_unusual_is_left_to_the_ops_own_kernel(size):
+    a = positive(3, size)
+    factor = compiled(lambda sd, a: sd.linalg.cholesky(a), a)
+    solve = compiled(lambda sd, a: sd.linalg.triangular_solve(a, sd.ones_like(a)), a)
+    a[1, -1, -1] = np.inf
+    for found in (factor(a), solve(a)):
+        assert np.isnan(found[1]).all() and np.isfinite(found[::2]).all()
+    a[1, -1, -1] = 0
+    with pytest.raises(ad.Error, match="not positive definite"):
+        factor(a)
+    with pytest.raises(ad.Error, match=f"element {size - 1} of its diagonal is 0"):
+        solve(a)
+
+
+def test_a_loop_with_a_solve_and_a_sort_stays_compiled_with_its_gradient():
+    def gradient(sd, a, b):
+        last, _ = sd.scan(lambda y, _: (sd.sort(sd.linalg.solve(a, y)), None), b, length=3)
+        return sd.grad((last * sd.arange(4.0)).sum(), b)
+
+    a, b = np.diag([1.0, 2, 4, 8]), np.array([4.0, 6, 8, 8])
+    places, scales = np.arange(4), np.ones(4)
+    for _ in range(3):
+        scales = scales / np.diag(a)[places]
+        places = np.argsort(np.lexsort([places, b * scales]))
+    np.testing.assert_allclose(compiled(gradient, a, b)(a, b), places * scales)
