@@ -49,6 +49,8 @@ examples: $(call needs,demo)
 	$(RUN) examples/burgers_pinn.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/force_field.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/fourier_operator.py $(if $(STEPS),--steps $(STEPS))
+	$(RUN) examples/maml.py $(if $(STEPS),--steps $(STEPS))
+	$(RUN) examples/private_training.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/cnn_mnist.py
 
 # Downloads the model (90 MB) from Hugging Face.
