@@ -80,6 +80,7 @@ def test_a_step_that_leaves_the_domain_is_tried_again(graph):
         (lambda t, y: -1e6 * y, {"max_steps": 20}, "more than max_steps=20 steps"),
         (lambda t, y: y * np.nan, {}, "shrunk to nothing"),
         (lambda t, y: y * y, {"rtol": 1e-3}, "shrunk to nothing"),
+        (lambda t, y: 3 * y * y, {"rtol": 1e-8, "atol": 1e-10, "max_steps": 2000}, "shrunk to nothing"),
     ],
 )
 def test_a_failure_names_the_solver(graph, fn, options, reason):

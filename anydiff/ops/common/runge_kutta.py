@@ -114,7 +114,8 @@ class Controller:
         state, slopes = step(sd, self._field, DOPRI5, begin + now.fraction * span, size, now.state, now.slope)
         error = self._norm(_increments(sd, size, _DOPRI5_ERROR, slopes), now.state, state)
         error = sd.where(sd.math.isnan(error), math.inf, error)
-        is_accepted, taken = error <= 1, (aim - now.fraction) * length
+        # Rounding may lengthen the shortest steps, which would then be tried for ever.
+        is_accepted, taken = error <= 1, sd.math.minimum((aim - now.fraction) * length, now.size)
         arrives = is_accepted & (aim == 1)
         best = taken * sd.math.clip(_SAFETY * error**-0.2, _MIN_FACTOR, _MAX_FACTOR)
 
