@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 
 import numpy as np
@@ -219,6 +220,22 @@ def test_an_initialiser_is_told_the_fans():
         layers.weight_norm(layer, legacy=True)(sd.zeros(shape))
         assert layer.weight_v.value.var() == pytest.approx(2 / fan_in, rel=0.05)
         assert np.square(layer.weight_g.value).sum() == pytest.approx(np.square(layer.weight_v.value).sum(), rel=1e-4)
+
+
+@pytest.mark.parametrize("init", [0, np.ones(2), ad.init.Xavier])
+def test_what_is_no_initialiser_is_refused(init):
+    for make in (Linear, functools.partial(layers.Conv1d, 2), functools.partial(layers.Embedding, 2)):
+        with pytest.raises(ad.ArgumentError, match="init must be an initialiser"):
+            make(2, init=init)
+    with pytest.raises(ad.ArgumentError, match="bias_init must be an initialiser"):
+        Linear(2, bias_init=init)
+
+
+def test_a_first_call_inside_vmap_gives_gradients_for_each_example(x):
+    sd, layer = x.graph, Linear(2)
+    slopes = sd.vmap(lambda row: sd.grad((layer(row) ** 2).sum() / 2, layer.weight))(x)
+    outputs = X @ layer.weight.value.T + layer.bias.value
+    assert_allclose(slopes.eval({x: X}), outputs[:, :, None] * X[:, None])
 
 
 def test_spectral_norm_starts_at_a_norm_of_one(x):

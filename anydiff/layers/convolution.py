@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from anydiff.ir import ArgumentError, Ints, Variable, shapes
 from anydiff.layers.base import Layer, graph_of, size_of
-from anydiff.layers.defaults import as_count, told_fans, uniform_for
+from anydiff.layers.defaults import as_count, as_init, told_fans, uniform_for
 from anydiff.ops.convolution import padding_pairs
 from anydiff.ops.normalization import part_size
 
@@ -47,7 +47,8 @@ class Convolution(Layer):
             raise ArgumentError("only a transposed convolution has output_padding")
         shapes.require_choice(padding_mode, "padding_mode", *(["zeros"] if self.is_transposed else _PAD_MODES))
         self.padding, self.padding_mode = padding, padding_mode
-        self.has_bias, self.init, self.bias_init = shapes.as_flag(bias, "bias"), init, bias_init
+        self.has_bias = shapes.as_flag(bias, "bias")
+        self.init, self.bias_init = as_init(init, "init"), as_init(bias_init, "bias_init")
 
     def __call__(self, x: Variable) -> Variable:
         sd = graph_of(x)

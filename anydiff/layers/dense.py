@@ -9,7 +9,7 @@ import numpy as np
 from anydiff.init import Normal
 from anydiff.ir import ArgumentError, Variable, shapes
 from anydiff.layers.base import Layer, graph_of, size_of
-from anydiff.layers.defaults import as_count, as_share, told_fans, uniform_for
+from anydiff.layers.defaults import as_count, as_init, as_share, told_fans, uniform_for
 
 
 class Linear(Layer):
@@ -23,7 +23,7 @@ class Linear(Layer):
     ) -> None:
         super().__init__(name=name)
         self.out_features, self.has_bias = as_count(out_features, "out_features"), shapes.as_flag(bias, "bias")
-        self.init, self.bias_init = init, bias_init
+        self.init, self.bias_init = as_init(init, "init"), as_init(bias_init, "bias_init")
 
     def __call__(self, x: Variable) -> Variable:
         fans = size_of(x, -1), self.out_features
@@ -51,7 +51,7 @@ class Embedding(Layer):
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
-        self.count, self.width, self.init = as_count(count, "count"), as_count(width, "width"), init
+        self.count, self.width, self.init = as_count(count, "count"), as_count(width, "width"), as_init(init, "init")
         if padding_idx is not None and not (shapes.is_int(padding_idx) and -count <= padding_idx < count):
             raise ArgumentError(f"padding_idx must be the number of one of the {count} rows, not {padding_idx!r}")
         self.padding_idx, self.max_norm, self.norm_type = padding_idx, max_norm, norm_type
