@@ -15,7 +15,7 @@ from anydiff.ir import dtypes, operands
 from anydiff.ir.dims import Shape, Size
 from anydiff.ir.shapes import broadcast_shapes
 from anydiff.ir.types import Operand
-from anydiff.ir.variable import Variable
+from anydiff.ir.variable import Variable, twins_of
 from anydiff.support.errors import ArgumentError, DTypeError
 
 if TYPE_CHECKING:
@@ -68,6 +68,11 @@ def _bilinear(product: Callable[[Any, Any], Any], left: Any, right: Any) -> Comp
     return Complex(product(a, c) - product(b, d), product(a, d) + product(b, c))
 
 
+def _are_alike(a: Variable, b: Variable) -> bool:
+    is_pair = a.graph is b.graph and (twins_of(a) is None) == (twins_of(b) is None)
+    return is_pair and dtypes.is_float(a.dtype) and (a.dtype, a.shape) == (b.dtype, b.shape)
+
+
 def _on_parts(name: str) -> Callable[..., Complex]:
     def method(self: Complex, *args: Any, name: str | None = None, **kwargs: Any) -> Complex:
         return self.graph._core.named(self.map(operator.methodcaller(called, *args, **kwargs)), name)  # type: ignore[no-any-return]
@@ -89,6 +94,9 @@ class Complex:
         sd = next((part.graph for part in (real, imag) if isinstance(part, Variable)), None)
         if sd is None:
             raise ArgumentError("Complex: real or imag must be a variable, so that the graph is known")
+        if isinstance(real, Variable) and isinstance(imag, Variable) and _are_alike(real, imag):
+            self._real, self._imag = real, imag  # with no node, so they may be the parameters of a body yet to be opened
+            return
         with sd._core.transaction():
             parts = operands.unify(sd, [real, 0 if imag is None else imag])
             parts = parts if dtypes.is_float(parts[0].dtype) else operands.unify(sd, [*parts, 0.0])[:2]

@@ -1040,10 +1040,11 @@ class ArrayOps(Namespace):
 
         `mode` is "constant", "edge", "reflect", "symmetric" or "wrap". `pad_width` and
         `constant_values` are each one value, one (before, after) pair, or a pair for each axis."""
-    def print(self, x: Operand, label: str | None = None, *, name: str | None = None) -> Variable:
+    def print(self, x: Operand | Complex, label: str | None = None, *, name: str | None = None) -> Any:
         """`x` again. Each time that the result is computed, it is printed after `label`, which is by default its name.
 
-        Like any op, it runs only if an output needs its result. In a loop it prints on each trip. Export leaves it out."""
+        Like any op, it runs only if an output needs its result. In a loop it prints on each trip. Export leaves it out.
+        A complex array is printed as its two parts."""
     def prod(self, x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None) -> Variable:
         """The product over `axis`. Its derivatives are right where factors are 0."""
     def repeat(self, x: Operand, repeats: Operand, axis: int | None = None, *, name: str | None = None) -> Variable:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anydiff.ir import ALL_DTYPES, ArgumentError, Array, Builder, Operand, Variable, core, function, kernel_op, weak
+from anydiff.ir.complex import Complex
 from anydiff.ir.variable import twins_of
 from anydiff.ops.conversion import same_liveness
 
@@ -29,13 +30,16 @@ def printed(xp: Any, x: Array, label: str) -> Array:
     return x
 
 
-def build_print(sd: Builder, x: Operand, label: str | None = None) -> Variable:
+def build_print(sd: Builder, x: Operand | Complex, label: str | None = None) -> Any:
     """`x` again. Each time that the result is computed, it is printed after `label`, which is by default its name.
 
     Like any op, it runs only if an output needs its result. In a loop it prints on each trip. Export leaves it out.
+    A complex array is printed as its two parts.
     """
     if not isinstance(label, str | None):
         raise ArgumentError(f"label must be a string, not {label!r:.60}")
+    if isinstance(x, Complex):
+        return Complex(*(sd.print(getattr(x, part), label and f"{label}.{part}") for part in ("real", "imag")))
     value = sd.as_variable(x)
     label = value.name if label is None else label
     if twins_of(value):  # it would be computed, and so printed, in both of its dtypes

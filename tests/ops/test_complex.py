@@ -85,3 +85,8 @@ def test_dtypes_names_and_refusals():
         sd.einsum("ij", z)
     with pytest.raises(ad.ArgumentError, match="must be a variable"):
         ad.Complex(1.0, 2.0)
+
+
+def test_it_is_an_argument_and_a_result_of_vmap(graph):
+    rows = graph.vmap(lambda z, w: z * w.conj().sum(), in_axes=(0, 1))(stored(graph, Z), stored(graph, W))
+    assert_allclose(rows.eval(), Z * W.conj().sum(0)[:, None])

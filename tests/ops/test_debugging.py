@@ -93,3 +93,9 @@ def test_print_and_a_transform_keep_the_examples_apart():
     for rows in (np.ones((1, 200)), np.full((3, 200), 5)):
         step({x: rows})
     assert w.value == pytest.approx(1 - 0.1 * 4)
+
+
+def test_a_complex_array_is_printed_in_parts(capsys):
+    sd = ad.Graph(executor="numpy")
+    assert sd.print(sd.fft.rfft(sd.var("x", [1.0, 2, 0, 0])), "z").eval().tolist() == [3, 1 - 2j, -1]
+    assert capsys.readouterr().out == "z.real: [ 3.  1. -1.]\nz.imag: [ 0. -2.  0.]\n"
