@@ -22,8 +22,8 @@ import anydiff as ad
 from anydiff.layers import Linear, Sequential
 
 VISCOSITY = 0.01 / np.pi
-POINTS, WIDTH, DEPTH = 4096, 20, 5
-ADAM_STEPS, ITERATIONS, TARGET = 1000, 8000, 1e-3
+POINTS, WIDTH, DEPTH = 1024, 16, 4
+ADAM_STEPS, ITERATIONS, TARGET = 300, 5000, 1e-3
 
 
 def build(sd: ad.Graph) -> tuple[ad.Variable, ad.Variable]:
@@ -31,16 +31,17 @@ def build(sd: ad.Graph) -> tuple[ad.Variable, ad.Variable]:
     x, t = sd.placeholder("x", ("points",)), sd.placeholder("t", ("points",))
     hidden = [item for _ in range(DEPTH) for item in (Linear(WIDTH, init=ad.init.Xavier()), sd.math.tanh)]
     network = Sequential(*hidden, Linear(1))
-    # In this form, the conditions at t = 0 and at x = ±1 hold exactly.
-    u = t * (1 - x**2) * network(sd.stack([4 * x, 2 * t - 1], 1))[:, 0] - (1 - t) * sd.math.sin(np.pi * x)
+    here, mirrored = (network(sd.stack([4 * side, 2 * t - 1], 1))[:, 0] for side in (x, -x))
+    # In this form, the conditions at t = 0 and at x = ±1 hold exactly, and u is odd in x, as the problem is.
+    u = t * (1 - x**2) * (here - mirrored) - (1 - t) * sd.math.sin(np.pi * x)
     u_x, u_t = sd.grad(u, [x, t])
     return u, ((u_t + u * u_x - VISCOSITY * sd.grad(u_x, x)) ** 2).mean()
 
 
 def collocation_points() -> dict[str, NDArray[Any]]:
-    """Spread evenly in time, and closer together near the shock."""
+    """Spread evenly in time, and closer together near the shock. By symmetry, one side of it is enough."""
     across, t = stats.qmc.Sobol(2, seed=0).random(POINTS).T
-    return {"x": np.sinh(4 * (2 * across - 1)) / np.sinh(4), "t": t}
+    return {"x": np.sinh(4 * across) / np.sinh(4), "t": t}
 
 
 def exact_solution(x: NDArray[Any], t: NDArray[Any]) -> NDArray[Any]:
