@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 import anydiff as ad
+from anydiff.layers import Conv1d, Layer, Sequential
 
 VISCOSITY, END = 0.02, 0.5
 COARSE, FINE = 64, 256
@@ -47,20 +48,16 @@ def solved(count: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return values[start], values[end]
 
 
-def operator(sd: ad.Graph, u: ad.Variable) -> ad.Variable:
-    """From (batch, points) to the same, for any number of points from `2 * MODES` on."""
+class FourierLayer(Layer):
+    """On (batch, channels, points), for any number of points from `2 * MODES` on."""
 
-    def weight(name: str, *shape: int, scale: float = WIDTH**-0.5) -> ad.Variable:
-        return sd.var(name, shape=shape, init=ad.init.Normal(std=scale))
+    def __init__(self) -> None:
+        self.local = Conv1d(WIDTH, 1)
 
-    h = u[:, None] * weight("lift", WIDTH, 1, scale=1) + weight("offset", WIDTH, 1, scale=1)
-    for layer in range(DEPTH):
-        with sd.name_scope(f"layer{layer}"):
-            mixing = ad.Complex(*weight("spectral", 2, WIDTH, WIDTH, MODES, scale=1 / WIDTH))
-            low = sd.einsum("bik,iok->bok", sd.fft.rfft(h, norm="forward")[..., :MODES], mixing)
-            h = sd.fft.irfft(low, u.shape[1], norm="forward") + weight("local", WIDTH, WIDTH) @ h
-            h = sd.nn.gelu(h + sd.var("bias", shape=(WIDTH, 1)))
-    return weight("project", WIDTH) @ h + sd.var("bias", 0.0)
+    def __call__(self, h: ad.Variable) -> ad.Variable:
+        sd, mixing = h.graph, self.var("spectral", h, (2, WIDTH, WIDTH, MODES), ad.init.Normal(std=1 / WIDTH))
+        low = sd.einsum("bik,iok->bok", sd.fft.rfft(h, norm="forward")[..., :MODES], ad.Complex(*mixing))
+        return sd.nn.gelu(sd.fft.irfft(low, h.shape[2], norm="forward") + self.local(h))
 
 
 def plot(starts: NDArray[Any], exact: NDArray[Any], found: NDArray[Any], path: Path) -> None:
@@ -81,7 +78,8 @@ def main(steps: int, path: Path) -> None:
     starts, ends = solved(EXAMPLES + TESTS)
     sd = ad.Graph(seed=0)
     start, end = (sd.placeholder(name, ("batch", "points")) for name in ("start", "end"))
-    found = operator(sd, start)
+    operator = Sequential(Conv1d(WIDTH, 1), *(FourierLayer() for _ in range(DEPTH)), Conv1d(1, 1))
+    found = operator(start[:, None])[:, 0]
     error = (sd.linalg.norm(found - end, axis=1) / sd.linalg.norm(end, axis=1)).mean()
     step = sd.train_step(error, ad.Adam(ad.schedules.Cosine(1e-2, steps)))
 
