@@ -95,7 +95,7 @@ class Complex:
         if sd is None:
             raise ArgumentError("Complex: real or imag must be a variable, so that the graph is known")
         if isinstance(real, Variable) and isinstance(imag, Variable) and _are_alike(real, imag):
-            self._real, self._imag = real, imag  # with no node, so they may be the parameters of a body yet to be opened
+            self._real, self._imag = real, imag  # this adds no node, so their body need not be open yet
             return
         with sd._core.transaction():
             parts = operands.unify(sd, [real, 0 if imag is None else imag])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import ALL_DTYPES, ArgumentError, Array, Builder, Operand, Variable, core, function, kernel_op, weak
+from anydiff.ir import ALL_DTYPES, ArgumentError, Array, Builder, Operand, core, function, kernel_op, weak
 from anydiff.ir.complex import Complex
 from anydiff.ir.variable import twins_of
 from anydiff.ops.conversion import same_liveness
