@@ -7,7 +7,7 @@ from anydiff.ops.dft import copies
 from anydiff.ops.slicing import pad_with
 from anydiff.serialization.onnx_export.rules.structure import shaped
 from anydiff.serialization.onnx_export.table import lowers, writes
-from anydiff.serialization.onnx_export.wires import Wire
+from anydiff.serialization.onnx_export.wires import Wire, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 
 _FIRST_OPSET = 17
@@ -34,6 +34,7 @@ def dft(onnx: Writer, x: Wire, length: Size, kind: str) -> Wire:
     batch, is_real = x.shape[:-2], kind == "rfft"
     # onnxruntime's float32 loses digits on long signals, unless the length is a power of 2.
     is_exact = isinstance(length, int) and length.bit_count() == 1
+    draft_of(onnx).root.has_float64 |= not is_exact
     rows = onnx.cast(x, dtypes.widened(x.dtype) if is_exact else dtypes.float64)
     rows = onnx.reshape(rows, (dims.product(batch), length, 1 if is_real else 2))
     y = onnx.op("DFT", rows, inverse=int(kind == "ifft"), onesided=int(is_real))
