@@ -10,6 +10,9 @@ from anydiff.ir import Dim, Shape, Size, dims, forms
 from anydiff.ir.node import Function, Node
 from anydiff.ir.record import spec, undifferentiated
 from anydiff.ir.variable import is_literal
+from anydiff.ops.batched import batched
+from anydiff.ops.implicit import CG, FIXED_POINT
+from anydiff.ops.integration import ODEINT
 from anydiff.training.batch_dims import BatchDims
 
 ADDITIONS = ("add", "accumulate")
@@ -61,6 +64,16 @@ def is_batch_norm(node: Node) -> bool:
 
 def mixes_inside(batch: BatchDims, node: Node) -> bool:
     """Whether the node mixes examples, given inputs that do not."""
+    if node.op is batched and batch.are_in(node.attributes["size"]):
+        shared = (x for x, is_mapped in zip(node.inputs, node.attributes["mapped"], strict=True) if not is_mapped)
+        inner = [x.shape for x in shared] + [x.shape for x in node.attributes["use"].parameters]
+        if not any(map(batch.are_in, inner)):
+            return False
+    times = [node.arguments["t"]] if node.op is ODEINT else []
+    if node.op in (ODEINT, FIXED_POINT, CG) and not any(batch.are_in(t.shape) for t in times):
+        # Examples share its steps or trips, but their solutions meet only in its equation.
+        equation, totals = prune(flatten(node.attributes["body"], True)), set[Value]()
+        return _mixes(batch, equation, totals) or not totals.isdisjoint(equation.outputs)
     leaves = tuple(v for v in dict.fromkeys(node.inputs) if not is_literal(v) and v is not v.graph.training)
     function = Function(leaves, (node,), node.outputs)
     program = flatten(function, True, body_of=lambda inner: None if is_batch_norm(inner) else inner.body)

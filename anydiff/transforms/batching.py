@@ -19,6 +19,7 @@ from anydiff.ir.variable import holds_state, type_of
 from anydiff.ops import batched
 from anydiff.ops.control import WHILE_LOOP
 from anydiff.ops.conversion import with_shape
+from anydiff.ops.layers import renormed_rows
 from anydiff.support.errors import details
 from anydiff.transforms import batching_control, batching_rules
 from anydiff.transforms.examples import Examples, Value, aligned
@@ -107,6 +108,8 @@ class Batcher(Examples):
         if node.spec.traits.elementwise and node.key is None and not keeps_states:
             rank = node.outputs[0].ndim
             return self._conformed(node, self.reapplied(node, [aligned(value, rank) for value in values]))
+        if node.op is renormed_rows and not values[1].is_mapped:  # all the examples' rows are stored, not their mean
+            return self._conformed(node, self.reapplied(node, [value.variable for value in values]))
         # One node in a function of its own, since an attribute cannot be an op.
         frame = tracing.new_frame(sd, parent=core(sd).frame)
         parameters = [

@@ -118,3 +118,24 @@ def test_mistakes_name_the_cause_and_the_line():
         sd.vmap(lambda a: a, (0, 0))(x)
     with pytest.raises(ad.ArgumentError, match="differs between examples"):
         sd.vmap(lambda a: a, 0, None)(x)
+
+
+def test_a_step_stores_every_examples_rows_that_max_norm_scales(sd):
+    table, rows = ad.layers.Embedding(5, 64, max_norm=1.0), sd.placeholder("rows", ("n", 2), "int64")
+    sd.train_step(sd.vmap(table)(rows).sum(), ad.Sgd(0.0))({rows: [[0, 1], [1, 2]]})
+    norms = np.linalg.norm(table.weight.value, axis=1)
+    assert norms[:3] == pytest.approx(1, rel=1e-5) and (norms[3:] > 2).all()
+
+
+def test_accumulated_calls_take_a_solve_for_each_example_and_refuse_one_that_mixes_them():
+    def step_for(slope, wrap=lambda sd, solve: solve):
+        sd = ad.Graph(executor="numpy", dtype="float64")
+        x, w = sd.placeholder("x", ("batch", 1)), sd.var("w", 0.5)
+        ends = wrap(sd, lambda x: sd.odeint(lambda t, y: w * slope(y), x, [0, 1])[-1])(x)
+        return sd.train_step(ends.mean(), ad.Sgd(1, accumulate=2)), w
+
+    for step, w in (step_for(lambda y: -y), step_for(lambda y: -y, ad.Graph.vmap)):
+        step({"x": [[1], [2]]}), step({"x": [[6]]})
+        assert w.value == pytest.approx(0.5 + 3 * np.exp(-0.5))
+    with pytest.raises(ad.ArgumentError, match="mixes"):
+        step_for(lambda y: y.mean(0) - y)

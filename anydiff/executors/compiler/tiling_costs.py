@@ -13,6 +13,7 @@ from anydiff.executors.compiler.tiled_axes import FusionGroup, GroupMember, Tile
 MIN_TILES = 8
 _MIN_MEMBERS = 16  # of a group whose launches are not large
 _MIN_ROWS = 48  # of a contraction in a tile, since each tile reads all of the other operand
+_MIN_ROWS_UNCACHED = 192  # the same, if that operand is too large to stay in the cache
 _MIN_LOOP_ROWS = 12  # the same in a loop, if that operand stays in the first cache
 _MICROTILE_ROWS = 6  # a contraction in a loop has so few rows that a partly filled microtile wastes much
 _MIN_RUN = 1024  # elements in a large array's inner dim, or tiling that dim leaves fragments
@@ -37,6 +38,8 @@ class TilingCosts:
         role = next(dims for dims in (launch.batch, launch.rows, launch.columns, launch.inner) if axis.dim in dims)
         if role is launch.batch:
             return launch.typical_extent(role)
+        if axis.loop is None and axis.invariant_bytes > self._max_weight_bytes:
+            return launch.typical_extent(role) // _MIN_ROWS_UNCACHED
         if axis.loop is None or axis.invariant_bytes > self._max_weight_bytes:
             return launch.typical_extent(role) // _MIN_ROWS
         return launch.typical_extent(role) // (_MIN_LOOP_ROWS * (1 + (axis.invariant_bytes > self.target.first_cache)))
