@@ -1,6 +1,7 @@
 """Blocking a contraction: microtiles for the registers, blocks for the caches, and shares for the threads."""
 
 from __future__ import annotations
+import math
 
 import functools
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from anydiff.executors.native.kernels import MIN_SHARE, SCRATCH_BYTES, task_coun
 _MAX_ROWS = 9  # each row needs an address register
 MAX_VECTORS = 4
 _MAX_INNER_PARTS = 8
-_MAX_DEPTH, MAX_DEPTH_ACROSS = 512, 128
+_MAX_DEPTH, MAX_DEPTH_PACKED, _MAX_DEPTH_ACROSS = 512, 256, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
@@ -46,7 +47,7 @@ def width_by_table(launch: ContractionLaunch, target: Target) -> int:
     """That of B's panels if they are read where they lie, through the table of its rows. Or else 0."""
     b = launch.reads[1]
     lanes = target.lanes(b.dtype.itemsize)
-    widths = [vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2]
+    widths = [vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2 - (target.registers <= 16)]
     return width_in_place(b, launch.columns, launch.inner, launch.typical_extent(launch.rows), widths)
 
 
@@ -99,16 +100,19 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, looks_ahead
     rows = microtile_rows(width // lanes, target.registers)
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = a.strides[-1] not in (1, -1)
-    max_depth = MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
+    is_aliased = divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
+    packs_a = is_across and panels > (1 if is_aliased else 3) and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
+    packed_rows = min(math.lcm(rows, lanes, 32 // itemsize * (1 + (rows <= 4))), BLOCK_ROWS)
+    max_depth = _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
+    if packs_a and packed_rows * MAX_DEPTH_PACKED * itemsize < target.first_cache:
+        max_depth = MAX_DEPTH_PACKED
+    block_bytes = min(SCRATCH_BYTES, target.second_cache // 2)
+    if packs_a and (fitting := block_bytes // (panels * width * itemsize * lanes) * lanes) > max_depth // 2:
+        max_depth = min(max_depth, fitting)  # so that A is copied once
     depth = -(-depth // (-(-depth // max_depth) * lanes)) * lanes
-    block_width = (
-        width
-        if looks_ahead
-        else max(min(SCRATCH_BYTES, target.second_cache // 2) // (depth * width * itemsize), 1) * width
-    )
-    is_aliased = panels > 1 and m >= 2 * BLOCK_ROWS and divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
-    if is_aliased and coalesce([a.select(launch.rows)])[0][0].strides == (1,):
-        return CacheBlocks(BLOCK_ROWS, block_width, depth, True)
+    block_width = width if looks_ahead else max(block_bytes // (depth * width * itemsize), 1) * width
+    if packs_a:
+        return CacheBlocks(packed_rows, block_width, depth, True)
     if block_width == width or panels == 1:
         return CacheBlocks(launch.extent(launch.rows), block_width, depth, False)
     # A block of A stays in the first cache while the panels go by.

@@ -6,7 +6,7 @@
 
    The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MAX_VECTORS, MAX_PREFETCHES, and EVEN_ZIP and ODD_ZIP,
    the lanes that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH
-   deep, and has the tables PACKED_ROWS and PACKED_STEPS. */
+   deep, and its table of rows is PACKED_ROWS. */
 
 #define V NAME(vector)
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
@@ -97,12 +97,12 @@ static __attribute__((noinline)) void NAME(scatter)(void (*microkernel)(const ad
 }
 
 /* Copies the panel's block of A, whose rows lie side by side, and has it read the copy. */
-static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const T *a, const int64_t *inner) {
-  static const int64_t rows[] = {PACKED_ROWS}, steps[] = {PACKED_STEPS};
-  for (int64_t i = 0, depth = panel->depth; i < panel->height; i += LANES) {
-    const int64_t count = ad_min(panel->height - i, LANES);
-    for (int64_t k = 0; k < depth; k++) /* innermost, so that the CPU sees one stride and fetches ahead */
-      NAME(store)(copy + k * BLOCK_ROWS + i, NAME(load)(a + inner[k] + i, count), LANES);
+static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const int64_t *steps, const T *a, const int64_t *inner) {
+  static const int64_t rows[] = {PACKED_ROWS};
+  const int64_t depth = panel->depth, height = panel->height;
+  for (int64_t k = 0; k < depth; k++) {
+    __builtin_prefetch(a + inner[k] + 2 * height - 1, 0, 2); /* the next block's: each k is in a page of its own */
+    for (int64_t i = 0; i < height; i += LANES) NAME(store)(copy + steps[k] + i, NAME(load)(a + inner[k] + i, ad_min(height - i, LANES)), LANES);
   }
   panel->a = copy, panel->a_rows = rows, panel->a_inner = steps;
 }
@@ -124,6 +124,8 @@ AD_KERNEL(KERNEL) {
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
   _Alignas(64) T packed_a[BLOCK_ROWS * PACKED_DEPTH];
+  int64_t packed_steps[PACKED_DEPTH];
+  for (int64_t k = 0; packs_a && k < ad_min(block_depth, K); k++) packed_steps[k] = k * block_height;
   /* The last pointers are the ranges to prefetch, and the last sizes their lengths and each microtile's share. */
   const int64_t prefetch_count = n[18];
   ad_prefetch prefetches[MAX_PREFETCHES];
@@ -166,7 +168,7 @@ AD_KERNEL(KERNEL) {
         panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
         for (int64_t m = m0; m < m1; m += block_height) {
           panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_min(block_height, m1 - m), panel.b = block;
-          if (packs_a) NAME(pack_rows)(&panel, packed_a, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
+          if (packs_a) NAME(pack_rows)(&panel, packed_a, packed_steps, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_min(right - j, width);
             void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[(columns - 1) / LANES];

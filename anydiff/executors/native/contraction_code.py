@@ -14,7 +14,7 @@ from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, S
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
-    MAX_DEPTH_ACROSS,
+    MAX_DEPTH_PACKED,
     MAX_VECTORS,
     Microtile,
     blocks_of,
@@ -62,8 +62,6 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    size = BLOCK_ROWS * MAX_DEPTH_ACROSS
-    rows, steps = (", ".join(map(str, table)) for table in (range(BLOCK_ROWS), range(0, size, BLOCK_ROWS)))
     macros = {
         "EVEN_ZIP": even,
         "ODD_ZIP": odd,
@@ -71,9 +69,8 @@ def _driver(type_: str, lanes: int) -> Source:
         "MAX_VECTORS": MAX_VECTORS,
         "MAX_PREFETCHES": MAX_PREFETCHES,
     }
-    return _source(
-        "contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
-    )
+    rows = ", ".join(map(str, range(BLOCK_ROWS)))
+    return _source("contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_PACKED, PACKED_ROWS=rows)
 
 
 @functools.cache
