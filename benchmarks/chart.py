@@ -12,11 +12,22 @@ _STYLES = {
     "torch": ("PyTorch", "#c4c9cf"),
     "compile": ("torch.compile", "#8c959f"),
     "jax": ("JAX", "#57606a"),
+    "folx": ("folx", "#9a6700"),
+    "diffrax": ("diffrax", "#8250df"),
 }
+
+
+def _best_forms(speed_ups: dict[str, float]) -> dict[str, float]:
+    best: dict[str, float] = {}
+    for entrant, speed_up in speed_ups.items():
+        framework = entrant.split(":")[0]
+        best[framework] = max(speed_up, best.get(framework, 0))
+    return best
 
 
 def draw(speed_ups: dict[str, dict[str, float]], path: Path) -> None:
     """`speed_ups` has, for each model, the speed of each framework that ran it over the fastest rival's."""
+    speed_ups = {model: _best_forms(found) for model, found in speed_ups.items()}
     figure = Figure(figsize=(max(8, 0.55 * len(speed_ups)), 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.8 / max(map(len, speed_ups.values()))
     for framework, (label, color) in _STYLES.items():

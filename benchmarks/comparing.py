@@ -48,7 +48,8 @@ def parse_arguments(command: str, purpose: str, arguments: list[str] | None) -> 
     )
     parser.add_argument("models", nargs="*", default=list(suites), help="models or suites (default: all)")
     add_options(parser, list(FRAMEWORKS))
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="default: %(default)s")
+    devices = ["cpu", "gpu"] if command == "benchmarks" else ["cpu"]
+    parser.add_argument("--device", choices=devices, default="cpu", help="default: %(default)s")
     parser.add_argument("--chart", type=Path, default=Path(f"out/{command}.svg"), help="default: %(default)s")
     parser.add_argument("--seconds", type=float, default=2.0, help="time for a measurement (default: %(default)s)")
     for flag, sizes, meaning in [

@@ -147,8 +147,8 @@ class _AnydiffJob(Job):
 class AnydiffTrainer(_AnydiffJob, Trainer):
     def __init__(self, problem: Problem, executor: str = "auto") -> None:
         super().__init__(problem, executor)
-        own = {"gradients": self._network.gradients} if self._network.gradients else {}
-        self.train_step = self._sd.train_step(self._network.loss, ad.Adam(problems.LEARNING_RATE), name="adam", **own)
+        loss, adam = self._network.loss, ad.Adam(problems.LEARNING_RATE)
+        self.train_step = self._sd.train_step(loss, adam, gradients=self._network.gradients, name="adam")
 
     def step(self) -> float:
         return self.train_step(self._data).loss

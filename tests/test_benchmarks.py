@@ -6,8 +6,12 @@ import pytest
 from benchmarks import comparing, turns
 from benchmarks.agreement import disagreements
 from benchmarks.measuring import Measurement, measure
-from benchmarks.problems import Problem, first_gradients
-from benchmarks.with_anydiff import AnydiffTrainer
+from benchmarks.models import CATALOG, CORE
+from benchmarks.problems import SMALL_SIZES, Problem, first_gradients
+from benchmarks.products import __main__ as sweep
+from benchmarks.products import measuring as products
+from benchmarks.products.shapes import Product, families
+from benchmarks.with_anydiff import AnydiffTrainer, job
 from benchmarks.workers import Failure
 
 GRADIENTS = {"large": np.full(3, 10.0), "small": np.full(3, 0.01), "zero": np.full(3, 1e-7)}
@@ -109,3 +113,44 @@ def test_a_measurement_returns_the_gradients_of_the_first_step(tmp_path):
 def test_an_error_in_a_new_process_gives_its_cause(tmp_path):
     with pytest.raises(Failure, match=r"ValueError: invalid literal"):
         turns.in_new_process(int, "many", caches=tmp_path)
+
+
+def test_a_rival_is_as_fast_as_its_best_form_and_a_tangent_is_set_against_its_forward_pass(capsys):
+    times = {"scan_forward": {"anydiff": 1, "jax:forward": 8, "jax:reverse": 2}, "scan_jvp": {"anydiff": 3, "jax": 24}}
+    comparing.summarize(times, list(times))
+    assert capsys.readouterr().out.splitlines() == [
+        "tangents, 2 of 4 models: the geometric mean of the speed-ups is 4.00, and the lowest is scan_forward's, 2.00",
+        "scan_jvp over scan_forward, in time: 3.00 in anydiff",
+    ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", [model for model in CATALOG if model not in CORE])
+def test_the_other_models_agree_on_both_executors(model):
+    jobs = [job(Problem(model, **SMALL_SIZES[model]), "anydiff", "", executor) for executor in ("native", "numpy")]
+    for each in jobs:
+        each.step()
+    native, expected = (each.first_results() for each in jobs)
+    assert any(array.any() for array in expected.values()) and disagreements(model, native, expected) == []
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_sweep_of_products_reports_only_right_results(monkeypatch, capsys, is_wrong):
+    def one_wrong_element(product, *operands):
+        result = multiply(product, *operands)()
+        result.flat[-1] += is_wrong and product.batch > 1
+        return lambda: result
+
+    multiply, few = products.FRAMEWORKS["numpy"], [Product(9, 5, 11, layout="TN"), Product(3, 4, 5, 7, "NT", "float64")]
+    monkeypatch.setitem(products.FRAMEWORKS, "numpy", one_wrong_element)
+    monkeypatch.setattr(sweep, "families", lambda: {"few": few})
+    monkeypatch.setattr(turns, "in_new_process", lambda function, *arguments, **_: function(*arguments))
+    assert sweep.main(["--rivals=numpy", "--rounds=1", "--seconds=0"]) == is_wrong
+    printed = capsys.readouterr()
+    assert [str(product) in printed.out for product in few] == [not is_wrong] * 2
+    assert [str(product) in printed.err for product in few] == [False, is_wrong]
+
+
+def test_no_product_is_counted_twice():
+    every = [product for family in families().values() for product in family]
+    assert len(set(every)) == len(every)

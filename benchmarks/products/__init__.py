@@ -1,0 +1,1 @@
+"""A sweep of matrix products of many shapes."""
