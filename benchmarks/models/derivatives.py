@@ -183,10 +183,11 @@ class Clipping(OwnGradients):
 
     small: ClassVar = {"batch": 5, "features": 19, "width": 7, "classes": 3}
     other: ClassVar = {"batch": 99, "features": 601, "width": 150, "classes": 7}
+    max_norm: ClassVar = 1.5
 
     def arrays(self, p: Weights) -> Arrays:
         p.add_perceptron("layer", self.features, self.width, self.width, self.classes)
-        # Examples of many scales, so that some are clipped and some are not.
+        # Examples of many scales, so that each is clipped by another factor.
         x = p.normal(self.batch, self.features) * p.uniform(self.batch, 1)
         return {"x": x, "labels": p.labels(self.batch, classes=self.classes)}
 
@@ -196,7 +197,7 @@ class Clipping(OwnGradients):
 
         losses, gradients = net.vmap(lambda x, label: net.weight_gradients(loss, x, label))(x, labels)
         norms = net.sqrt(sum((g * g).sum(tuple(range(1, len(g.shape)))) for g in gradients.values()))
-        shares = 1 / (1 + net.relu(norms / 1.5 - 1)) / self.batch
+        shares = 1 / (1 + net.relu(norms / self.max_norm - 1)) / self.batch
         return losses.mean(), {name: net.einsum("b,b...->...", shares, g) for name, g in gradients.items()}
 
 
