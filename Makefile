@@ -117,6 +117,9 @@ lint: $(call needs,lint)
 
 bench: $(call needs,bench)
 	$(RUN) -m benchmarks $(ARGS)
+ifndef ARGS
+	for each in derivatives solvers products ragged published; do $(RUN) -m benchmarks.$$each || exit; done
+endif
 
 bench-costs: $(call needs,bench)
 	$(RUN) -m benchmarks.costs $(ARGS)

@@ -13,7 +13,7 @@ from typing import Any
 from anydiff.ir import Builder, Variable, core, derivative, dtypes
 from anydiff.ir.node import Function, Position
 from anydiff.ops import integration as ops
-from anydiff.ops.common.runge_kutta import DOPRI5, Controller, Field, Progress, Tolerance, after_first, step
+from anydiff.ops.common.runge_kutta import DOPRI5, Controller, Field, Progress, Tolerance, step
 from anydiff.ops.common.solvers import State, or_zeros
 from anydiff.ops_bp.common.solvers import Gradients, asked_for, gradients_of
 
@@ -68,18 +68,18 @@ def _accepted_steps(sd: Builder, controller: Controller, start: State, t: Variab
 
 
 def _replayed(sd: Builder, field: Field, y0: State, t: Variable, steps: Variable) -> State:
-    def cross(carry: tuple[Any, ...], ends: tuple[Variable, Variable]) -> tuple[tuple[Any, ...], State]:
-        begin, span = ends[0], ends[1] - ends[0]
+    """In one loop, since the derivative of a while loop inside another would return to Python on every trip."""
 
-        def take(fraction: Variable, count: Variable, state: State, slope: State) -> tuple[Any, ...]:
-            aim = steps[count]
-            state, slopes = step(sd, field, DOPRI5, begin + fraction * span, (aim - fraction) * span, state, slope)
-            return aim, count + 1, state, slopes[-1]
+    def take(count: Variable, interval: Variable, fraction: Variable, state: State, slope: State, ys: State) -> Any:
+        aim, begin = steps[count], t[interval]
+        span, arrives = t[interval + 1] - begin, aim == 1
+        state, slopes = step(sd, field, DOPRI5, begin + fraction * span, (aim - fraction) * span, state, slope)
+        ys = [y.at[interval + 1].set(new) for y, new in zip(ys, state, strict=True)]
+        return count + 1, interval + arrives, sd.where(arrives, 0, aim), state, slopes[-1], ys
 
-        after = sd.while_loop(lambda fraction, *_: fraction < 1, take, (sd.as_variable(0, dtypes.float64), *carry))
-        return after[1:], after[2]
-
-    return after_first(sd, y0, sd.scan(cross, (0, y0, field(t[0], y0)), (t[:-1], t[1:]))[1], t)
+    ys = [sd.broadcast_to(y, t.shape + y.shape) for y in y0]
+    first = 0, 0, sd.as_variable(0, dtypes.float64), y0, field(t[0], y0), ys
+    return sd.while_loop(lambda _, interval, *rest: interval + 1 < t.shape[0], take, first)[-1]  # type: ignore[no-any-return]
 
 
 @derivative(

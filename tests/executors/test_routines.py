@@ -77,3 +77,25 @@ def test_a_loop_with_a_solve_and_a_sort_stays_compiled_with_its_gradient():
         scales = scales / np.diag(a)[places]
         places = np.argsort(np.lexsort([places, b * scales]))
     np.testing.assert_allclose(compiled(gradient, a, b)(a, b), places * scales)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_fourier_transforms_at_any_length(dtype):
+    sd = ad.Graph(executor="native")
+    x = sd.placeholder("x", ("rows", "length"), dtype)
+    z = ad.Complex(x, x[::-1])
+    found = [sd.fft.fft(z), sd.fft.ifft(z), sd.fft.rfft(x)]
+    function = sd.compile([sd.fft.irfft(z, x.shape[1]), *(part for y in found for part in (y.real, y.imag))])
+    # 74 has a factor that is left to SciPy, as is an infinity.
+    for length in [64, 65, 70, 74, 75, 81, 96, 98, 102, 2, 3, 1024]:
+        given = RNG.normal(size=(19, length)).astype(dtype)
+        given[7, 0] = np.inf if length == 96 else 1
+        wide = given.astype("complex128")
+        wide.imag = given[::-1]
+        with np.errstate(all="ignore"):
+            spectra = [np.fft.fft(wide), np.fft.ifft(wide), np.fft.rfft(wide.real)]
+            expected = [np.fft.irfft(wide, length), *(part for y in spectra for part in (y.real, y.imag))]
+        for got, right in zip(function({x: given}).values(), expected, strict=True):
+            got, right = np.delete(got, [7, 11], 0), np.delete(right, [7, 11], 0)
+            np.testing.assert_allclose(got, right, rtol=0, atol=6 * np.finfo(dtype).eps * abs(right).max())
+    assert "in Python" not in function.explain()

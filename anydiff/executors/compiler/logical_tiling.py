@@ -99,7 +99,8 @@ def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Targe
     if long and typical_product(shape[axis] for axis in reduced) > elements:
         choices = ((Regions(tensors, component, [*free, axis]), axis) for axis in long)
         regions, rows = min(choices, key=lambda choice: len(choice[0].sinks))
-        parts = -(-_MIN_TASKS // typical_product(shape[axis] for axis in free))
+        # A power of two, so that the usual numbers of threads get equal shares.
+        parts = 1 << ((_MIN_TASKS - 1) // typical_product(shape[axis] for axis in free)).bit_length()
     else:
         while free and least(shape[free[-1]]) < 2 * wanted_height(free[-1], free):
             free.pop()
@@ -108,29 +109,30 @@ def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Targe
             return regions, [{}]
         rows = free[-1]
     height, whole = wanted_height(rows, regions.tiled), {axis: _Span(shape[axis], 1) for axis in free}
-    bands = min(least(shape[rows]) // (2 * _MIN_ROWS), _MAX_BANDS)
+    shortest = least(shape[rows])
+    bands = min(shortest // (2 * _MIN_ROWS), _MAX_BANDS)
     hidden = hidden_part(component, rows) if skips_hidden and bands > 1 else None
     if hidden is None or hidden.columns in regions.tiled:
-        return regions, [whole | {rows: span} for span in _row_spans(shape[rows], height, parts)]
+        return regions, [whole | {rows: span} for span in _row_spans(shape[rows], shortest, height, parts)]
     # Each band of rows stops at the last column that it can see.
     regions.cut, spans = hidden.columns, list[_Spans]()
-    step = _MIN_ROWS * (parts if parts and least(shape[rows]) >= bands * parts * _MIN_ROWS else 1)
+    step = _MIN_ROWS * max(n for n in (1, 2, 4, 8) if n <= (parts or 1) and bands * n * _MIN_ROWS <= shortest)
     starts = [shape[rows] * band // (bands * step) * step for band in range(bands)]
     for start, end in itertools.pairwise([*starts, shape[rows]]):
         seen = _Span(1, minimum(end + hidden.lead, shape[hidden.columns]))
-        for span in _row_spans(end - start, min(height, _MIN_ROWS), parts):
+        for span in _row_spans(end - start, max(shortest // (bands * step) * step, least(end - start)), min(height, _MIN_ROWS), parts):
             spans.append(whole | {rows: span._replace(start=start + span.start), hidden.columns: seen})
     return regions, spans
 
 
-def _row_spans(length: Number, wanted: int, parts: int | None) -> list[_Span]:
+def _row_spans(length: Number, shortest: int, wanted: int, parts: int | None) -> list[_Span]:
     """Blocks near the height `wanted`, in up to `parts` tiles. With None, each is a tile."""
-    wanted = min(wanted, max(least(length) // 2, 1))
+    wanted = min(wanted, max(shortest // 2, 1))
     nearby = sorted(range(wanted * 2 // 3 + 1, wanted * 3 // 2 + 1), key=lambda n: (bool(n % 16), abs(n - wanted)))
     height = next((n for n in nearby if divides(n, length)), wanted - wanted % 16 * (wanted > 16))
     if parts is not None:
-        blocks = least(length) // height
-        parts = next(n for n in range(min(parts, max(blocks - 1, 1)), 0, -1) if blocks % n <= blocks // 8)
+        blocks = max(shortest // height, 1)
+        parts = next(n for n in range(min(parts, max(blocks - (not divides(height, length)), 1)), 0, -1) if blocks % n <= blocks // 8)
     step = height * (parts or 1)
     left = 0 if divides(step, length) else (length - 1) % step + 1  # so that a symbolic remainder is never empty
     count = length // step if left == 0 else (length - 1) // step

@@ -16,6 +16,7 @@ OPTIONAL = (
     "hoisting",
     "residuals",
     "dead_results",
+    "pruned_transforms",
     "logical_tiling",
     "causal",
     "fusion",

@@ -5,6 +5,7 @@ tensors, and `layout` turns those into launches. Every other pass changes tensor
 """
 
 from __future__ import annotations
+from anydiff.executors.compiler.pruned_transforms import prune_transforms
 
 from collections.abc import Sequence
 
@@ -34,6 +35,7 @@ def make_plan(request: CompileRequest, sizes: Bindings, target: Target, own_pass
     on_tensors = [
         Pass("lowering"),
         Pass("dead_results", drop_dead_results),
+        Pass("pruned_transforms", lambda block: prune_transforms(block, algebra)),
         Pass("logical_tiling", lambda block: tile_logical_axes(block, algebra, target, "causal" not in pipeline.skipped)),
     ]
     pipeline.run(on_tensors, block, tensors_report, verify_tensors)

@@ -4,20 +4,13 @@
    B is read in panels of a few vectors, which microkernel.h multiplies. Unless B can be read where it lies, a block
    of it at a time is packed. With no rows, that is all that is done, into the array that is given as C.
 
-   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MAX_VECTORS, MAX_PREFETCHES, and EVEN_ZIP and ODD_ZIP,
-   the lanes that interleave the low and the high halves of two vectors. A copy of a block of A is up to PACKED_DEPTH
+   The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MAX_VECTORS, MAX_PREFETCHES, and what AD_TRANSPOSE
+   needs. A copy of a block of A is up to PACKED_DEPTH
    deep, and its table of rows is PACKED_ROWS. */
 
 #define V NAME(vector)
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
 AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
-
-#if defined(__clang__) || __GNUC__ >= 12
-#define ZIP(a, b, lanes) __builtin_shufflevector(a, b, lanes)
-#else
-typedef __typeof__((V){0} < (V){0}) NAME(lanes);
-#define ZIP(a, b, ...) __builtin_shuffle(a, b, (NAME(lanes)){__VA_ARGS__})
-#endif
 
 /* One vector's worth of columns, for `depth` values of k. `along` says that the columns lie side by side,
    and `across[i]` that the i-th LANES values of k do, or the last LANES if fewer are left.
@@ -31,15 +24,9 @@ static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vect
   for (int64_t k = 0; k < depth; k += LANES) {
     if (depth >= LANES && across[k / LANES]) {
       k = ad_min(k, depth - LANES); /* the last square overlaps the one before */
-      V rows[LANES], zipped[LANES];
+      V rows[LANES];
       _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = NAME(load)(b + columns[j < count ? j : 0] + inner[k], LANES);
-      _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) { /* log2(LANES) zips transpose */
-        _Pragma("GCC unroll 8") for (int j = 0; j < LANES / 2; j++) {
-          zipped[2 * j] = ZIP(rows[j], rows[j + LANES / 2], EVEN_ZIP);
-          zipped[2 * j + 1] = ZIP(rows[j], rows[j + LANES / 2], ODD_ZIP);
-        }
-        _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = zipped[j];
-      }
+      AD_TRANSPOSE(rows);
       _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) panel[(k + j) * vectors] = rows[j];
     } else {
       const int64_t end = ad_min(k + LANES, depth);
@@ -186,4 +173,3 @@ AD_KERNEL(KERNEL) {
 }
 
 #undef V
-#undef ZIP

@@ -34,6 +34,7 @@ from anydiff.executors.native.kernels import (
     Table,
     Workspace,
     from_file,
+    zips,
 )
 from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
 from anydiff.ir.dtypes import DType
@@ -61,14 +62,7 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
-    even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    macros = {
-        "EVEN_ZIP": even,
-        "ODD_ZIP": odd,
-        "BLOCK_ROWS": BLOCK_ROWS,
-        "MAX_VECTORS": MAX_VECTORS,
-        "MAX_PREFETCHES": MAX_PREFETCHES,
-    }
+    macros = zips(lanes) | {"BLOCK_ROWS": BLOCK_ROWS, "MAX_VECTORS": MAX_VECTORS, "MAX_PREFETCHES": MAX_PREFETCHES}
     rows = ", ".join(map(str, range(BLOCK_ROWS)))
     return _source("contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_PACKED, PACKED_ROWS=rows)
 

@@ -27,6 +27,12 @@ def from_file(name: str, macros: Mapping[str, object], contracts: bool = False) 
     return Source(defines + Path(__file__).with_name(name).read_text() + undefines, contracts)
 
 
+def zips(lanes: int) -> dict[str, object]:
+    """The macros that AD_TRANSPOSE needs."""
+    even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
+    return {"EVEN_ZIP": even, "ODD_ZIP": odd}
+
+
 def threads_header() -> str:
     return Path(__file__).with_name("threads.h").read_text()
 

@@ -48,12 +48,20 @@ typedef float ad_widest __attribute__((vector_size(64)));
 #define AD_STORE_SOME(v, T, to, count) __builtin_ia32_storeups512_mask((float *)to, (ad_widest)v, AD_MASK(T, count))
 #define AD_IS_WHOLE(lanes, count) (__builtin_constant_p(count) && count == lanes)
 #else
-#if defined(__AVX__) && !defined(__AVX512F__) && AD_HAS(__builtin_ia32_maskloadps256) && AD_HAS(__builtin_ia32_maskstoreps256)
+#if defined(__AVX__) && !defined(__AVX512F__) && AD_HAS(__builtin_ia32_maskloadps256)
 typedef float ad_widest __attribute__((vector_size(32)));
 typedef int32_t ad_mask __attribute__((vector_size(32)));
 #define AD_MASK(T, count) ((ad_mask){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)((count) * (sizeof(T) / 4)))
 #define AD_LOAD_SOME(v, T, from, count) v = (__typeof__(v))__builtin_ia32_maskloadps256((const ad_widest *)from, AD_MASK(T, count))
-#define AD_STORE_SOME(v, T, to, count) __builtin_ia32_maskstoreps256((ad_widest *)to, AD_MASK(T, count), (ad_widest)v)
+#define AD_STORE_SOME(v, T, to, count) ad_store_some((char *)to, (ad_widest)v, (count) * sizeof(T))
+/* In halves, since a masked store takes hundreds of cycles on AMD's CPUs when a load follows it. */
+AD_INLINE void ad_store_some(char *to, ad_widest v, int64_t bytes) {
+  typedef float half __attribute__((vector_size(16)));
+  half rest = __builtin_ia32_vextractf128_ps256(v, 0);
+  if (bytes & 16) __builtin_memcpy(to, &rest, 16), to += 16, rest = __builtin_ia32_vextractf128_ps256(v, 1);
+  if (bytes & 8) __builtin_memcpy(to, &rest, 8), to += 8, rest = (half){rest[2], rest[3], rest[2], rest[3]};
+  if (bytes & 4) __builtin_memcpy(to, &rest, 4);
+}
 #else
 #define AD_LOAD_SOME(v, T, from, count) for (int l = 0; l < count; l++) v[l] = from[l]
 #define AD_STORE_SOME(v, T, to, count) for (int l = 0; l < count; l++) to[l] = v[l]
@@ -71,6 +79,24 @@ typedef int32_t ad_mask __attribute__((vector_size(32)));
   AD_INLINE void store(T *to, V v, int64_t count) { \
     if (AD_IS_WHOLE(sizeof v / sizeof(T), count)) __builtin_memcpy(to, &v, sizeof v); \
     else AD_STORE_SOME(v, T, to, count); \
+  }
+
+#if defined(__clang__) || __GNUC__ >= 12
+#define AD_ZIP(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define AD_ZIP(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a < b)){__VA_ARGS__})
+#endif
+
+/* Of an array of LANES vectors, in log2(LANES) rounds. EVEN_ZIP and ODD_ZIP are the lanes that interleave the low and
+   the high halves of two vectors. */
+#define AD_TRANSPOSE(rows) \
+  _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) { \
+    __typeof__(rows[0]) zipped[LANES]; \
+    _Pragma("GCC unroll 8") for (int j = 0; j < LANES / 2; j++) { \
+      zipped[2 * j] = AD_ZIP(rows[j], rows[j + LANES / 2], EVEN_ZIP); \
+      zipped[2 * j + 1] = AD_ZIP(rows[j], rows[j + LANES / 2], ODD_ZIP); \
+    } \
+    _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = zipped[j]; \
   }
 
 /* A range to prefetch, `each` bytes before each microtile: see prefetching.py. */

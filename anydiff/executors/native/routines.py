@@ -1,6 +1,7 @@
 """Calling `routines.h` in place of an op's array kernel, where the arrays are small enough."""
 
 from __future__ import annotations
+from anydiff.executors.native.fourier import fourier_call
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.triangles import triangle_call
 
@@ -50,6 +51,8 @@ def routine_call(launch: Interpret, target: Target) -> KernelCall | None:
     ]
     if not spec(node.op).builtin or any(0 in view.shape or dtypes.is_narrow(view.dtype) for view in views):
         return None
+    if node.op.name == "fast_dft":
+        return fourier_call(views[0], views[1], node.attributes["kind"], target)
     if node.op.name == "stable_order":
         return _sorting(views, node.attributes["axis"])
     call = _factorising(node.op.name, views, node.attributes) if node.op.name in _ROUTINES else None

@@ -1,0 +1,101 @@
+"""One plan serves a range of sizes, indexing in a loop is linear, and passes can be printed or left out."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import anydiff as ad
+from anydiff.executors.compiler.passes import OPTIONAL
+from anydiff.executors.native import library, running
+from tests.executors.test_logical_tiling import working_bytes
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, make = [], running.make_plan
+    monkeypatch.setattr(running, "make_plan", lambda *arguments: made.append(None) or make(*arguments))
+    return made
+
+
+def message_passing():
+    """Its last size, the number of near pairs, depends on data."""
+    sd = ad.Graph(seed=0, executor="native")
+    x, edges = sd.placeholder("x", ("atoms", 3)), sd.placeholder("edges", ("edges", 2), "int64")
+    steps = x[edges[:, 0]] - x[edges[:, 1]]
+    (near,) = sd.nonzero((steps**2).sum(1) < 9)
+    messages = sd.math.tanh(ad.layers.Linear(8)(steps[near]))
+    energy = ad.layers.BatchNorm(track_running_stats=False)(sd.segment_sum(messages, edges[near, 0], x.shape[0]))
+    return sd, sd.compile(sd.grad((energy**3).mean(), x, name="forces"))
+
+
+def molecule(atoms, edges):
+    numbers = np.random.default_rng([atoms, edges])
+    return {"x": numbers.uniform(size=(atoms, 3)).astype("float32"), "edges": numbers.integers(atoms, size=(edges, 2))}
+
+
+def test_ten_thousand_sizes_run_no_pass_and_leave_memory_level(plans, monkeypatch):
+    _, function = message_passing()
+    sizes = [(atoms, edges) for atoms in range(127, 63, -1) for edges in range(511, 350, -1)]
+    for size in sizes[:600]:
+        function(molecule(*size))
+    monkeypatch.setattr(library, "_compile", None)
+    planned, held = len(plans), []
+    for part in (sizes[600:-1200], sizes[-1200:-600], sizes[-600:]):
+        for size in part:
+            function(molecule(*size))
+        gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.start()
+    tracemalloc.stop()
+    assert len(plans) == planned and held[2] < 1.1 * held[1]
+
+
+def test_the_bits_do_not_depend_on_the_sizes_that_came_before():
+    sizes = [(70, 300), (127, 256), (64, 511), (2, 0), (3, 1), (100, 400)]
+    (sd, forward), (_, backward) = message_passing(), message_passing()
+    found = {size: backward(molecule(*size))["forces"] for size in reversed(sizes)}
+    for size in sizes:
+        np.testing.assert_array_equal(forward(molecule(*size))["forces"], found[size])
+    sd.executor = "numpy"
+    for size in sizes:
+        np.testing.assert_allclose(found[size], forward(molecule(*size))["forces"], rtol=0, atol=1e-4)
+
+
+def indexed_in_a_scan(sd, p):
+    return sd.scan(lambda total, i: (sd.math.sin(total + p[i]), None), p[0], sd.arange(p.shape[0]))[0]
+
+
+def set_in_a_scan(sd, p):
+    return sd.scan(lambda y, i: (y.at[i].set(sd.math.sin(y[i - 1] + y[i])), None), p, sd.arange(p.shape[0]))[0]
+
+
+@pytest.mark.parametrize("build", [indexed_in_a_scan, set_in_a_scan])
+def test_a_trip_that_indexes_touches_only_its_own_row(build):
+    sd, length = ad.Graph(executor="native"), 1009
+    p = sd.placeholder("p", (length, 5), "float64")
+    gradient, feeds = sd.grad(build(sd, p).sum(), p), {p: np.random.default_rng(0).normal(size=(length, 5))}
+    function = sd.compile(gradient)
+    in_trips = [line for line in function.explain(feeds).splitlines() if line.startswith(" ")]
+    assert in_trips and not any(str(size) in line for line in in_trips for size in (length, 5 * length))
+    assert working_bytes(function, feeds) < 12 * feeds[p].nbytes
+    got, sd.executor = function(feeds)[gradient], "numpy"
+    np.testing.assert_allclose(got, function(feeds)[gradient], rtol=1e-9, atol=1e-12)
+
+
+def test_every_optional_pass_can_be_left_out_and_each_can_be_printed(monkeypatch, capsys):
+    def gradient():
+        sd = ad.Graph(executor="native")
+        w, xs = sd.var("w", np.eye(2) / 2), sd.placeholder("xs", ("n", 2, 2), "float64")
+        last = sd.scan(lambda h, x: (h @ w + x, None), xs[0], xs)[0]
+        return sd.grad(last.sum(), w).eval({xs: np.ones((2, 2, 2))})
+
+    monkeypatch.setenv("ANYDIFF_PRINT_PASSES", "lowering,allocation")
+    for name in (*OPTIONAL, "all"):
+        monkeypatch.setenv("ANYDIFF_SKIP_PASSES", name)
+        np.testing.assert_array_equal(gradient(), np.full((2, 2), 4))  # of 1' (w w + w + I) 1, for each of two rows
+    assert capsys.readouterr().err.count("After allocation:") > len(OPTIONAL)
+    monkeypatch.setenv("ANYDIFF_SKIP_PASSES", "layout")
+    with pytest.raises(ad.ArgumentError, match="ANYDIFF_SKIP_PASSES names 'layout'"):
+        gradient()
