@@ -58,7 +58,7 @@ def _capture(module: torch.nn.Module, examples: Examples, mode: str) -> Capture:
             _detach_without_grad(program.graph_module)
             table = torch.export.default_decompositions()
             for op in [op for op in table if name_of(op) in RULES]:
-                table.pop(op)
+                del table[op]
             return Capture(program.run_decompositions(table), names)
     except Error:
         raise
@@ -109,8 +109,8 @@ def _refuse_own_backward(outputs: list[torch.Tensor]) -> None:
     """Only a function's `forward` is captured, and its derivative need not be the function's `backward`."""
     pending, seen = [output.grad_fn for output in outputs], set()
     for function in pending:
-        if isinstance(function, torch.autograd.function.BackwardCFunction):
-            name = type(function).__name__.removesuffix("Backward")
+        name = type(function).__name__.removesuffix("Backward")
+        if isinstance(function, torch.autograd.function.BackwardCFunction) and name != "CondAutogradOp":
             raise UnsupportedOpError(f"{name} is a torch.autograd.Function, whose backward cannot be captured")
         if function is not None and function not in seen:
             seen.add(function)

@@ -155,8 +155,8 @@ def _pairs(ours: Any, theirs: Any) -> list[tuple[Any, Any]]:
 
 def walk_together(training: Walk, inference: Walk) -> None:
     calls = _calls(training.holder), _calls(inference.holder)
-    keys = ([(_module(node), _name(node)) for node in own] for own in calls)
-    for tag, *bounds in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    keys, other_keys = ([(_module(node), _name(node)) for node in own] for own in calls)
+    for tag, *bounds in difflib.SequenceMatcher(None, keys, other_keys, autojunk=False).get_opcodes():
         ours, others = calls[0][bounds[0] : bounds[1]], calls[1][bounds[2] : bounds[3]]
         groups = [([a], [b]) for a, b in zip(ours, others, strict=True)] if tag == "equal" else [(ours, others)]
         for first, second in groups:

@@ -45,8 +45,8 @@ def draw(sd: Builder, call: Call, like: Any) -> Variable:
 
 
 @rule("uniform normal_functional")
-def redraw(sd: Builder, call: Call, like: Variable, *settings: Any) -> Variable:
-    return (sd.random.uniform if call.name == "uniform" else sd.random.normal)(like.shape, *settings, dtype=call.dtype)
+def redraw(sd: Builder, call: Call, like: Variable, a: float, b: float) -> Variable:
+    return (sd.random.uniform if call.name == "uniform" else sd.random.normal)(like.shape, a, b, dtype=call.dtype)
 
 
 @rule("bernoulli bernoulli.p bernoulli.Tensor")

@@ -156,7 +156,8 @@ def attention(
         k, v = (sd.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     if not p:
         return sd.nn.dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale)
-    scores = sd.matmul(*(sd.as_variable(x, dtypes.widened(x.dtype)) for x in (q, k)), trans_b=True)
+    q, k = (sd.as_variable(x, dtypes.widened(x.dtype)) for x in (q, k))
+    scores = sd.matmul(q, k, trans_b=True)
     scores = scores * (sd.math.rsqrt(sd.as_variable(q.shape[-1], scores.dtype)) if scale is None else scale)
     if is_causal:
         mask = positions_along(sd, k.shape[-2], 1, 2) <= positions_along(sd, q.shape[-2], 0, 2)

@@ -92,7 +92,7 @@ def add_product(sd: Builder, call: Call, x: Variable, a: Variable, b: Variable) 
 
 
 @rule("einsum")
-def einsum(sd: Builder, call: Call, equation: str, operands: list[Variable]) -> Variable:
+def einsum(sd: Builder, call: Call, equation: str, operands: list[Variable]) -> Any:
     return sd.einsum(
         equation.replace(" ", ""), *(x if dtypes.is_float(x.dtype) else x.astype("int64") for x in operands)
     )
