@@ -84,6 +84,56 @@ def test_three_steps_give_pytorch_s_state_and_it_loads_back(kind, tmp_path):
         assert_close(y, other(x).detach().numpy())
 
 
+class Packing(nn.Module):
+    """Its layers read packed sequences, as they come and with their rows changed."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True, batch_first=True)
+        self.gru, self.start = nn.GRU(4, 2), nn.Linear(3, 2)
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        first, (_, cells) = self.lstm(packed)
+        second, h = self.gru(first._replace(data=first.data.sin()), self.start(x[None, :, 0]))
+        whole, _ = nn.utils.rnn.pad_packed_sequence(first, True, -1.0, x.shape[1])
+        return *nn.utils.rnn.pad_packed_sequence(second), whole, cells, h, second.data
+
+    @staticmethod
+    def inputs(lengths):
+        return torch.randn(len(lengths), max(lengths) + 2, 3), torch.tensor(lengths)
+
+
+class Translating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.transformer = nn.Transformer(4, 2, 1, 1, 6, 0.0, batch_first=True)
+
+    def forward(self, x, lengths):
+        padding, future = torch.arange(x.shape[1]) >= lengths[:, None], torch.ones(3, 3, dtype=bool).triu(1)
+        masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding, "tgt_mask": future}
+        return (self.transformer(x, x[:, :3].cos(), **masks),)
+
+    @staticmethod
+    def inputs(lengths):
+        return torch.randn(len(lengths), max(lengths) + 2, 4), torch.tensor(lengths)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("kind", [Packing, Translating])
+def test_padded_batches_that_torch_export_alone_fails_on(kind):
+    torch.manual_seed(0)
+    module = kind()
+    sd = imported(module, *kind.inputs([2, 3]), dynamic_shapes=[{0: "batch", 1: "length"}, {0: "batch"}])
+    x, lengths = kind.inputs([2, 5, 1, 4])
+    expected, parameters = module(x, lengths), dict(module.named_parameters())
+    slopes = torch.autograd.grad(sum((y + 1).sin().sum() for y in expected), list(parameters.values()))
+    gradients = sd.grad([sd.math.sin(y + 1) for y in sd.outputs if y.dtype.kind == "f"], list(parameters))
+    results = sd.output({"x": x, "lengths": lengths}, [*sd.outputs, *gradients])
+    for ours, theirs in zip(results.values(), [*expected, *slopes], strict=True):
+        np.testing.assert_allclose(ours, theirs.detach().numpy(), rtol=1e-4, atol=1e-5, strict=True)
+
+
 class Noisy(nn.Module):
     def __init__(self):
         super().__init__()
@@ -103,6 +153,7 @@ class Noisy(nn.Module):
             "0.5": nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * self.training),
             "0.6": self.rnn(x.transpose(0, 1))[0],
             "0.7": nn.functional.dropout(x, 0.7, training=True),
+            "0.8": nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.8),
         }
 
 
@@ -112,7 +163,7 @@ def test_noise_follows_the_graph_s_mode_whatever_the_module_s(mode):
     sd = imported(Noisy().train(mode), x)
     for training in (False, True):
         for name, y in sd.output({"x": x.numpy()}, sd.outputs, training=training).items():
-            share = float(name) * (training or name == "0.7")
+            share = float(name) * (training or name >= "0.7")
             assert (y == 0).mean() == pytest.approx(share, abs=0.03 * bool(share))
             np.testing.assert_allclose(y[y != 0], 1 / (1 - share), rtol=1e-6)
 

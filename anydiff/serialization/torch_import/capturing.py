@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from anydiff.serialization.torch_import import rules  # noqa: F401  (importing them fills the table)
 from anydiff.serialization.torch_import.examples import Examples
+from anydiff.serialization.torch_import.recurrences import Recurrences
 from anydiff.serialization.torch_import.table import RULES, name_of
 from anydiff.support.errors import ArgumentError, Error, UnsupportedOpError
 
@@ -87,7 +89,13 @@ def _watching(module: torch.nn.Module, names: list[str]) -> Iterator[None]:
         names[:] = found
         return list(found.values())
 
-    with module.register_forward_pre_hook(before), module.register_forward_hook(after, always_call=True):
+    with (
+        module.register_forward_pre_hook(before),
+        module.register_forward_hook(after, always_call=True),
+        mode.recurrences.unpacking(module),
+        # nn.Transformer looks into its mask for a faster kernel. The mask itself gives the same values.
+        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", lambda _, hint=None, size=None: bool(hint)),
+    ):
         yield
 
 
@@ -117,36 +125,24 @@ def _refuse_own_backward(outputs: list[torch.Tensor]) -> None:
             pending.extend(earlier for earlier, _ in function.next_functions)
 
 
-# PyTorch finds the shapes of its own recurrent ops by unrolling them. This one stands in for them, and never runs.
-torch.library.define(
-    "anydiff::recurrent",
-    "(str kind, Tensor x, Tensor[] start, Tensor[] weights, bool has_biases, int layers, float dropout, bool train, "
-    "bool is_bidirectional, bool is_batch_first) -> Tensor[]",
-)
-
-
-@torch.library.register_fake("anydiff::recurrent")  # type: ignore[untyped-decorator]
-def _recurrent_results(kind: str, x: Any, start: list[Any], *settings: Any) -> list[Any]:
-    y = x.new_empty(*x.shape[:2], start[0].shape[2] * (1 + settings[-2]))
-    return [y, *(state.new_empty(state.shape) for state in start)]
-
-
 class _Interceptor(TorchFunctionMode):
     """Ordinary code that `torch.export` fails on.
 
-    That is `x.data`, a recurrent layer whose length varies, and `if torch.rand([]) < rate` at a rate of 0.
+    That is `x.data`, `x.requires_grad = True`, recurrent layers, and `if torch.rand([]) < rate` at a rate of 0.
     """
 
     def __init__(self) -> None:
         super().__init__()
+        self.recurrences = Recurrences()
         self._draw: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
-        if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu) and isinstance(args[3], bool):
-            x, start, *others = args
-            return torch.ops.anydiff.recurrent(func.__name__, x, start if func is torch.lstm else [start], *others)
+        if func == torch.Tensor.requires_grad.__set__ and args[1] and args[0].requires_grad:  # type: ignore[attr-defined]
+            return None  # an example is not a leaf
+        if (result := self.recurrences.stand_in(func, args)) is not None:
+            return result
         is_comparison = getattr(func, "__name__", "") in ("lt", "__lt__") and args[0] is self._draw
         if is_comparison and args[0].ndim == 0 and isinstance(args[1], int | float) and args[1] <= 0:
             return torch.tensor(False)

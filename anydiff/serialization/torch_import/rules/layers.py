@@ -10,6 +10,7 @@ from anydiff.ir import Builder, Variable, core, dtypes
 from anydiff.ir.variable import holds_state
 from anydiff.ops.creation import positions_along
 from anydiff.ops.normalization import moments_over, other_axes
+from anydiff.ops.recurrent import over_time, without_padding
 from anydiff.ops.reductions import count_over
 from anydiff.serialization.torch_import.rules.arrays import shape_of
 from anydiff.serialization.torch_import.table import Call, rule
@@ -154,40 +155,48 @@ def attention(
     scale = call.keywords["scale"]
     if call.keywords["enable_gqa"]:
         k, v = (sd.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    if not p:
-        return sd.nn.dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale)
-    q, k = (sd.as_variable(x, dtypes.widened(x.dtype)) for x in (q, k))
-    scores = sd.matmul(q, k, trans_b=True)
-    scores = scores * (sd.math.rsqrt(sd.as_variable(q.shape[-1], scores.dtype)) if scale is None else scale)
-    if is_causal:
-        mask = positions_along(sd, k.shape[-2], 1, 2) <= positions_along(sd, q.shape[-2], 0, 2)
-    if mask is not None:
-        scores = sd.where(mask, scores, -math.inf) if mask.dtype == dtypes.bool_ else scores + mask
-    return sd.nn.dropout(core(sd).ops.attention_weights(scores), p, training=call.training) @ v
+    if not call.training:
+        return sd.nn.dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, dropout_p=p)
+    each_key = sd.eye(k.shape[-2], dtype=v.dtype)
+    weights = sd.nn.dot_product_attention(q, k, each_key, mask, is_causal=is_causal, scale=scale)
+    return sd.nn.dropout(weights, p, training=True) @ v  # the module drops in inference too
+
+
+def _projected_lstm(sd: Builder, x: Variable, weights: list[Variable], start: Any, lengths: Any, reverse: bool) -> Any:
+    """An LSTM with `proj_size`, whose `h` is multiplied by the last of its weights."""
+    (w_ih, w_hh, *biases, w_hr), (x, present) = weights, without_padding(sd, x, lengths)
+
+    def advance(states: Any, projected: Variable) -> tuple[Variable, Variable]:
+        admit, keep, candidate, emit = sd.split(projected + sd.nn.linear(states[0], w_hh), 4, axis=1)
+        c = sd.nn.sigmoid(keep) * states[1] + sd.nn.sigmoid(admit) * sd.math.tanh(candidate)
+        return sd.nn.linear(sd.nn.sigmoid(emit) * sd.math.tanh(c), w_hr), c
+
+    return over_time(sd, advance, start, sd.nn.linear(x, w_ih, *biases), present, reverse)
 
 
 @rule("anydiff.recurrent", switch="train")
-def recurrent(sd: Builder, call: Call, name: str, x: Variable, start: list[Variable], *settings: Any) -> Any:
+def recurrent(sd: Builder, call: Call, name: str, x: Variable, lengths: Any, starts: Any, *settings: Any) -> Any:
     weights, has_biases, layers, p, _, is_bidirectional, is_batch_first = settings
     kind, _, nonlinearity = name.partition("_")
-    count = 4 if has_biases else 2
-    if len(weights) != count * layers * (1 + is_bidirectional):
-        call.refuse("proj_size")
-    if p and layers > 1 and call.training:
-        call.refuse("dropout in inference")
-    groups = [weights[first : first + count] for first in range(0, len(weights), count)]
-    if has_biases and kind != "gru":
-        groups = [[w_ih, w_hh, b_ih + b_hh] for w_ih, w_hh, b_ih, b_hh in groups]
-    y, *last = sd.rnn.stacked(
-        kind,
-        sd.swapaxes(x, 0, 1) if is_batch_first else x,
-        groups,
-        *start,
-        bidirectional=is_bidirectional,
-        dropout=p if call.training is None else 0.0,
-        nonlinearity=nonlinearity or None,
-    )
-    return sd.swapaxes(y, 0, 1) if is_batch_first else y, *last
+    directions, options = 1 + is_bidirectional, {"nonlinearity": nonlinearity} if nonlinearity else {}
+    count = len(weights) // (layers * directions)
+
+    def run(x: Variable, place: int) -> Any:
+        own, start = weights[place * count : (place + 1) * count], tuple(state[place] for state in starts)
+        if has_biases and kind != "gru":
+            own[2:4] = [own[2] + own[3]]
+        if count % 2:
+            return _projected_lstm(sd, x, own, start, lengths, bool(place % directions))
+        states = dict(zip(("h0", "c0"), start, strict=False))
+        return getattr(sd.rnn, kind)(x, *own, **states, lengths=lengths, reverse=bool(place % directions), **options)
+
+    x, finals = sd.swapaxes(x, 0, 1) if is_batch_first else x, []
+    for layer in range(layers):
+        x = sd.nn.dropout(x, p, training=call.training) if layer and p else x
+        results = [run(x, layer * directions + direction) for direction in range(directions)]
+        x = sd.concat([y for y, *_ in results], -1) if is_bidirectional else results[0][0]
+        finals += [last for _, *last in results]
+    return sd.swapaxes(x, 0, 1) if is_batch_first else x, *(sd.stack(list(own)) for own in zip(*finals, strict=True))
 
 
 # Losses
