@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anydiff as ad
 from tests.against_torch.test_onnx_import import Attending, Convolutional, Recurrent, assert_close
@@ -214,6 +215,12 @@ def test_a_size_that_takes_another_branch_is_an_error():
             sd["output"].eval({"x": np.ones(size)})
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_part_has_its_gradient(reentrant):
+    module = Calling(lambda m, x, *_: checkpoint(lambda y: (y * m.w).sin(), x, use_reentrant=reentrant))
+    assert imported(module, torch.ones(1)).grad("output", "w").eval({"x": [2]}) == pytest.approx(2 * np.cos(2))
+
+
 def test_a_module_in_bfloat16():
     module, x = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)).bfloat16(), torch.randn(2, 3).bfloat16()
     sd = imported(module, x)
@@ -241,6 +248,10 @@ class Reversal(torch.autograd.Function):
         (lambda m, x, *_: x * m.w.data.add_(1), ad.UnsupportedOpError, 'changes its parameter "w"'),
         (lambda m, x, *_: x if x.sum() > 0 else -x, ad.ArgumentError, "cannot capture the module in training mode"),
         (lambda m, x, *_: x if m.training else x[:1], ad.UnsupportedOpError, "another shape"),
+        (lambda m, x, *_: x.register_hook(torch.neg) and x, ad.UnsupportedOpError, "hook on a gradient"),
+        (lambda m, x, *_: torch.autograd.grad(x.sum(), x), ad.UnsupportedOpError, "use sd.grad"),
+        (lambda m, x, *_: x * 1j, ad.UnsupportedOpError, "is complex"),
+        (lambda m, x, *_: (x * 1j).sin().real, ad.UnsupportedOpError, "sin cannot be imported: a complex operand"),
         (lambda m, x, *_: None, ad.ArgumentError, "returns no tensors"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -250,6 +261,15 @@ def test_what_a_graph_cannot_follow_is_refused(function, error, message):
     with pytest.raises(error, match=message):
         imported(module, torch.ones(2))
     assert not module.training and module.w.item() == 1
+
+
+def test_hooks_that_could_change_a_gradient_are_refused():
+    first, second = nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2))
+    first.bias.register_hook(torch.neg)
+    second[0].register_full_backward_hook(lambda *_: None)
+    for module, message in ((first, '"bias" has a hook'), (second, "has a backward hook")):
+        with pytest.raises(ad.UnsupportedOpError, match=message):
+            imported(module, torch.ones(2))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 import anydiff as ad
 
+TURNS = torch.exp(1j * torch.arange(24.0).double()).view(4, 6)
+
 # Each takes x of shape (batch, 4, 6), and i of shape (batch, 3), which holds 0 to 3.
 FAMILIES = {
     "elementwise": {
@@ -95,9 +97,35 @@ FAMILIES = {
             getattr(functional, name)(x.sigmoid(), x.cos().abs().detach())
             for name in ("mse_loss", "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
         ],
+        "middles": lambda x, i: [x.median(), *x.median(2), *x.kthvalue(2, 1, True), x.median(0)[0], x.exp2()],
+        "searches": lambda x, i: [
+            torch.bucketize(i, torch.tensor([1, 2]), right=True),
+            torch.searchsorted(i.sort()[0], i),
+        ],
+        "distributions": lambda x, i: torch.distributions.Normal(x, x.exp()).log_prob(x.sin()),
         "cond": lambda x, i: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y * 2, (x,)),
     },
+    "complex": {
+        "rotary": lambda x, i: torch.view_as_real(torch.view_as_complex(x.view(-1, 4, 3, 2)) * TURNS[None, :, :3]),
+        "parts": lambda x, i: [
+            (torch.polar(x.abs(), x) / (x + 2j) - 1).imag,
+            torch.complex(x, x.cos()).conj().exp().sum(1).angle(),
+            (torch.complex(x, x * x) @ TURNS.T).abs(),
+        ],
+        "transforms": lambda x, i: [
+            torch.fft.fft2(x).real,
+            torch.fft.ifft(torch.fft.fft(x * 1j, 5, norm="ortho"), dim=1, norm="forward").imag,
+            torch.fft.irfft(torch.fft.rfft(x)[..., :3], 7),
+            torch.stft(x.flatten(1), 8, 3, window=x[0, :2, :4].flatten(), return_complex=True).abs(),
+        ],
+        "spectral convolution": lambda x, i: low_modes(x),
+    },
     "layers": {
+        "bilinear": lambda x, i: functional.bilinear(x[..., :4], x, x[:2], x[0, 0, :2]),
+        "bags": lambda x, i: [
+            *(functional.embedding_bag(i, x[0], mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")),
+            functional.embedding_bag(i[0], x[0], torch.tensor([0, 2, 2]), mode="sum", per_sample_weights=x[1, 0, :3]),
+        ],
         "conv": lambda x, i: [
             functional.conv1d(x, x[:2, :2, :2], x[0, 0, :2], padding="same", dilation=3, groups=2),
             functional.conv2d(x[:, None], x[:2, None, :2, :3], stride=(1, 2), padding=1),
@@ -149,6 +177,13 @@ def written(x, i):
     y[[0, 1], :, [1, 3]] = x[:2, :, 0]
     y.view(-1, 24)[:, 5].zero_()
     return y.relu_()
+
+
+def low_modes(x):
+    spectrum = torch.fft.rfft2(x)
+    kept = torch.zeros(x.shape[0], 4, 4, dtype=spectrum.dtype)
+    kept[:, :2, :3] = torch.einsum("bij,jk->bik", spectrum[:, :2], TURNS[:, :3])
+    return torch.fft.irfft2(kept, (4, 6))
 
 
 class Family(nn.Module):

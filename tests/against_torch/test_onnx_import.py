@@ -314,3 +314,32 @@ def test_the_newer_exporter_tells_which_row_is_padding():
     sd = ad.from_onnx(export(model.eval(), True), "numpy")
     gradient = sd.grad(sd.outputs[0].sum(), "0.weight").eval({"x": [[2, 3, 3, 4]]})
     np.testing.assert_array_equal(gradient[2:5], [[1, 1], [0, 0], [1, 1]])
+
+
+class Offset(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        return (x * (1 + self.weight)).sin()
+
+
+def test_what_the_newer_exporter_computes_from_a_parameter_has_its_gradient():
+    class Classifying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.token, self.first, self.second = nn.Parameter(torch.randn(1, 1, 3)), Offset(), Offset()
+
+        def forward(self, x):
+            return self.second(self.first(self.first(torch.cat([self.token.expand(len(x), -1, -1), x], 1))))
+
+    torch.manual_seed(0)
+    model, x = Classifying().eval(), torch.randn(4, 2, 3)
+    with warnings.catch_warnings(action="ignore"):
+        sd = ad.from_onnx(torch.onnx.export(model, (x,), verbose=False).model_proto, "numpy")
+    names = ["token", "first.folded_weight", "second.folded_weight"]
+    assert {weight.name for weight in sd.variables("variable")} == set(names)
+    theirs = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    for ours, expected in zip(sd.grad(sd.outputs[0], names), theirs, strict=True):
+        assert_close(ours.eval({"x": x.numpy()}), expected.numpy())

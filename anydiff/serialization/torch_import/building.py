@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from anydiff.executors.interpreter import NDArray
 from anydiff.ir import Dim, Size, Variable, core, dtypes
+from anydiff.ir.complex import Complex
 from anydiff.ir.operands import host_array
 from anydiff.ops.gathering import zeros_if_all
 from anydiff.runtime.graph import BaseGraph
@@ -28,16 +29,17 @@ def build_graph(sd: BaseGraph, module: torch.nn.Module, examples: Examples, *cap
     walks = [Walk(sd, capture.program.graph_module, Sizes(sd)) for capture in captures]
     stored = _add_stored(sd, module, _changed_buffers(captures[0]))
     inputs = _add_inputs(sd, examples, captures, walks)
-    literals: dict[Any, Variable] = {}
+    literals: dict[Any, Any] = {}
     for capture, walk in zip(captures, walks, strict=True):
         walk.values.update(zip(_fed(capture), inputs, strict=True))
         for spec, node in _placeholders(capture):
             if spec.target in stored:
                 walk.values[node] = stored[spec.target]
             elif spec.kind != InputKind.USER_INPUT:
-                array = _array(capture.program.constants[spec.target])
-                key = array.dtype, array.shape, array.tobytes()  # equal ones must be one, for calls to be shared
-                walk.values[node] = literals.setdefault(key, core(sd).literal(array))
+                tensor = capture.program.constants[spec.target]
+                # Equal ones must be one, for calls to be shared.
+                key = tensor.dtype, tuple(tensor.shape), *(part.tobytes() for part in _parts(tensor))
+                walk.values[node] = literals.setdefault(key, _literal(sd, tensor))
     walk_together(*walks)
     _add_outputs(sd, stored, captures, walks)
 
@@ -47,6 +49,15 @@ def _array(tensor: Any) -> NDArray:
         raise UnsupportedOpError(f"the module holds something other than a dense tensor with values: {tensor!r:.60}")
     dtype_of(tensor.dtype)
     return host_array(tensor.detach().cpu())
+
+
+def _parts(tensor: torch.Tensor) -> list[NDArray]:
+    return list(map(_array, (tensor.real, tensor.imag.resolve_neg()) if tensor.is_complex() else [tensor]))
+
+
+def _literal(sd: BaseGraph, tensor: torch.Tensor) -> Any:
+    parts = list(map(core(sd).literal, _parts(tensor)))
+    return Complex(*parts) if tensor.is_complex() else parts[0]
 
 
 def _free(sd: BaseGraph, name: str) -> str:
@@ -74,7 +85,7 @@ def _add_stored(sd: BaseGraph, module: torch.nn.Module, changed: set[str | None]
         elif id(tensor) in states:
             made[id(tensor)] = sd.state(name, _array(tensor))
         else:
-            made[id(tensor)] = sd.constant(name, _array(tensor)) if name in saved else core(sd).literal(_array(tensor))
+            made[id(tensor)] = sd.constant(name, _array(tensor)) if name in saved else _literal(sd, tensor)
     return {name: made[id(tensor)] for name, tensor in tensors}
 
 
@@ -141,6 +152,8 @@ def _add_outputs(
         raise ArgumentError("the module returns no tensors, nor any tuple, list or dict of them")
     outputs = []
     for name, y in (first | second).items():
+        if isinstance(y, Complex):
+            raise UnsupportedOpError(f'the output "{name}" is complex; return torch.view_as_real of it')
         if name in first and name in second:
             if not can_choose(first[name], y):
                 raise UnsupportedOpError(

@@ -7,7 +7,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -23,6 +23,14 @@ from anydiff.serialization.torch_import.table import RULES, name_of
 from anydiff.support.errors import ArgumentError, Error, UnsupportedOpError
 
 
+# What PyTorch does with the values of tensors, or behind autograd's back, but which changes no result.
+_REPLACEMENTS = {
+    "torch.nn.modules.transformer._detect_is_causal_mask": lambda mask, hint=None, size=None: bool(hint),
+    "torch.distributions.Distribution._validate_args": False,
+    "torch.utils.checkpoint.CheckpointFunction.apply": lambda function, keeps_generators, *args: function(*args),
+}
+
+
 class Capture(NamedTuple):
     program: ExportedProgram  # functional, and of ops that have rules
     output_names: list[str]
@@ -30,6 +38,8 @@ class Capture(NamedTuple):
 
 def capture_modes(module: torch.nn.Module, examples: Examples) -> tuple[Capture, Capture]:
     """The module as it trains, and as it infers. It is left as it was."""
+    for name, _ in (pair for pair in module.named_parameters() if pair[1]._backward_hooks):
+        raise UnsupportedOpError(f'the parameter "{name}" has a hook on its gradient, which cannot be captured')
     modes = {part: part.training for part in module.modules()}
     # One that has been both frozen and put in evaluation mode, inside a model that trains, is meant to stay so.
     frozen = [part for part in modes if module.training and not part.training and _is_frozen(part)]
@@ -93,9 +103,10 @@ def _watching(module: torch.nn.Module, names: list[str]) -> Iterator[None]:
         module.register_forward_pre_hook(before),
         module.register_forward_hook(after, always_call=True),
         mode.recurrences.unpacking(module),
-        # nn.Transformer looks into its mask for a faster kernel. The mask itself gives the same values.
-        mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", lambda _, hint=None, size=None: bool(hint)),
+        ExitStack() as patches,
     ):
+        for target, replacement in _REPLACEMENTS.items():
+            patches.enter_context(mock.patch(target, replacement))
         yield
 
 
@@ -118,6 +129,8 @@ def _refuse_own_backward(outputs: list[torch.Tensor]) -> None:
     pending, seen = [output.grad_fn for output in outputs], set()
     for function in pending:
         name = type(function).__name__.removesuffix("Backward")
+        if name == "BackwardHookFunction":
+            raise UnsupportedOpError("a part of the module has a backward hook, which cannot be captured")
         if isinstance(function, torch.autograd.function.BackwardCFunction) and name != "CondAutogradOp":
             raise UnsupportedOpError(f"{name} is a torch.autograd.Function, whose backward cannot be captured")
         if function is not None and function not in seen:
@@ -137,6 +150,10 @@ class _Interceptor(TorchFunctionMode):
         self._draw: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.register_hook:
+            raise UnsupportedOpError("the module puts a hook on a gradient, which cannot be captured")
+        if func is torch.autograd.grad:
+            raise UnsupportedOpError("torch.autograd.grad cannot be captured; use sd.grad on the module's outputs")
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if func == torch.Tensor.requires_grad.__set__ and args[1] and args[0].requires_grad:  # type: ignore[attr-defined]

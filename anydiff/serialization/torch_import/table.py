@@ -57,9 +57,9 @@ class Call(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """That of the first result."""
+        """That of the first result, or of its parts if it is complex."""
         value = self.node.meta["val"]
-        return dtype_of((value[0] if isinstance(value, tuple | list) else value).dtype)
+        return dtype_of((value[0] if isinstance(value, tuple | list) else value).dtype.to_real())
 
     def refuse(self, variant: str) -> NoReturn:
         raise UnsupportedOpError(f"{variant} is not supported")

@@ -7,6 +7,7 @@ chooses. So any matching gives the right values, and a good one gives a small gr
 from __future__ import annotations
 
 import difflib
+import functools
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from anydiff.ir import Builder, Variable, shapes
+from anydiff.ir.complex import Complex, as_complex, is_complex
 from anydiff.ir.variable import producer, type_of
+from anydiff.serialization.torch_import.rules.complex_numbers import build_complex
 from anydiff.serialization.torch_import.sizes import SYMBOLIC, Sizes
 from anydiff.serialization.torch_import.table import RULES, Call, dtype_of, name_of
 from anydiff.support.errors import Error, UnsupportedOpError, details
@@ -108,8 +111,10 @@ class Walk:
         keywords = {formal.name: arguments[formal.name] for formal in _formals(node) if formal.kwarg_only}
         positional = [value for key, value in arguments.items() if key not in keywords]
         try:
-            result = RULES[name].build(self.sd, Call(name.partition(".")[0], node, keywords, training), *positional)
-            return self._as_declared(result, node.meta["val"])
+            call, theirs = Call(name.partition(".")[0], node, keywords, training), node.meta["val"]
+            if is_complex(positional) or (isinstance(theirs, torch.Tensor) and theirs.is_complex()):
+                return self._as_declared(build_complex(self.sd, call, name, positional), theirs)
+            return self._as_declared(RULES[name].build(self.sd, call, *positional), theirs)
         except Error as error:
             where = f' in "{_module(node)}"' if _module(node) else ""
             raise UnsupportedOpError(f"{name}{where} cannot be imported: {details(error).reason}") from error
@@ -124,7 +129,8 @@ class Walk:
             raise UnsupportedOpError(
                 f"it has shape {shapes.show(ours.shape)} here, but {list(theirs.shape)} in PyTorch"
             )
-        return self.sd.as_variable(ours, dtype_of(theirs.dtype))
+        cast = functools.partial(self.sd.as_variable, dtype=dtype_of(theirs.dtype.to_real()))
+        return as_complex(self.sd, ours).map(cast) if theirs.is_complex() else cast(ours)
 
     def _branch(self, condition: Any, first: GraphModule, second: GraphModule, operands: list[Any]) -> Any:
         def body(holder: GraphModule) -> tuple[Any, ...]:
@@ -187,7 +193,7 @@ def can_choose(a: Any, b: Any) -> bool:
         return isinstance(a, Variable) and isinstance(b, Variable) and type_of(a) == type_of(b)
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(can_choose, a, b))
-    return a is b or (not isinstance(a, tuple) and type(a) is type(b) and bool(a == b))
+    return a is b or (not isinstance(a, tuple | Complex) and type(a) is type(b) and bool(a == b))
 
 
 def chosen(training: Any, inference: Any) -> Any:

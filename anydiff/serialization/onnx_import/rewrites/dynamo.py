@@ -87,6 +87,7 @@ class _Restorer:
         self._kinds: dict[str, Kind] = {}  # of the module's parameters and buffers, in its order
         self._targets: dict[str, str] = {}  # their names, by their names in the calls
         self._sources: dict[str, set[str]] = {}  # those that each folded tensor was computed from
+        self._folded: dict[tuple[str, str], str] = {}  # by the parameter, and the tensor that it was folded into
         self._layers: Counter[str] = Counter()
         signature = metadata_of(draft.graph).get(_SIGNATURE_KEY, "")
         for name, kind, target in re.findall(r"^\s?(\w+): ([A-Z_]+) target='([^'\n]*)'", signature, re.MULTILINE):
@@ -145,6 +146,8 @@ class _Restorer:
             parameters.rename(node, place, f"{held}/literal", "constant")
         elif name is None:
             self._tie_transposed(node, place, sources)
+            if node.input[place] == held and held in self._sources and held not in self._kinds and len(sources) == 1:
+                self._name_folded(node, place, min(sources), is_merged=argument != f"%{held}")
         elif held in parameters.inputs or name == held:
             return
         elif (node.op_type, place, len(shape)) == ("MatMul", 1, 2) and "linear" in call.function:
@@ -164,6 +167,22 @@ class _Restorer:
         for name in (sources & stored.keys()) if len(sources) == 1 and held not in self._parameters.inputs else ():
             if are_equal(array := stored[name].load(), stored[held].load().T) and is_distinctive(array):
                 self._parameters.transpose(node, name, self._kinds[name])
+
+    def _name_folded(self, node: NodeProto, place: int, source: str, is_merged: bool) -> None:
+        """For what was computed from one parameter, as `1 + weight` and `token.expand(batch, -1, -1)` are."""
+        draft, held = self._draft, node.input[place]
+        if self._kinds[source] != "variable" or held in self._parameters.inputs:
+            return
+        own = member(_innermost(node, _SCOPES_KEY), source.rpartition(".")[2])
+        own = own if is_merged and self._kinds.get(own) == "variable" else source
+        stored, (module, _, leaf) = draft.stored[held], own.rpartition(".")
+        if (own, held) not in self._folded:
+            is_repeated = re.fullmatch(r"expand(_\d+)?", held) and stored.shape and not draft.is_taken(own)
+            if is_repeated and (stored.load() == stored.load()[:1]).all():
+                self._folded[own, held] = self._parameters.unexpanded(held, own)
+            else:
+                self._folded[own, held] = draft.store(member(module, f"folded_{leaf}"), stored)
+        node.input[place] = self._folded[own, held]
 
     def _unpack_gates(self, node: NodeProto, call: _Call) -> None:
         """One call makes a node for each layer."""

@@ -69,6 +69,13 @@ class Parameters:
         sizes = self._draft.literal(f"{name}/shape", np.array(shape, np.int64))
         return self._draft.prepend("Reshape", [name, sizes], f"{name}/reshaped")
 
+    def unexpanded(self, held: str, name: str) -> str:
+        """What to read in place of a tensor that repeats the parameter for each sample."""
+        stored = self._draft.stored[held]
+        row = self.define(name, stored.changed(lambda array: array[:1], shape=(1, *stored.shape[1:])), "variable")
+        sizes = self._draft.literal(f"{row}/shape", np.array(stored.shape, np.int64))
+        return self._draft.prepend("Expand", [row, sizes], f"{row}/expanded")
+
     def unpack_gates(self, node: NodeProto, directions: Sequence[Sequence[str]]) -> None:
         """For a recurrent layer. Each direction has the names of two weights, and of two biases if it has any."""
         draft, order = self._draft, GATES[node.op_type]

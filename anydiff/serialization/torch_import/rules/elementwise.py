@@ -71,6 +71,11 @@ def power(sd: Builder, call: Call, x: Any, exponent: Any) -> Any:
     return base ** (exponent if isinstance(exponent, int | float) else cast(sd, call.dtype, exponent)[0])
 
 
+@rule("exp2")
+def exp2(sd: Builder, call: Call, x: Variable) -> Any:
+    return power(sd, call, 2.0, x)
+
+
 @rule("clamp clamp.Tensor")
 def clamp(sd: Builder, call: Call, x: Variable, low: Any, high: Any) -> Variable:
     return sd.math.clip(*cast(sd, call.dtype, x, low, high))

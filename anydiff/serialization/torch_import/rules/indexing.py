@@ -140,3 +140,27 @@ def embedding(
     if by_frequency:
         call.refuse("scale_grad_by_freq")
     return sd.nn.embedding(indices, weight, None if padding < 0 else padding)
+
+
+@rule("embedding_bag embedding_bag.padding_idx")
+def embedding_bag(sd: Builder, call: Call, weight: Variable, indices: Variable, offsets: Variable, *rest: Any) -> Any:
+    by_frequency, mode, _, factors, has_end, padding = (*rest, None)[:6]
+    rows, count = embedding(sd, call, weight, indices, -1, by_frequency, False), offsets.shape[0] - int(has_end)
+    bags = sd.searchsorted(offsets, sd.arange(indices.shape[0]).astype(offsets.dtype), "right") - 1
+    bags = bags if padding is None else sd.where(indices == padding, count, bags)  # one more bag, which is dropped
+    combine = (sd.segment_sum, sd.segment_mean, sd.segment_max)[mode]
+    y = combine(rows if factors is None else rows * factors[:, None], bags, count + 1)
+    is_filled = sd.segment_sum(sd.ones_like(bags), bags, count + 1) > 0
+    return sd.where(is_filled[:, None], y, 0)[:count], None, None, None
+
+
+@rule("bucketize.Tensor searchsorted.Tensor")
+def search(sd: Builder, call: Call, *operands: Variable) -> Variable:
+    x, edges = operands if call.name == "bucketize" else operands[::-1]
+    if call.keywords.get("sorter") is not None:
+        call.refuse("sorter")
+    is_right = call.keywords["right"] or call.keywords.get("side") == "right"
+    if edges.ndim == 1:
+        return sd.searchsorted(edges, x, "right" if is_right else "left")
+    x, edges = x.expand_dims(-1), edges.expand_dims(-2)
+    return (~(edges > x if is_right else edges >= x)).astype("int64").sum(-1)

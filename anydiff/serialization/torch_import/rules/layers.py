@@ -27,6 +27,12 @@ def linear(sd: Builder, call: Call, x: Variable, weight: Variable, bias: Variabl
     return x @ weight.T if bias is None else x @ weight.T + bias
 
 
+@rule("bilinear")
+def bilinear(sd: Builder, call: Call, a: Variable, b: Variable, weight: Variable, bias: Variable | None) -> Any:
+    y = sd.einsum("...i,oij,...j->...o", a, weight, b)
+    return y if bias is None else y + bias
+
+
 def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None
 

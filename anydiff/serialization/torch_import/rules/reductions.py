@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from anydiff.ir import Builder, Variable, dtypes
@@ -77,6 +78,21 @@ def sort(sd: Builder, call: Call, x: Variable, axis: int = -1, descending: bool 
     axis = call.keywords.get("dim", axis)
     places = sd.argsort(x, axis, descending=call.keywords.get("descending", descending))
     return sd.take_along_axis(x, places, axis), places
+
+
+@rule("kthvalue")
+def kth_value(sd: Builder, call: Call, x: Variable, k: Any, axis: int, keepdims: bool) -> tuple[Variable, ...]:
+    places = sd.take(sd.argsort(x, axis), sd.as_variable(k - 1).reshape(1), axis)
+    return tuple(y if keepdims else y.squeeze(axis) for y in (sd.take_along_axis(x, places, axis), places))
+
+
+@rule("median median.dim")
+def median(sd: Builder, call: Call, x: Variable, axis: int | None = None, keepdims: bool = False) -> Any:
+    """The lower of two middle values, or NaN if there is one."""
+    rows, along = (x.flatten(), 0) if axis is None else (x, axis)
+    y, places = kth_value(sd, call, rows, (rows.shape[along] + 1) // 2, along, keepdims)
+    y = sd.where((rows != rows).any(along, keepdims), math.nan, y) if dtypes.is_float(x.dtype) else y
+    return y if axis is None else (y, places)
 
 
 @rule("mm bmm matmul")
