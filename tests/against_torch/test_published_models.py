@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from torch import nn
 
 import anydiff as ad
@@ -141,3 +142,22 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
     print(name, way, got, expected)
     np.testing.assert_allclose(got, expected, rtol=1e-3)
     np.testing.assert_allclose(got[0] - got[-1], expected[0] - expected[-1], rtol=1e-2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_published_quantised_file_has_the_float_model_s_gradients(dtype):
+    ids = np.array([[101, 7592, 2088, 2003, 1037, 2204, 2173, 102], [101, 1996, 4937, 2938, 2006, 1996, 13523, 102]])
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    seed = np.random.default_rng(0).standard_normal((2, 8, 384), "float32")
+    quantised, exact = (
+        ad.from_onnx(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), "numpy", dtype=dtype)
+        for file in ("model_quantized", "model")
+    )
+    names = [weight.name for weight in quantised.variables("variable")]
+    assert dtype is None or set(names) == {weight.name for weight in exact.variables("variable")}
+    ours, theirs = (
+        np.concatenate(list(sd.output(feeds, sd.grad(sd.outputs[0] * seed, names)).values()), None)
+        for sd in (quantised, exact)
+    )
+    assert ours @ theirs > 0.9 * np.linalg.norm(ours) * np.linalg.norm(theirs)

@@ -10,6 +10,8 @@ import pytest
 
 import anydiff as ad
 from anydiff.serialization.onnx_import.functions import unsupported_ops
+from anydiff.serialization.onnx_import.rewrites.expanding import EXPANSIONS
+from anydiff.serialization.onnx_import.table import FOREIGN_RULES
 from tests.serialization.models import assert_close, on_onnxruntime
 from tests.serialization.node_cases import as_array, assert_answers, feeds_of, load_cases
 
@@ -85,6 +87,10 @@ def test_the_manual_lists_the_ops_that_are_not_imported(request):
     page = (Path(__file__).parents[2] / "docs/onnx.md").read_text("utf-8")
     listed = re.search(r"These ops are not imported:(.*?)\n\n", page, re.DOTALL)[1]
     assert set(re.findall(r"`(\w+)`", listed)) == set(unsupported_ops(model))
+    others = [onnx.NodeProto(op_type=s.name, domain=s.domain) for s in onnx.defs.get_all_schemas() if s.domain]
+    foreign = [*unsupported_ops(onnx.helper.make_model(onnx.GraphProto(node=others))), *FOREIGN_RULES, *EXPANSIONS]
+    for domain, _, op_type in (name.rpartition(".") for name in foreign if not name.startswith("anydiff.")):
+        assert f"`{op_type}`" in page and (not domain or f"`{domain}`" in page)
     passing = sum(map(len, FAMILIES.values()))
     request.node.user_properties.append(
         ("summary", f"ONNX node tests at their own tolerance: {passing} of {len(CASES)}.")

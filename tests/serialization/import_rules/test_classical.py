@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 from onnx import helper
+from skl2onnx import to_onnx
+from sklearn import decomposition, linear_model, preprocessing
+from sklearn.pipeline import make_pipeline
 
 import anydiff as ad
 from tests.serialization.import_rules.foreign import case, check, foreign_node
@@ -56,6 +59,25 @@ def test_a_classifier_trains_through_its_map_of_probabilities():
     for _ in range(20):
         step(feeds)
     assert sd["out0"].eval(feeds).tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(
+    ("steps", "classes"),
+    [
+        ((preprocessing.StandardScaler(), linear_model.LogisticRegression()), 3),
+        ((preprocessing.MinMaxScaler(), linear_model.LogisticRegression()), 2),
+        ((preprocessing.Normalizer(), linear_model.Ridge()), None),
+        ((preprocessing.RobustScaler(), decomposition.PCA(2), linear_model.LinearRegression()), None),
+    ],
+)
+def test_a_pipeline_predicts_as_scikit_learn_does(steps, classes):
+    x = n(2, 40, 3)
+    pipeline = make_pipeline(*steps).fit(x, x[:, :classes].argmax(1) if classes else x.sum(1))
+    sd = ad.from_onnx(to_onnx(pipeline, x[:1]), "numpy")
+    predicted, *probabilities = sd.output({"X": X}, sd.outputs).values()
+    np.testing.assert_allclose(predicted.ravel(), pipeline.predict(X), atol=1e-5)
+    if classes:
+        np.testing.assert_allclose(probabilities[0], pipeline.predict_proba(X), atol=1e-5)
 
 
 def test_labels_that_are_strings_are_refused():
