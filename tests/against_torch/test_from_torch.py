@@ -2,6 +2,8 @@
 
 import copy
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -285,3 +287,9 @@ def test_hooks_that_could_change_a_gradient_are_refused():
 def test_bad_arguments(module, shapes, message):
     with pytest.raises(ad.ArgumentError, match=message):
         imported(module, torch.ones(1, 2), dynamic_shapes=shapes)
+
+
+def test_the_manual_s_example():
+    page, names = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8"), {}
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["module"][1].num_batches_tracked == 1

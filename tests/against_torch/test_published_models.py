@@ -119,7 +119,10 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
             if way == "from_torch"
             else through_onnx(model, inputs, way, tmp_path / "m.onnx")
         )
-    if name == "resnet-50" and way in ("dynamo", "traced"):
+    feeds, is_folded = {key: x.numpy() for key, x in inputs.items()}, name == "resnet-50" and way in ("dynamo", "traced")
+    if name == "resnet-50":  # in float32, PyTorch's own losses differ by 0.5% from one thread to two
+        model, inputs = model.double(), {key: x.double() for key, x in inputs.items()}
+    if is_folded:
         fold_batch_norms(model)
     if name == "whisper-tiny" and way != "from_torch":  # no file says what is frozen, and tracing folds this table
         model.model.encoder.embed_positions.requires_grad_(way == "dynamo")
@@ -128,7 +131,8 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
     prefix = "" if way == "from_torch" else "model."
     assert ours == {prefix + name: tuple(weight.shape) for name, weight in weights.items()}
 
-    rate = 0.3 if size == "small" else 1e-5 if name == "resnet-50" else 1e-3
+    # Without its batch norms, ResNet-50 is so steep that at 1e-5 its loss jumps about.
+    rate = 0.3 if size == "small" else 1e-6 if is_folded else 1e-5 if name == "resnet-50" else 1e-3
     loss = sd.loss.sparse_softmax_cross_entropy(sd["logits"], labels.numpy(), axis=-1)
     step, optimiser = sd.train_step(loss, ad.Sgd(rate)), torch.optim.SGD(weights.values(), rate)
     losses = []
@@ -137,9 +141,8 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
         optimiser.zero_grad()
         expected.backward()
         optimiser.step()
-        losses.append((step({key: x.numpy() for key, x in inputs.items()}).loss, expected.item()))
+        losses.append((step(feeds).loss, expected.item()))
     got, expected = np.transpose(losses)
-    print(name, way, got, expected)
     np.testing.assert_allclose(got, expected, rtol=1e-3)
     np.testing.assert_allclose(got[0] - got[-1], expected[0] - expected[-1], rtol=1e-2)
 
