@@ -25,7 +25,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks import contenders
-from benchmarks.measuring import BLAS_OVERRIDES
+from benchmarks.measuring import peak_bytes
+from benchmarks.turns import positive
 from benchmarks.workers import Failure, Worker
 
 MODELS = ["distilbert/distilgpt2", "microsoft/resnet-50", "openai/whisper-tiny"]
@@ -52,7 +53,7 @@ def _rounds(contender: Any, job: contenders.Job, seconds: float) -> Iterator[Any
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)
-        yield statistics.median(times), contenders.peak_bytes() - imports
+        yield statistics.median(times), peak_bytes() - imports
 
 
 def _started(stack: ExitStack, *jobs: tuple[Any, ...]) -> tuple[list[Worker], list[Any]]:
@@ -103,14 +104,12 @@ def main(arguments: list[str] | None = None) -> int:
         "python -m benchmarks.published", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="*", default=MODELS, help="names or folders (default: %(default)s)")
-    parser.add_argument("--batch", type=int, help="default: 2 texts, 4 images or 1 sound")
-    parser.add_argument("--length", type=int, default=128, help="tokens in a text (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=3, help="measurements of each (default: %(default)s)")
+    parser.add_argument("--batch", type=positive, help="default: 2 texts, 4 images or 1 sound")
+    parser.add_argument("--length", type=positive, default=128, help="tokens in a text (default: %(default)s)")
+    parser.add_argument("--rounds", type=positive, default=3, help="measurements of each (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=0.5, help="time for a measurement (default: %(default)s)")
     options, found = parser.parse_args(arguments), []
-    if min(options.rounds, options.length, 1 if options.batch is None else options.batch) < 1:
-        parser.error("sizes and rounds must be positive")
-    for variable in BLAS_OVERRIDES:
+    for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would hold a rival to slower kernels
         os.environ.pop(variable, None)
     print(ROW.format("model", "task", "ours ms", "rival ms", "speed-up", "ours MB", "rival MB"), flush=True)
     for name in options.models:

@@ -119,7 +119,10 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
             if way == "from_torch"
             else through_onnx(model, inputs, way, tmp_path / "m.onnx")
         )
-    feeds, is_folded = {key: x.numpy() for key, x in inputs.items()}, name == "resnet-50" and way in ("dynamo", "traced")
+    feeds, is_folded = (
+        {key: x.numpy() for key, x in inputs.items()},
+        name == "resnet-50" and way in ("dynamo", "traced"),
+    )
     if name == "resnet-50":  # in float32, PyTorch's own losses differ by 0.5% from one thread to two
         model, inputs = model.double(), {key: x.double() for key, x in inputs.items()}
     if is_folded:

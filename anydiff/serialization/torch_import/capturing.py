@@ -22,7 +22,6 @@ from anydiff.serialization.torch_import.recurrences import Recurrences
 from anydiff.serialization.torch_import.table import RULES, name_of
 from anydiff.support.errors import ArgumentError, Error, UnsupportedOpError
 
-
 # What PyTorch does with the values of tensors, or behind autograd's back, but which changes no result.
 _REPLACEMENTS = {
     "torch.nn.modules.transformer._detect_is_causal_mask": lambda mask, hint=None, size=None: bool(hint),

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from anydiff.ir import Builder, Variable, core, dtypes
+from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ir.variable import holds_state
-from anydiff.ops.creation import positions_along
 from anydiff.ops.normalization import moments_over, other_axes
 from anydiff.ops.recurrent import over_time, without_padding
 from anydiff.ops.reductions import count_over
