@@ -34,7 +34,8 @@ class _Packing:
     device = torch.device("cpu")
 
     def __init__(self, lengths: torch.Tensor, time: int) -> None:
-        self.lengths, self._longest = lengths, lengths.max().item()
+        self.lengths = lengths
+        self._longest: Any = lengths.max().item()
         self._present = torch.arange(time)[:, None] < lengths
         self._padded: dict[torch.Tensor, torch.Tensor] = {}
         torch._check(self._longest >= 1)  # type: ignore[no-untyped-call]

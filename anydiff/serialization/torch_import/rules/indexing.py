@@ -144,7 +144,7 @@ def embedding(
 
 @rule("embedding_bag embedding_bag.padding_idx")
 def embedding_bag(sd: Builder, call: Call, weight: Variable, indices: Variable, offsets: Variable, *rest: Any) -> Any:
-    by_frequency, mode, _, factors, has_end, padding = (*rest, None)[:6]
+    (by_frequency, mode, _, factors, has_end), padding = rest[:5], rest[5] if rest[5:] else None
     rows, count = embedding(sd, call, weight, indices, -1, by_frequency, False), offsets.shape[0] - int(has_end)
     bags = sd.searchsorted(offsets, sd.arange(indices.shape[0]).astype(offsets.dtype), "right") - 1
     bags = bags if padding is None else sd.where(indices == padding, count, bags)  # one more bag, which is dropped
