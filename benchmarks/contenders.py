@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -65,8 +66,10 @@ def _loaded(job: Job) -> tuple[Any, dict[str, Any], int]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     import torch
+    import tqdm
     import transformers
 
+    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a worker that is killed would leak
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(job.name)
     kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
