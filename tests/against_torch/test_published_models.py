@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from torch import nn
 
 import anydiff as ad
@@ -118,7 +119,13 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
             if way == "from_torch"
             else through_onnx(model, inputs, way, tmp_path / "m.onnx")
         )
-    if name == "resnet-50" and way in ("dynamo", "traced"):
+    feeds, is_folded = (
+        {key: x.numpy() for key, x in inputs.items()},
+        name == "resnet-50" and way in ("dynamo", "traced"),
+    )
+    if name == "resnet-50":  # in float32, PyTorch's own losses differ by 0.5% from one thread to two
+        model, inputs = model.double(), {key: x.double() for key, x in inputs.items()}
+    if is_folded:
         fold_batch_norms(model)
     if name == "whisper-tiny" and way != "from_torch":  # no file says what is frozen, and tracing folds this table
         model.model.encoder.embed_positions.requires_grad_(way == "dynamo")
@@ -127,7 +134,8 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
     prefix = "" if way == "from_torch" else "model."
     assert ours == {prefix + name: tuple(weight.shape) for name, weight in weights.items()}
 
-    rate = 0.3 if size == "small" else 1e-5 if name == "resnet-50" else 1e-3
+    # Without its batch norms, ResNet-50 is so steep that at 1e-5 its loss jumps about.
+    rate = 0.3 if size == "small" else 1e-6 if is_folded else 1e-5 if name == "resnet-50" else 1e-3
     loss = sd.loss.sparse_softmax_cross_entropy(sd["logits"], labels.numpy(), axis=-1)
     step, optimiser = sd.train_step(loss, ad.Sgd(rate)), torch.optim.SGD(weights.values(), rate)
     losses = []
@@ -136,8 +144,26 @@ def test_losses_follow_pytorch_s(name, way, size, tmp_path):
         optimiser.zero_grad()
         expected.backward()
         optimiser.step()
-        losses.append((step({key: x.numpy() for key, x in inputs.items()}).loss, expected.item()))
+        losses.append((step(feeds).loss, expected.item()))
     got, expected = np.transpose(losses)
-    print(name, way, got, expected)
     np.testing.assert_allclose(got, expected, rtol=1e-3)
     np.testing.assert_allclose(got[0] - got[-1], expected[0] - expected[-1], rtol=1e-2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_a_published_quantised_file_has_the_float_model_s_gradients(dtype):
+    ids = np.array([[101, 7592, 2088, 2003, 1037, 2204, 2173, 102], [101, 1996, 4937, 2938, 2006, 1996, 13523, 102]])
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    seed = np.random.default_rng(0).standard_normal((2, 8, 384), "float32")
+    quantised, exact = (
+        ad.from_onnx(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), "numpy", dtype=dtype)
+        for file in ("model_quantized", "model")
+    )
+    names = [weight.name for weight in quantised.variables("variable")]
+    assert dtype is None or set(names) == {weight.name for weight in exact.variables("variable")}
+    ours, theirs = (
+        np.concatenate(list(sd.output(feeds, sd.grad(sd.outputs[0] * seed, names)).values()), None)
+        for sd in (quantised, exact)
+    )
+    assert ours @ theirs > 0.9 * np.linalg.norm(ours) * np.linalg.norm(theirs)

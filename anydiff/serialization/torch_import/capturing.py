@@ -7,8 +7,9 @@ import pickle
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,8 +18,16 @@ from torch.overrides import TorchFunctionMode
 
 from anydiff.serialization.torch_import import rules  # noqa: F401  (importing them fills the table)
 from anydiff.serialization.torch_import.examples import Examples
+from anydiff.serialization.torch_import.recurrences import Recurrences
 from anydiff.serialization.torch_import.table import RULES, name_of
 from anydiff.support.errors import ArgumentError, Error, UnsupportedOpError
+
+# What PyTorch does with the values of tensors, or behind autograd's back, but which changes no result.
+_REPLACEMENTS = {
+    "torch.nn.modules.transformer._detect_is_causal_mask": lambda mask, hint=None, size=None: bool(hint),
+    "torch.distributions.Distribution._validate_args": False,
+    "torch.utils.checkpoint.CheckpointFunction.apply": lambda function, keeps_generators, *args: function(*args),
+}
 
 
 class Capture(NamedTuple):
@@ -28,6 +37,8 @@ class Capture(NamedTuple):
 
 def capture_modes(module: torch.nn.Module, examples: Examples) -> tuple[Capture, Capture]:
     """The module as it trains, and as it infers. It is left as it was."""
+    for name, _ in (pair for pair in module.named_parameters() if pair[1]._backward_hooks):
+        raise UnsupportedOpError(f'the parameter "{name}" has a hook on its gradient, which cannot be captured')
     modes = {part: part.training for part in module.modules()}
     # One that has been both frozen and put in evaluation mode, inside a model that trains, is meant to stay so.
     frozen = [part for part in modes if module.training and not part.training and _is_frozen(part)]
@@ -58,7 +69,7 @@ def _capture(module: torch.nn.Module, examples: Examples, mode: str) -> Capture:
             _detach_without_grad(program.graph_module)
             table = torch.export.default_decompositions()
             for op in [op for op in table if name_of(op) in RULES]:
-                table.pop(op)
+                del table[op]
             return Capture(program.run_decompositions(table), names)
     except Error:
         raise
@@ -87,7 +98,14 @@ def _watching(module: torch.nn.Module, names: list[str]) -> Iterator[None]:
         names[:] = found
         return list(found.values())
 
-    with module.register_forward_pre_hook(before), module.register_forward_hook(after, always_call=True):
+    with (
+        module.register_forward_pre_hook(before),
+        module.register_forward_hook(after, always_call=True),
+        mode.recurrences.unpacking(module),
+        ExitStack() as patches,
+    ):
+        for target, replacement in _REPLACEMENTS.items():
+            patches.enter_context(mock.patch(target, replacement))
         yield
 
 
@@ -109,44 +127,38 @@ def _refuse_own_backward(outputs: list[torch.Tensor]) -> None:
     """Only a function's `forward` is captured, and its derivative need not be the function's `backward`."""
     pending, seen = [output.grad_fn for output in outputs], set()
     for function in pending:
-        if isinstance(function, torch.autograd.function.BackwardCFunction):
-            name = type(function).__name__.removesuffix("Backward")
+        name = type(function).__name__.removesuffix("Backward")
+        if name == "BackwardHookFunction":
+            raise UnsupportedOpError("a part of the module has a backward hook, which cannot be captured")
+        if isinstance(function, torch.autograd.function.BackwardCFunction) and name != "CondAutogradOp":
             raise UnsupportedOpError(f"{name} is a torch.autograd.Function, whose backward cannot be captured")
         if function is not None and function not in seen:
             seen.add(function)
             pending.extend(earlier for earlier, _ in function.next_functions)
 
 
-# PyTorch finds the shapes of its own recurrent ops by unrolling them. This one stands in for them, and never runs.
-torch.library.define(
-    "anydiff::recurrent",
-    "(str kind, Tensor x, Tensor[] start, Tensor[] weights, bool has_biases, int layers, float dropout, bool train, "
-    "bool is_bidirectional, bool is_batch_first) -> Tensor[]",
-)
-
-
-@torch.library.register_fake("anydiff::recurrent")  # type: ignore[untyped-decorator]
-def _recurrent_results(kind: str, x: Any, start: list[Any], *settings: Any) -> list[Any]:
-    y = x.new_empty(*x.shape[:2], start[0].shape[2] * (1 + settings[-2]))
-    return [y, *(state.new_empty(state.shape) for state in start)]
-
-
 class _Interceptor(TorchFunctionMode):
     """Ordinary code that `torch.export` fails on.
 
-    That is `x.data`, a recurrent layer whose length varies, and `if torch.rand([]) < rate` at a rate of 0.
+    That is `x.data`, `x.requires_grad = True`, recurrent layers, and `if torch.rand([]) < rate` at a rate of 0.
     """
 
     def __init__(self) -> None:
         super().__init__()
+        self.recurrences = Recurrences()
         self._draw: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.register_hook:
+            raise UnsupportedOpError("the module puts a hook on a gradient, which cannot be captured")
+        if func is torch.autograd.grad:
+            raise UnsupportedOpError("torch.autograd.grad cannot be captured; use sd.grad on the module's outputs")
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
-        if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu) and isinstance(args[3], bool):
-            x, start, *others = args
-            return torch.ops.anydiff.recurrent(func.__name__, x, start if func is torch.lstm else [start], *others)
+        if func == torch.Tensor.requires_grad.__set__ and args[1] and args[0].requires_grad:  # type: ignore[attr-defined]
+            return None  # an example is not a leaf
+        if (result := self.recurrences.stand_in(func, args)) is not None:
+            return result
         is_comparison = getattr(func, "__name__", "") in ("lt", "__lt__") and args[0] is self._draw
         if is_comparison and args[0].ndim == 0 and isinstance(args[1], int | float) and args[1] <= 0:
             return torch.tensor(False)
