@@ -56,7 +56,7 @@ def load_weights(sd: BaseGraph, path: PathLike, strict: bool) -> Mismatches:
 def _read(path: PathLike) -> tuple[dict[str, NDArray], Mapping[str, str]]:
     with naming(path), open_to_read(path):
         try:
-            with safetensors.safe_open(os.fspath(path), "numpy") as file:  # type: ignore[no-untyped-call]
+            with safetensors.safe_open(os.fspath(path), "numpy") as file:
                 return {name: _tensor(file, name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
         except safetensors.SafetensorError as error:
             raise FormatError(f"it is not a whole safetensors file: {error}") from None

@@ -90,7 +90,7 @@ def lora(sd: BaseGraph, pattern: Any, *, rank: int, alpha: float | None = None) 
     with core(_graph(sd)).transaction():
         nodes, earlier = editing.all_nodes(sd), _adapters_of(sd)
         matrices, summed_axes = _chosen(sd, pattern, nodes, earlier)
-        updates, scale = {}, 1 if alpha is None else alpha / rank
+        updates, scale = dict[Variable, Update](), 1 if alpha is None else alpha / rank
         with core(sd).setting(reusing=False):
             adapters = [_new_adapter(sd, w, own[0], summed_axes[w], int(rank), scale) for w, own in matrices.items()]
         for weight, left, right, factor in adapters:

@@ -98,9 +98,9 @@ class Adapting(Rewriter):
         """What the updates add to a product or a look-up."""
         name, settings = node.op.name, node.attributes
         if name == "matmul":
-            return self._product(*node.inputs, settings["trans_a"], settings["trans_b"])
+            return self._product(node.inputs[0], node.inputs[1], settings["trans_a"], settings["trans_b"])
         if name == "linear" and node.arguments["bias"] not in self._updates:
-            return self._product(*node.inputs[:2], False, True)
+            return self._product(node.inputs[0], node.inputs[1], False, True)
         table = node.inputs[name == "embedding"] if name in _LOOK_UPS else None
         if table is None or table.ndim != 2 or len(node.inputs) != 2 or settings.get("axis", 0) not in (0, -2):
             return []
