@@ -232,7 +232,7 @@ def test_the_float64_scalars_of_an_update_load_and_agree(schedule):
     sd = ad.Graph(executor="numpy")
     w, done = sd.placeholder("w", (3,)), sd.placeholder("done", (), "float64")
     rate = schedule._rate(sd, sd.as_variable(schedule._base, "float64"), done)
-    change, _ = ad.Adam()._change(sd, w, dict.fromkeys(ad.Adam()._moments, w * w) | {"count": done + 1}, rate)
+    change, _ = ad.Adam().change(sd, w, w, dict.fromkeys(ad.Adam().moments, w * w) | {"count": done + 1}, rate)
     model = sd.to_onnx(outputs=[rate, change])
     for count in range(10):
         feeds = {w: np.float32([1, -2, 3]), done: np.float64(count)}

@@ -3,6 +3,7 @@
 import itertools
 import operator
 
+import mpmath
 import numpy as np
 import onnx
 import pytest
@@ -60,13 +61,20 @@ def elu(x, alpha=1.0):
     return np.where(x > 0, x, alpha * np.expm1(x))
 
 
+def erfc(x):
+    """In the tail, SciPy's is up to 200 ulps off."""
+    y, in_tail = scipy.special.erfc(x), (x > 3) & (x < 28)
+    y[in_tail] = [float(mpmath.erfc(value)) for value in x[in_tail].tolist()]
+    return y
+
+
 def gated(gate):
     return lambda x: np.where(x == -np.inf, 0, x * gate(x))
 
 
 FUNCTIONS = {
     **{name: getattr(np, name) for name in ["expm1", "log1p", "log2", "log10", "sign", "trunc", "rint", "reciprocal"]},
-    "erfc": scipy.special.erfc,
+    "erfc": erfc,
     "lgamma": lambda x: np.where(np.isinf(x), np.inf, scipy.special.gammaln(x)),
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
@@ -135,7 +143,7 @@ def test_a_sigmoid_keeps_its_digits_where_they_are_magnified():
     for build, expected in [
         (lambda sd, p: sd.math.log(p[0] * 2), np.log(p[0] * 2)),
         (lambda sd, p: p / p.sum(), p / p.sum()),
-        (lambda sd, p: sd.loss.log_loss(p, sd.ones_like(p), epsilon=0), -np.log(p).mean()),
+        (lambda sd, p: sd.loss.log_loss(p, sd.ones_like(p)), -np.log(p).mean()),
     ]:
         model, feeds = export(lambda sd, x, build=build: build(sd, sd.nn.sigmoid(x)), x, training=False)
         assert_within_ulps(on_onnxruntime(model, feeds)[0], np.asarray(expected), 8)

@@ -57,7 +57,7 @@ def gelu(onnx: Writer, x: Wire, approximate: str) -> Wire:
         gate = onnx.op("Erf", onnx.op("Div", wide, math.sqrt(2)))
     else:
         inner = onnx.op("Add", wide, onnx.op("Mul", onnx.op("Pow", wide, np.float32(3)), GELU_CUBIC / GELU_LINEAR))
-        gate = onnx.op("Tanh", onnx.op("Mul", inner, GELU_LINEAR))
+        gate = onnx.op("Tanh", onnx.op("Mul", inner, GELU_LINEAR / 2))
     return onnx.cast(onnx.op("Mul", onnx.op("Mul", wide, 0.5), onnx.op("Add", gate, 1)), x.dtype)
 
 

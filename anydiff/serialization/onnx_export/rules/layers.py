@@ -127,7 +127,7 @@ def _is_plain_attention(onnx: Writer, q: Variable, k: Variable, v: Variable, mas
 
 @lowers("dot_product_attention", when=_is_plain_attention)
 def attention(
-    sd: Builder, q: Variable, k: Variable, v: Variable, mask: Variable | None, is_causal: bool, scale: Any
+    sd: Builder, q: Variable, k: Variable, v: Variable, mask: Any, is_causal: bool, scale: Any, dropout_p: float
 ) -> Variable:
     """Masks are added to the scores. Which queries see nothing is found from the masks, which are much the smaller."""
     scores = sd.matmul(q, k, trans_b=True) * (1 / math.sqrt(int(q.shape[-1])) if scale is None else scale)
@@ -141,7 +141,7 @@ def attention(
         bias = sd.where(visible, zero if bias is None else bias, -math.inf)
     if bias is not None:
         scores = with_shape(sd, scores + bias, scores.shape, "the masked scores")
-    y = sd.nn.softmax(scores) @ v
+    y = sd.nn.dropout(sd.nn.softmax(scores), dropout_p) @ v
     if mask is None or bias is None:
         return y
     return sd.where(core(sd).ops.reduce_max(bias, -1, keepdims=True) == -math.inf, 0, y)

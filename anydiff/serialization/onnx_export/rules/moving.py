@@ -18,7 +18,8 @@ from anydiff.serialization.onnx_export.writer import Writer
 def cast(onnx: Writer, x: Wire, dtype: DType) -> Wire:
     known = words.known_words(onnx, x)
     if known is not None and dtype in (dtypes.int64, dtypes.uint64):
-        return words.with_words(onnx, onnx.cast(x, dtype), known)
+        is_small = known.bits < 32 and dtype != x.dtype
+        return words.with_words(onnx, onnx.cast(known.low if is_small else x, dtype), known)
     if known is not None and 32 <= known.bits <= 53 and dtype == dtypes.float64:
         return words.as_float(onnx, known)
     return onnx.cast(known.low if known is not None and (dtype == "int32" or known.bits < 32) else x, dtype)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from anydiff.ir import Builder, DType, Shape, Size, Variable, dims, dtypes, shapes
 from anydiff.ops.slicing import slice_along
 from anydiff.serialization.onnx_export.rules.structure import (
@@ -161,7 +163,9 @@ def running_sum(onnx: Writer, x: Wire, axis: int) -> Wire:
     blocks, area = _in_blocks(onnx, wide, axis)
     earlier = onnx.op("CumSum", reduced(onnx, "ReduceSum", blocks, [axis + 1], True), axis, exclusive=1)
     totals = onnx.op("Add", onnx.op("CumSum", blocks, axis + 1), earlier)
-    unfolded = _among_zeros(onnx, axis, [onnx.constant([1], "int64"), area], x.ndim - axis - 1)
+    # Not a Concat, in which onnxruntime would put -1 for `area`, and then fail if `x` is empty.
+    first, second = np.eye(x.ndim + 1, dtype="int64")[axis : axis + 2]
+    unfolded = onnx.op("Add", onnx.op("Mul", area, second), first)
     y = onnx.op("Squeeze", onnx.op("Reshape", totals, unfolded), [axis])
     return onnx.cast(onnx.op("Slice", y, [0], [x.shape[axis]], [axis]), x.dtype)
 
