@@ -32,10 +32,13 @@ TOLERANCES = {**ROUNDING, dtypes.float64: 1e-12}
 # Only for these may export warn that onnxruntime lacks a kernel.
 UNUSUAL = (dtypes.bfloat16, dtypes.float64, dtypes.uint64)
 NEWEST_LOADED = 28  # of the opsets, by onnxruntime
-# The primitives that ONNX cannot express, and the tables whose ops or derivatives can need them.
-INEXPRESSIBLE = """cholesky cofactors eigh inv lu pseudo_inverse reduced_qr reduced_svd reflection_signs singular_values
-    slogdet solve triangular_solve"""
-REFUSED = f"{INEXPRESSIBLE} cho_solve complete_qr det full_svd lstsq norm pinv qr sqrtm svd"
+# The primitives that ONNX cannot express, and the tables whose ops or derivatives need them.
+INEXPRESSIBLE = "cofactors"
+REFUSED = "cofactors det"
+# These are loops in the file, and their derivatives hold many. `export_rules/test_matrices.py` is the quick test.
+LOOPED = """cho_solve cholesky complete_qr eigh full_svd inv lstsq lu norm pinv pseudo_inverse qr reduced_qr reduced_svd
+    singular_values slogdet solve sqrtm svd triangular_solve"""
+NAMES = [pytest.param(name, marks=[pytest.mark.long] * (name in LOOPED.split())) for name in TABLES]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -150,7 +153,7 @@ def retyped_cases(table):
             yield f"{dtype} ({number})", case, promote(dtype) if promote and dtype not in UNUSUAL else dtype
 
 
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("name", NAMES)
 def test_export_agrees_on_onnxruntime(name):
     batches = {True: Batch(), False: Batch(training=True)}  # only an export for training keeps NaN and infinities
 
@@ -170,7 +173,7 @@ def test_export_agrees_on_onnxruntime(name):
         batch.assert_agrees(batch.export())
 
 
-@pytest.mark.parametrize("name", [name for name in TABLES if name not in set(REFUSED.split()) - {"det", "norm"}])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.values[0] not in INEXPRESSIBLE.split()])
 def test_unusual_dtypes_agree_or_are_warned_of(name):
     batches = collections.defaultdict(Batch)
     for label, case, dtype in retyped_cases(TABLES[name]):

@@ -113,8 +113,8 @@ def test_what_onnx_lacks_is_refused_in_one_message_and_users_can_add_a_rule():
     sd = ad.Graph(0)
     x = sd.placeholder("x", (2, 2))
     cubed = exported_power(x)
-    with pytest.raises(ad.UnsupportedOpError, match=r"(?s)exported_power.*onnx_rule.*cholesky.*svd"):
-        sd.to_onnx(outputs=[cubed, sd.linalg.cholesky(x), sd.linalg.svd(x, compute_uv=False)])
+    with pytest.raises(ad.UnsupportedOpError, match=r"(?s)exported_power.*onnx_rule.*cofactors, in det_bp"):
+        sd.to_onnx(outputs=[cubed, sd.grad(sd.linalg.det(x), x)])
     with pytest.raises(ad.SignatureError, match=r"\(onnx, x, by\)"):
         ad.onnx_rule(exported_power)(lambda onnx, x: x)
     ad.onnx_rule(exported_power)(lambda onnx, x, by: onnx.op("Pow", x, onnx.constant(by, x.dtype)))

@@ -22,7 +22,6 @@ from anydiff.serialization.onnx_export.writer import Writer, inner_writer
 from anydiff.support.errors import SignatureError, UnsupportedOpError
 
 _COUNTER, _FLAG = TensorType(dtypes.int64, ()), TensorType(dtypes.bool_, ())
-_KNOWN_AS = {"singular_values": "svd", "pseudo_inverse": "lstsq"}  # what the user called to get these
 _BEFORE_THE_FIRST = int(np.iinfo(np.int64).min)
 _SIGMOID = find_op("sigmoid")
 _KEEP_SMALL_VALUES = """add multiply divide power sum mean max clip maximum minimum where cast reshape transpose
@@ -98,7 +97,7 @@ def _write_instruction(onnx: Writer, instruction: Instruction, inputs: list[Wire
             raise UnsupportedOpError(_why_no_rule(instruction))
         returned = rule.write(onnx, *with_lists(refill(node.arguments, inputs)).values(), **node.attributes)
     except UnsupportedOpError as error:
-        outer = _KNOWN_AS.get(instruction.origin.op.name, instruction.origin.op.name)
+        outer = instruction.origin.op.name
         name = node.op.name if outer == node.op.name else f"{node.op.name}, in {outer}"
         where = f", built at {instruction.origin.source}" if instruction.origin.source else ""
         fault = Written("", inputs, (), {}, fault=f"{name} ({error}){where}")

@@ -38,6 +38,8 @@ def cancels(node: Node) -> bool:
     if node.op.name == "resize" and node.attributes["mode"].startswith("nearest"):  # it floors quotients by these
         factors = np.ravel(node.attributes["scale_factor"] or 1)
         return any(factor % 1 and math.frexp(factor)[0] != 0.5 for factor in factors)
+    if node.op.name == "pseudo_inverse":  # `lstsq` finds the rank by float64's precision
+        return node.inputs[0].dtype == dtypes.float64
     return node.spec.builtin and node.op.name in _CANCELLING
 
 
