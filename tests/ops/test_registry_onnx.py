@@ -161,7 +161,8 @@ def test_export_agrees_on_onnxruntime(name):
         batches[name in REFUSED.split() or is_finite(case)].add(name, label, case, *options)
 
     for number, case in enumerate(map(in_float32, TABLES[name].cases)):
-        add(f"case {number}", case, case.unknown, 2)
+        # A singular value of 0 has no second derivative: what comes out is one over the rounding.
+        add(f"case {number}", case, case.unknown, 1 if name == "lstsq" and not case.smooth else 2)
         if number == 0 and case.unknown:
             add("declared", case, None, 2)
     for label, case, dtype in retyped_cases(TABLES[name]):

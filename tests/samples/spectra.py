@@ -33,6 +33,7 @@ def check_eigh(results, a, UPLO="L"):
 table(
     "eigh",
     None,
+    case(np.array([[2.0, 0, 0], [1, 3, 0], [0, 1, 0]])),  # no value repeats, as bool too
     case(floats(3, 3)),
     case(floats(2, 4, 4), "U"),
     case(np.array([[2.0, 1], [1, 2]])),

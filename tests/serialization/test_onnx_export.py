@@ -97,7 +97,7 @@ def test_loops_and_branches_with_gradients_also_after_a_plain_import():
     ends = [last, ys, grown, chosen, counted]
     sd.outputs = [*ends, *sd.grad(ends, [x, w])]
     model = checked(sd.to_onnx())
-    assert {"Scan", "Loop", "If"} <= {node.op_type for node in model.graph.node}
+    assert {"Loop", "If"} <= {node.op_type for node in model.graph.node}
     back = ad.from_onnx(without_graph(sd.to_onnx()))
     for feeds in ({"x": DATA["x"][:3] ** 2}, {"x": -np.ones((1, 2), "float32")}):
         expected = list(sd.output(feeds, sd.outputs).values())

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from anydiff.executors.interpreter import split_loop_inputs
 from anydiff.executors.program import Instruction, Program, Value
-from anydiff.ir import Dim, dtypes, forms, trees
+from anydiff.ir import dtypes, forms, trees
 from anydiff.ir.node import refill
 from anydiff.ir.record import with_lists
 from anydiff.ir.registry import find_op
@@ -126,36 +125,18 @@ def _branch(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[
     return draft_of(onnx).add_typed(Written("If", inputs[:1], (), graphs), _types(instruction.outputs))
 
 
-def _parameters(inner: Writer, instruction: Instruction, body: Program) -> tuple[list[Wire], list[Wire]]:
-    """New inputs for a body's carries and items."""
-    _, carries, items = split_loop_inputs(instruction, _types(body.inputs))
-    return list(map(draft_of(inner).wire, carries)), list(map(draft_of(inner).wire, items))
+def _carries(inner: Writer, instruction: Instruction, body: Program) -> list[Wire]:
+    """New inputs for them."""
+    return list(map(draft_of(inner).wire, split_loop_inputs(instruction, _types(body.inputs))[1]))
 
 
 def _scan(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
-    (constants, start, sequences), (body,) = _loop_inputs(onnx, instruction, inputs), instruction.bodies
-    length, reverse = instruction.node.attributes["length"], instruction.node.attributes["reverse"]
-    # `Scan` needs a sequence, and runtimes refuse an empty one, which a dim may turn out to give.
-    if not sequences or isinstance(length, Dim) or length == 0:
-        return _counted_loop(onnx, instruction, inputs)
-    inner = inner_writer(onnx)
-    carries, items = _parameters(inner, instruction, body)
-    graph = draft_of(inner).close(carries + items, _write_body(inner, body, constants + carries + items))
-    attributes: dict[str, Any] = {"body": graph, "num_scan_inputs": len(sequences)}
-    for name, count in (("input", len(sequences)), ("output", len(instruction.outputs) - instruction.carries)):
-        attributes |= {f"scan_{name}_directions": [1] * count} if reverse and count else {}
-    return draft_of(onnx).add_typed(Written("Scan", start + sequences, (), attributes), _types(instruction.outputs))
-
-
-def _counted_loop(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[Wire]:
+    """Not a `Scan`: onnxruntime's refuses an empty sequence, and OpenVINO's a body that reads outer values."""
     (constants, start, sequences), (body,) = _loop_inputs(onnx, instruction, inputs), instruction.bodies
     length, reverse = instruction.node.attributes["length"], instruction.node.attributes["reverse"]
     inner = inner_writer(onnx)
-    trip, going, carries = (
-        draft_of(inner).wire(_COUNTER),
-        draft_of(inner).wire(_FLAG),
-        _parameters(inner, instruction, body)[0],
-    )
+    trip, going = draft_of(inner).wire(_COUNTER), draft_of(inner).wire(_FLAG)
+    carries = _carries(inner, instruction, body)
     place = inner.op("Sub", length - 1, trip) if reverse else trip
     items = [inner.op("Gather", sequence, place) for sequence in sequences]
     graph = draft_of(inner).close(
@@ -175,7 +156,7 @@ def _while(onnx: Writer, instruction: Instruction, inputs: list[Wire]) -> list[W
     (constants, start, _), (condition, body) = _loop_inputs(onnx, instruction, inputs), instruction.bodies
     first, inner = write_program(onnx, condition, constants + start)[0], inner_writer(onnx)
     trip, going, count = draft_of(inner).wire(_COUNTER), draft_of(inner).wire(_FLAG), draft_of(inner).wire(_COUNTER)
-    carries = _parameters(inner, instruction, body)[0]
+    carries = _carries(inner, instruction, body)
     moved = _write_body(inner, body, constants + carries)
     counted = Wire(inner.op("Add", count, 1).number, *_COUNTER)
     outputs = [*write_program(inner, condition, constants + moved), *moved, counted]

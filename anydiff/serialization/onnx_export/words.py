@@ -1,8 +1,8 @@
 """64-bit random numbers as pairs of int32.
 
-OpenVINO cuts every integer to 32 bits, and shifts unsigned ones as if they had a sign. So a wire of random bits also
-has two words, which only signed 32-bit ops make and read. The nodes of the wire itself are dropped unless a rule that
-knows nothing of words reads it.
+OpenVINO cuts every integer to 32 bits, shifts unsigned ones as if they had a sign, and divides in float32. So a wire of
+random bits also has two words, which only signed 32-bit ops make and read. The nodes of the wire itself are dropped
+unless a rule that knows nothing of words reads it.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from anydiff.serialization.onnx_export.wires import Wire, Words, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 
 DIVISOR_BITS = 30  # twice a remainder must fit a word
+_EXACT_SHIFT = 8  # a word without that many low bits is exact in float32
 
 
 def word(value: Any) -> Any:
@@ -67,6 +68,9 @@ def shifted_right(onnx: Writer, x: Wire, count: int) -> Wire:
     """With zeros shifted in. The bits that fall off are cleared first, since `Div` would round by them."""
     if count in (0, 31):
         return onnx.cast(onnx.op("Less", x, 0), "int32") if count else x
+    if count < _EXACT_SHIFT:
+        last = onnx.op("Div", onnx.op("BitwiseAnd", x, (1 << _EXACT_SHIFT) - (1 << count)), 1 << count)
+        return onnx.op("Add", shifted_left(onnx, shifted_right(onnx, x, _EXACT_SHIFT), _EXACT_SHIFT - count), last)
     whole = onnx.op("Div", onnx.op("BitwiseAnd", x, -(1 << count)), 1 << count)
     return onnx.op("BitwiseAnd", whole, (1 << (32 - count)) - 1)
 
@@ -82,7 +86,8 @@ def remainder(onnx: Writer, words: Words, divisor: Wire) -> Words:
     """By long division, a bit at a time. `divisor` is an int32 from 1 to 2 ** 30."""
     rest = zero = zeros_like(onnx, words.low)
     for bit in (onnx.op("Less", shifted_left(onnx, half, n), 0) for half in words[1::-1] for n in range(32)):
-        rest = onnx.op("Mod", onnx.op("Add", onnx.op("Add", rest, rest), onnx.cast(bit, "int32")), divisor)
+        less = onnx.op("Sub", onnx.op("Add", onnx.op("Add", rest, rest), onnx.cast(bit, "int32")), divisor)
+        rest = onnx.op("Add", less, onnx.op("Mul", shifted_right(onnx, less, 31), divisor))
     return Words(rest, zero, DIVISOR_BITS)
 
 

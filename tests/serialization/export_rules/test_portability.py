@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import scipy.special
+from onnx.shape_inference import infer_shapes
 
 import anydiff as ad
 from anydiff.serialization.onnx_common import all_nodes
@@ -84,6 +85,28 @@ def test_a_step_makes_our_draws_without_wide_or_unsigned_numbers():
     assert set(wide[abs(wide.astype(float)) >= 2**31].tolist()) <= {2**63 - 1, -(2**63)}  # the open ends of slices
     losses, _ = train_on_onnxruntime(step, feeds, 4)
     np.testing.assert_allclose(losses, [step(feeds).loss for _ in range(4)], rtol=1e-5)
+
+
+def test_the_draws_hold_where_integers_are_divided_in_float32():
+    """As on OpenVINO."""
+    sd = ad.Graph(0, "numpy")
+    w = sd.var("w", floats(3, 9, 9))
+    step = sd.train_step(sd.nn.dropout(sd.image.random_crop(w, 5, per_image=True)).sum(), ad.Sgd(0))
+    model, nodes = step.to_onnx(), []
+    types = {value.name: value.type.tensor_type.elem_type for value in infer_shapes(model).graph.value_info}
+    for node in model.graph.node:
+        if node.op_type not in ("Div", "Mod", "BitShift") or types.get(node.output[0]) != onnx.TensorProto.INT32:
+            nodes.append(node)
+            continue
+        rounded = [f"{node.name}/float", f"{node.name}/rounded"]
+        nodes.append(onnx.helper.make_node("Cast", node.input[:1], rounded[:1], to=onnx.TensorProto.FLOAT))
+        nodes.append(onnx.helper.make_node("Cast", rounded[:1], rounded[1:], to=onnx.TensorProto.INT32))
+        nodes.append(onnx.helper.make_node(node.op_type, [rounded[1], node.input[1]], node.output))
+    assert len(nodes) > len(model.graph.node)
+    model.graph.CopyFrom(
+        onnx.helper.make_graph(nodes, "rounding", model.graph.input, model.graph.output, model.graph.initializer)
+    )
+    assert on_onnxruntime(model, {})[0] == pytest.approx(step().loss, rel=1e-5)
 
 
 def test_a_steps_key_carries_into_its_high_word(monkeypatch):
