@@ -1,4 +1,4 @@
-"""Cholesky, LU and QR, and the solves that rest on them. ONNX has none, so each is a loop with a trip for each column."""
+"""Cholesky, LU and QR, and the solves that rest on them. ONNX has none, so each is a loop over the columns."""
 
 from __future__ import annotations
 
