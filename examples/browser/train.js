@@ -1,6 +1,6 @@
 import { InferenceSession, Tensor } from "./ort.webgpu.bundle.min.mjs";
 
-const WIDTH = 600, HEIGHT = 300, DECADES = 4;
+const WIDTH = 600, HEIGHT = 300, DECADES = 5;
 const [button, provider, status, grid, curve] = ["train", "provider", "status", "grid", "curve"].map((id) =>
   document.getElementById(id),
 );
