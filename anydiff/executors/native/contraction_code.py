@@ -14,7 +14,7 @@ from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, S
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
-    MAX_DEPTH_ACROSS,
+    MAX_DEPTH_PACKED,
     MAX_VECTORS,
     Microtile,
     blocks_of,
@@ -62,8 +62,6 @@ def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))
-    size = BLOCK_ROWS * MAX_DEPTH_ACROSS
-    rows, steps = (", ".join(map(str, table)) for table in (range(BLOCK_ROWS), range(0, size, BLOCK_ROWS)))
     macros = {
         "EVEN_ZIP": even,
         "ODD_ZIP": odd,
@@ -71,13 +69,12 @@ def _driver(type_: str, lanes: int) -> Source:
         "MAX_VECTORS": MAX_VECTORS,
         "MAX_PREFETCHES": MAX_PREFETCHES,
     }
-    return _source(
-        "contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_ACROSS, PACKED_ROWS=rows, PACKED_STEPS=steps
-    )
+    rows = ", ".join(map(str, range(BLOCK_ROWS)))
+    return _source("contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_PACKED, PACKED_ROWS=rows)
 
 
 @functools.cache
-def _microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
+def microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
     return _source(
         "microkernel.h",
         type_,
@@ -92,7 +89,7 @@ def spare_microkernels(dtype: DType, target: Target) -> list[Source]:
     """Those of every width, which any other size may need."""
     lanes = target.lanes(dtype.itemsize)
     return [
-        _microkernel(stored_type(dtype), lanes, target.registers, vectors)
+        microkernel(stored_type(dtype), lanes, target.registers, vectors)
         for vectors in microtile_widths(target.registers)
     ]
 
@@ -144,6 +141,6 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     # One for each number of vectors that a panel may have. The last panel may be narrower.
     last = (n - 1) % width // lanes + 1
     possible = (v if least(last) <= v <= most(last) else vectors for v in range(1, MAX_VECTORS + 1))
-    microkernels = [_microkernel(type_, lanes, target.registers, v, by_table) for v in possible]
+    microkernels = [microkernel(type_, lanes, target.registers, v, by_table) for v in possible]
     tasks = batches * inner_parts * math.prod(shares)
     return KernelCall(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, microkernels)
