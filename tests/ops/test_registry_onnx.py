@@ -90,6 +90,8 @@ class Batch:
             for place, y in enumerate(results):
                 readable = y.astype("float32") if y.dtype == dtypes.bfloat16 else y
                 self.outputs[f"{call}, order {done}, output {place}"] = Output(readable, call, tolerance)
+            if name == "lstsq" and not case.smooth and not done:
+                results = results[:-1]  # a singular value of 0 is at a kink, where any of its vectors will do
 
     def _gradients(self, results, feeds):
         outputs, wrt = ([x for x in group if dtypes.is_float(x.dtype)] for group in (results, feeds))
@@ -161,8 +163,7 @@ def test_export_agrees_on_onnxruntime(name):
         batches[name in REFUSED.split() or is_finite(case)].add(name, label, case, *options)
 
     for number, case in enumerate(map(in_float32, TABLES[name].cases)):
-        # A singular value of 0 has no second derivative: what comes out is one over the rounding.
-        add(f"case {number}", case, case.unknown, 1 if name == "lstsq" and not case.smooth else 2)
+        add(f"case {number}", case, case.unknown, 2)
         if number == 0 and case.unknown:
             add("declared", case, None, 2)
     for label, case, dtype in retyped_cases(TABLES[name]):
