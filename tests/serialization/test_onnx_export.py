@@ -98,7 +98,7 @@ def test_loops_and_branches_with_gradients_also_after_a_plain_import():
     ends = [last, ys, grown, chosen, counted]
     sd.outputs = [*ends, *sd.grad(ends, [x, w])]
     model = checked(sd.to_onnx())
-    assert {"Scan", "Loop", "If"} <= {node.op_type for node in model.graph.node}
+    assert {"Loop", "If"} <= {node.op_type for node in model.graph.node}
     back = ad.from_onnx(without_graph(sd.to_onnx()))
     for feeds in ({"x": DATA["x"][:3] ** 2}, {"x": -np.ones((1, 2), "float32")}):
         expected = list(sd.output(feeds, sd.outputs).values())
@@ -114,8 +114,8 @@ def test_what_onnx_lacks_is_refused_in_one_message_and_users_can_add_a_rule():
     sd = ad.Graph(0)
     x = sd.placeholder("x", (2, 2))
     cubed = exported_power(x)
-    with pytest.raises(ad.UnsupportedOpError, match=r"(?s)exported_power.*onnx_rule.*cholesky.*svd"):
-        sd.to_onnx(outputs=[cubed, sd.linalg.cholesky(x), sd.linalg.svd(x, compute_uv=False)])
+    with pytest.raises(ad.UnsupportedOpError, match=r"(?s)exported_power.*onnx_rule.*cofactors, in det_bp"):
+        sd.to_onnx(outputs=[cubed, sd.grad(sd.linalg.det(x), x)])
     with pytest.raises(ad.SignatureError, match=r"\(onnx, x, by\)"):
         ad.onnx_rule(exported_power)(lambda onnx, x: x)
     ad.onnx_rule(exported_power)(lambda onnx, x, by: onnx.op("Pow", x, onnx.constant(by, x.dtype)))
