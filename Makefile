@@ -5,7 +5,7 @@ CUDA ?= 12
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu
-.PHONY: test-long test-exhaustive test-random test-sanitized test-arm
+.PHONY: browser test-browser test-long test-exhaustive test-random test-sanitized test-arm
 .PHONY: lint bench bench-costs bench-gpu gpu-report generate clean
 .PRECIOUS: .venv/%/ready
 
@@ -27,6 +27,8 @@ EXTRAS_torch = test,torch
 EXTRAS_mpi = test,mpi,nvrtc
 EXTRAS_cuda = test,nvrtc
 EXTRAS_gpu = test,cuda$(CUDA)
+EXTRAS_fine-tune = fine-tune
+EXTRAS_browser = browser
 EXTRAS_lint = lint
 EXTRAS_bench = bench
 EXTRAS_bench-gpu = bench,test,cuda$(CUDA),jax-cuda$(CUDA)
@@ -53,9 +55,22 @@ examples: $(call needs,demo)
 	$(RUN) examples/private_training.py $(if $(STEPS),--steps $(STEPS))
 	$(RUN) examples/cnn_mnist.py
 
-# Downloads the model (90 MB) from Hugging Face.
-fine-tune: $(call needs,demo)
+# Downloads two models (440 MB) from Hugging Face.
+fine-tune: $(call needs,fine-tune)
 	$(RUN) examples/fine_tune_minilm.py
+	$(RUN) examples/lora_distilgpt2.py
+
+WEB_RUNTIME = examples/browser/node_modules/.package-lock.json
+$(WEB_RUNTIME): examples/browser/package.json
+	cd examples/browser && npm install --ignore-scripts --no-audit --no-fund
+
+# Serves a page on this machine only, until Ctrl-C. Needs npm.
+browser: $(call needs,demo) $(WEB_RUNTIME)
+	$(RUN) examples/browser/serve.py
+
+# Needs npm, and Chromium on the PATH or in $CHROMIUM.
+test-browser: $(call needs,browser) $(WEB_RUNTIME)
+	$(RUN) -m pytest -q tests/long/browser.py $(ARGS)
 
 test: $(call needs,test)
 	$(PYTEST) $(addprefix --ignore=,$(FILE_TESTS)) $(ARGS)
@@ -77,7 +92,7 @@ test-gpu: $(call needs,gpu)
 	$(RUN) -m pytest -q --cupy real $(ARGS)
 
 # What takes too long for CI.
-test-long: test-exhaustive test-random test-sanitized demo examples fine-tune test-arm
+test-long: test-exhaustive test-random test-sanitized demo examples fine-tune test-browser test-arm
 
 test-exhaustive:
 	$(MAKE) test test-files test-torch test-mpi test-cuda ARGS=--long

@@ -43,6 +43,7 @@ class StepExport(NamedTuple):
     skipped: Variable
     key_base: int
     counter: Variable
+    start: PathLike | None  # where the stored values' present ones go, if not into the step's own file
 
 
 class Files(Protocol):

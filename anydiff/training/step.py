@@ -100,13 +100,21 @@ class TrainStep:
         return self._runners().current()[0].profile(feeds, repeats)
 
     def to_onnx(
-        self, path: PathLike | None = None, opset: int | None = None, *, external_data: bool | None = None
+        self,
+        path: PathLike | None = None,
+        opset: int | None = None,
+        *,
+        external_data: bool | None = None,
+        start: PathLike | None = None,
     ) -> Any:
         """The whole step as a `ModelProto`, also written to `path` if one is given.
 
         Each stored value `N` that it changes is an input, with its present value as initializer, and has an
         output `N.next` to feed back. The step's own results come first. The last output, `<name>/skipped`, is true
         if something was not finite, and then each `N.next` is the old value.
+
+        Some runtimes take no feed for an initializer. With `start`, the present values go to a second model at that
+        path instead, which has no inputs and an output for each `N`.
         """
         state, sd = self._state, self._state.sd
         with core(sd).unlisted():
@@ -114,7 +122,7 @@ class TrainStep:
             names = [variable.name for variable in state.losses + state.outputs]
             results = dict(zip(names, update.losses + state.outputs, strict=True))
             stored = {old: sd.where(update.is_finite, new, old) for old, new in update.stored.items()}
-            export = StepExport(self.name, results, stored, ~update.is_finite, state.key_base, state.count)
+            export = StepExport(self.name, results, stored, ~update.is_finite, state.key_base, state.count, start)
             return core(sd).files.export_step(export, path, opset, external_data)
 
     def _runners(self) -> Runners:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 import anydiff as ad
 from anydiff.layers import Dropout, Linear, Sequential
@@ -41,24 +40,12 @@ def training_step() -> ad.TrainStep:
     return sd.train_step(loss, ad.AdamW(ad.schedules.Cosine(0.02, STEPS), clip_norm=1.0))
 
 
-def export(step: ad.TrainStep, folder: Path) -> None:
-    """onnxruntime-web takes no feed for an initializer, so the first values move to a model of their own."""
-    model = step.to_onnx()
-    graph, inputs = model.graph, {value.name: value for value in model.graph.input}
-    first = [tensor for tensor in graph.initializer if tensor.name in inputs]
-    start = onnx.helper.make_graph([], "start", [], [inputs[tensor.name] for tensor in first], first)
-    onnx.save(onnx.helper.make_model_gen_version(start, opset_imports=model.opset_import), folder / "start.onnx")
-    for tensor in first:
-        graph.initializer.remove(tensor)
-    onnx.save(model, folder / "step.onnx")
-
-
 def write_site(folder: Path) -> None:
     """Static files, which any web server can serve."""
     folder.mkdir(parents=True, exist_ok=True)
     for path in (HERE / "index.html", HERE / "train.js", *(RUNTIME / name for name in RUNTIME_FILES)):
         shutil.copy(path, folder)
-    export(training_step(), folder)
+    training_step().to_onnx(folder / "step.onnx", start=folder / "start.onnx")
     feeds = {name: {"type": x.dtype.name, "dims": x.shape, "data": x.ravel().tolist()} for name, x in spirals().items()}
     (folder / "task.json").write_text(json.dumps({"steps": STEPS, "feeds": feeds}))
 

@@ -28,7 +28,10 @@ def fed(*placeholders, **sizes):
 
 def test_each_examples_gradient_is_clipped_without_being_stored():
     sd = ad.Graph(0, "native", dtype="float64")
-    x, network = sd.placeholder("x", ("n", 200)), ad.layers.Sequential(ad.layers.Linear(90), sd.math.tanh, ad.layers.Linear(50))
+    x, network = (
+        sd.placeholder("x", ("n", 200)),
+        ad.layers.Sequential(ad.layers.Linear(90), sd.math.tanh, ad.layers.Linear(50)),
+    )
     each = sd.vmap(lambda row: sd.grad(sd.math.sin(network(row)).sum(), network.weights))(x)
     norms = sd.math.sqrt(sum((g.flatten(1) ** 2).sum(1) for g in each))
     totals = [sd.einsum("b,b...->...", 1 / norms, g) for g in each]
@@ -84,7 +87,9 @@ def test_what_a_causal_mask_hides_is_not_computed(mask):
     assert (work < 0.75 * 6 * 2 * length**2 * 4) == (mask in ("positions", "a constant"))
 
 
-@pytest.mark.parametrize(("kernel", "stride", "dilation"), [((3, 3), 1, 1), ((5, 2), 2, 1), ((3,), 3, 2), ((2, 3, 2), 1, 2)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [((3, 3), 1, 1), ((5, 2), 2, 1), ((3,), 3, 2), ((2, 3, 2), 1, 2)]
+)
 def test_depthwise_convolutions_to_second_order(kernel, stride, dilation):
     sd = ad.Graph(executor="native", dtype="float64")
     x, w = sd.placeholder("x", ("n", 11, *[13] * len(kernel))), sd.placeholder("w", (11, 1, *kernel))

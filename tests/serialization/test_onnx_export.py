@@ -135,6 +135,22 @@ def test_external_data(tmp_path):
         np.testing.assert_array_equal(got, 2 * np.arange(1000))
 
 
+@pytest.mark.parametrize("external_data", [None, True])
+def test_a_steps_first_values_can_go_to_a_model_of_their_own(external_data, tmp_path):
+    sd, path, start = ad.Graph(0, "numpy"), tmp_path / "step.onnx", tmp_path / "start.onnx"
+    step = sd.train_step((sd.nn.dropout(sd.var("w", np.ones(400, "float32"))) ** 2).sum(), ad.Adam(0.1))
+    step()
+    step.to_onnx(path, start=start, external_data=external_data)
+    onnx.checker.check_model(start, full_check=True)
+    running, first = session(path), session(start)
+    stored = dict(zip((y.name for y in first.get_outputs()), first.run(None, {}), strict=True))
+    assert not running.get_overridable_initializers() and set(stored) == {x.name for x in running.get_inputs()}
+    step()
+    assert_close(running.run(["w.next"], stored), [sd["w"].value])
+    with pytest.raises(ad.ArgumentError, match="another file"):
+        step.to_onnx(path, start=path)
+
+
 def train_on_onnxruntime(step, feeds, count):
     """The losses, and the stored values afterward."""
     running, stored, losses = session(checked(step.to_onnx())), {}, []

@@ -92,7 +92,10 @@ def test_a_limit_holds_for_a_gradient_penalty_with_dropout(executor_name):
 
 def recurrence(executor, length, reverse, limit):
     sd = ad.Graph(seed=0, executor=executor)
-    w, xs = sd.var("w", np.linalg.qr(np.sin(np.arange(1024.0).reshape(32, 32) ** 2))[0]), sd.placeholder("xs", (length,), "float64")
+    w, xs = (
+        sd.var("w", np.linalg.qr(np.sin(np.arange(1024.0).reshape(32, 32) ** 2))[0]),
+        sd.placeholder("xs", (length,), "float64"),
+    )
     first = sd.var("first", np.ones((4, 32)))
     last, ys = sd.scan(lambda h, x: (sd.math.tanh(h @ w + x), h.mean()), first, xs, reverse=reverse)
     return sd.compile(sd.grad(last.sum() + (ys * xs).sum(), [w, xs, first]), memory_limit=limit)

@@ -18,9 +18,9 @@ def test_axes_trees_sharing_and_nesting(sd):
     x = sd.placeholder("x", ("n", 4), "float64")
     outer = sd.vmap(sd.vmap(lambda u, v: u @ v, (None, 1)), (0, None), out_axes=1)(x, b)
     np.testing.assert_allclose(value(sd, outer, {x: a}), (a @ b).T)
-    got = sd.vmap(lambda d: {"sum": d["u"] + d["v"], "kept": d["v"]}, ({"u": -2, "v": None},), {"sum": 0, "kept": None})(
-        {"u": x, "v": c}
-    )
+    got = sd.vmap(
+        lambda d: {"sum": d["u"] + d["v"], "kept": d["v"]}, ({"u": -2, "v": None},), {"sum": 0, "kept": None}
+    )({"u": x, "v": c})
     np.testing.assert_allclose(value(sd, got["sum"], {x: a}), a + c)
     assert got["kept"].shape == (4,) and value(sd, got["sum"], {x: a[:0]}).shape == (0, 4)
 

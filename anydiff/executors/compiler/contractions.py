@@ -1,12 +1,13 @@
 """Matrix products, convolutions and their adjoints, as contractions of views. No im2col matrix is written."""
 
 from __future__ import annotations
-import numpy as np
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.extents import typical, typical_product
@@ -123,7 +124,9 @@ def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> 
 
 def convolve(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
     space = geometry.space("batch positions group outward taps inward", shape, weight.shape)
-    result = _over_windows(algebra, geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 2)
+    result = _over_windows(
+        algebra, geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 2
+    )
     return _channels_second(algebra, result, shape)
 
 
@@ -133,7 +136,9 @@ def convolve_weight(algebra: Algebra, x: View, y: View, shape: Extents, geometry
     if not _is_depthwise(shape[2:], *windows.shape[1 : rank + 3 : rank + 1]):
         return _channels_second(algebra, algebra.contraction(windows, outputs, rank + 1), shape)
     pairs = zip(_taps(windows, 2, rank), _taps(outputs, 2, rank), np.ndindex(shape[2:]), strict=True)
-    pieces = [(algebra.contraction(a, b, rank + 1).select([0]), IndexMap(((0, 1),), (0, 0, *tap))) for a, b, tap in pairs]
+    pieces = [
+        (algebra.contraction(a, b, rank + 1).select([0]), IndexMap(((0, 1),), (0, 0, *tap))) for a, b, tap in pairs
+    ]
     return algebra.concat(shape, dtypes.widened(y.dtype), pieces)
 
 
@@ -196,7 +201,9 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
         starts = [0, 0] + [phase.window + before for phase, (before, _) in zip(phases, margins, strict=True)]
         windows = geometry.outputs(space, padded, starts, taps=_spatial([-phase.window_step for phase in phases]))
         filters = geometry.filters(space, weight, [0, 0] + [p.first_tap for p in phases], [p.tap_step for p in phases])
-        piece = _channels_second(algebra, _over_windows(algebra, windows, filters, len(shape) - 2), (*shape[:2], *counts))
+        piece = _channels_second(
+            algebra, _over_windows(algebra, windows, filters, len(shape) - 2), (*shape[:2], *counts)
+        )
         pieces.append((piece, _interleaved(phases, stride, 2)))
     return algebra.concat(shape, dtypes.widened(y.dtype), pieces)
 

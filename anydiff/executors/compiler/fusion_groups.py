@@ -108,7 +108,10 @@ class GroupFinder:
             return None
         for axis in () if self._effects_of(first).updates else tiled_axes_of(first):
             is_large = axis.tiled_bytes >= self._costs.target.uncached_bytes
-            pays = functools.partial(self._costs.pays_with_no_loop, tiles=_TYPICAL_TILES if is_large else MIN_TILES)
+            tiles = max(
+                min(axis.tiled_bytes // self._costs.target.tile_bytes, self._costs.max_tiles(axis)), _TYPICAL_TILES
+            )
+            pays = functools.partial(self._costs.pays_with_no_loop, tiles=int(tiles) if is_large else MIN_TILES)
             if not (is_large or (axis.tiled_bytes >= self._costs.min_bytes and first not in self._tried)):
                 continue
             group = FusionGroup([GroupMember(first, [axis])])

@@ -214,7 +214,9 @@ class _Layout:
                 builder.store(self._assign(root, order), p.Store(values[root]))
         fused = builder.finish(order, kernel.axes or ())
         gathered = {value.read for value in fused.values if isinstance(value, p.Load) and value.offsets}
-        fused.reads = [x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)]
+        fused.reads = [
+            x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)
+        ]
         self._launches.append(fused)
 
     def _vectorisable(self, read: StridedView, owner: Tensor) -> StridedView:

@@ -6,15 +6,15 @@ its length, at every order of derivative, however it was written.
 """
 
 from __future__ import annotations
-import itertools
-from anydiff.executors.compiler.causal import hidden_part
 
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra, identity_of
+from anydiff.executors.compiler.causal import hidden_part
 from anydiff.executors.compiler.extents import Number, divides, least, minimum, typical, typical_product
 from anydiff.executors.compiler.regions import (
     Axes,
@@ -25,6 +25,7 @@ from anydiff.executors.compiler.regions import (
     expanded_tensors,
     kept_dims,
     operand_shape,
+    totals_of,
 )
 from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
@@ -36,6 +37,7 @@ from anydiff.ir.forms import Combiner, IndexMap
 _MIN_ROWS = 96  # of a block, since each block reads all of a contraction's other operand
 _MIN_TASKS = 8
 _MAX_BANDS = 8
+_LARGE_BYTES = 1 << 22  # of one array in a block. From here, memory matters more than the last tenth of the speed
 _MIN_SIZE_BESIDE_STORED = 4  # elements for each of `uncached_bytes`, if an array as large is read from memory anyway
 # The longest sum that a later region may do again for each element. Storing the element would cost about as much.
 _MAX_REPEATED_DEPTH = 256
@@ -79,28 +81,34 @@ def tile_logical_axes(block: Block, algebra: Algebra, target: Target, skips_hidd
             continue
         algebra.scope, is_changed = block.scope, True
         for number in sorted(regions.sinks):
-            results = _RegionTiler(algebra, regions, number, expanded).results(spans)
+            results = _RegionTiler(algebra, regions, number, expanded, t.reachable(block)[0]).results(spans)
             t.redirect(block, {sink: algebra.as_tensor(view) for sink, view in results.items()})
         tensors = t.reachable(block)[0]
     return is_changed
 
 
-def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Target, skips_hidden: bool) -> tuple[Regions, list[_Spans]]:
+def _chosen_tiles(
+    tensors: Sequence[Tensor], component: Component, target: Target, skips_hidden: bool
+) -> tuple[Regions, list[_Spans]]:
     """Also the spans of the whole tiles and, if rows are left over, of those."""
     shape, reduced = component.shape, set[int]().union(*map(component.reduced_axes, component.sinks))
     free = [axis for axis in range(len(shape)) if axis not in reduced]
-    elements = target.tile_bytes // max(sink.dtype.itemsize for sink in component.sinks)
+    itemsize = max(sink.dtype.itemsize for sink in component.sinks)
+    elements = target.tile_bytes // itemsize
     long = [axis for axis in sorted(reduced) if least(shape[axis]) >= 2 * _MIN_ROWS]
 
     def wanted_height(rows: int, tiled: Collection[int]) -> int:
         others = typical_product(size for axis, size in enumerate(shape) if axis not in tiled)
-        return max(elements // others, 1 if component.is_batch(rows) else _MIN_ROWS)
+        fewest = _MIN_ROWS // 3 if _MIN_ROWS * others * itemsize > _LARGE_BYTES else _MIN_ROWS
+        return max(elements // others, 1 if component.is_batch(rows) else fewest)
 
     if long and typical_product(shape[axis] for axis in reduced) > elements:
         choices = ((Regions(tensors, component, [*free, axis]), axis) for axis in long)
         regions, rows = min(choices, key=lambda choice: len(choice[0].sinks))
-        # A power of two, so that the usual numbers of threads get equal shares.
-        parts = 1 << ((_MIN_TASKS - 1) // typical_product(shape[axis] for axis in free)).bit_length()
+        # Each part has totals of its own. Their number is a power of two, so that most pools get equal shares.
+        totals = sum(typical(sink.size) for sink in component.sinks if rows in component.reduced_axes(sink))
+        tasks = _MIN_TASKS // (1 + (totals * itemsize > 16 * _LARGE_BYTES))
+        parts = 1 << ((tasks - 1) // typical_product(shape[axis] for axis in free)).bit_length()
     else:
         while free and least(shape[free[-1]]) < 2 * wanted_height(free[-1], free):
             free.pop()
@@ -120,7 +128,9 @@ def _chosen_tiles(tensors: Sequence[Tensor], component: Component, target: Targe
     starts = [shape[rows] * band // (bands * step) * step for band in range(bands)]
     for start, end in itertools.pairwise([*starts, shape[rows]]):
         seen = _Span(1, minimum(end + hidden.lead, shape[hidden.columns]))
-        for span in _row_spans(end - start, max(shortest // (bands * step) * step, least(end - start)), min(height, _MIN_ROWS), parts):
+        for span in _row_spans(
+            end - start, max(shortest // (bands * step) * step, least(end - start)), min(height, _MIN_ROWS), parts
+        ):
             spans.append(whole | {rows: span._replace(start=start + span.start), hidden.columns: seen})
     return regions, spans
 
@@ -132,7 +142,11 @@ def _row_spans(length: Number, shortest: int, wanted: int, parts: int | None) ->
     height = next((n for n in nearby if divides(n, length)), wanted - wanted % 16 * (wanted > 16))
     if parts is not None:
         blocks = max(shortest // height, 1)
-        parts = next(n for n in range(min(parts, max(blocks - (not divides(height, length)), 1)), 0, -1) if blocks % n <= blocks // 8)
+        parts = next(
+            n
+            for n in range(min(parts, max(blocks - (not divides(height, length)), 1)), 0, -1)
+            if blocks % n <= blocks // 8
+        )
     step = height * (parts or 1)
     left = 0 if divides(step, length) else (length - 1) % step + 1  # so that a symbolic remainder is never empty
     count = length // step if left == 0 else (length - 1) // step
@@ -141,7 +155,9 @@ def _row_spans(length: Number, shortest: int, wanted: int, parts: int | None) ->
 
 
 class _RegionTiler:
-    def __init__(self, algebra: Algebra, regions: Regions, number: int, expanded: Collection[Tensor]) -> None:
+    def __init__(
+        self, algebra: Algebra, regions: Regions, number: int, expanded: Collection[Tensor], tensors: Sequence[Tensor]
+    ) -> None:
         self._algebra, self._regions, self._sinks = algebra, regions, regions.sinks[number]
         # What a tile computes, with the axes of its operands, in order; and what it reads from outside.
         self._inside: dict[tuple[Tensor, Axes], Axes] = {}
@@ -160,18 +176,32 @@ class _RegionTiler:
                     pending.append((base, regions.axes_of(base) if base in regions.component.axes else own))
                 else:
                     self._reads[view, axes] = None
+        # Sinks that are only added together are added in the tile, and the first of them stands for all.
+        self._terms: dict[Tensor, list[Tensor]] = {}
+        firsts, inside = dict[Hashable, Tensor](), {tensor for tensor, _ in self._inside}
+        for sink, total in totals_of(self._sinks, tensors, inside).items():
+            alike = total if _combiner(sink) == "add" else sink, self._result_axes(sink), self._is_accumulated(sink)
+            self._terms.setdefault(firsts.setdefault(alike, sink), []).append(sink)
+        self._sinks = list(self._terms)
 
     def results(self, all_spans: Sequence[_Spans]) -> dict[Tensor, View]:
-        algebra, results = self._algebra, {}
-        parts = [self._tiled(spans) for spans in all_spans]
-        for sink, pieces in zip(self._sinks, zip(*parts, strict=True), strict=True):
+        algebra, totals, pieces = self._algebra, dict[Tensor, View](), {sink: list[View]() for sink in self._sinks}
+        for spans in all_spans:  # each waits for the totals so far, or all of their terms would be held at once
+            for sink, piece in zip(self._sinks, self._tiled(spans, list(totals.values())), strict=True):
+                algebra.origin = sink.origin
+                pieces[sink].append(piece)
+                if self._is_accumulated(sink):
+                    terms = [_padded(algebra, totals[sink], piece.shape), piece] if sink in totals else [piece]
+                    totals[sink] = algebra.combine(_combiner(sink), terms)
+        results = {x: algebra.filled(x.shape, 0, x.dtype) for terms in self._terms.values() for x in terms[1:]}
+        for sink in self._sinks:
             algebra.origin, axes = sink.origin, self._result_axes(sink)
-            if self._is_accumulated(sink):
-                results[sink] = _combined(algebra, sink, pieces)
+            if sink in totals:
+                results[sink] = _padded(algebra, totals[sink], sink.shape)
                 continue
             starts = [tuple(0 if axis is None else spans[axis].start for axis in axes) for spans in all_spans]
             maps = [IndexMap(sink.whole.axis_strides, start) for start in starts]
-            results[sink] = algebra.concat(sink.shape, sink.dtype, list(zip(pieces, maps, strict=True)))
+            results[sink] = algebra.concat(sink.shape, sink.dtype, list(zip(pieces[sink], maps, strict=True)))
         return results
 
     def _result_axes(self, sink: Tensor) -> Axes:
@@ -181,7 +211,7 @@ class _RegionTiler:
     def _is_accumulated(self, sink: Tensor) -> bool:
         return not self._regions.component.reduced_axes(sink).isdisjoint(self._regions.tiled)
 
-    def _tiled(self, spans: _Spans) -> list[View]:
+    def _tiled(self, spans: _Spans, after: Sequence[View]) -> list[View]:
         """Each sink's part that these spans cover."""
         algebra, counts = self._algebra, tuple(span.count for span in spans.values())
         trips = math.prod(span.trips for span in spans.values())
@@ -201,7 +231,7 @@ class _RegionTiler:
         body = Block(algebra.scope, list(map(algebra.output, outputs)), [])
         algebra.scope, algebra.origin = outer, self._sinks[0].origin
         captured = (tensor.whole for tensor in t.reachable(body)[1])
-        loop = t.Tiles((), dtypes.bool_, (*items, *captured), counts, list(items.values()), body)
+        loop = t.Tiles((), dtypes.bool_, (*items, *captured, *after), counts, list(items.values()), body)
         algebra.fresh(loop, pinned=True)
         pieces = []
         for sink, output in zip(self._sinks, outputs, strict=True):
@@ -258,7 +288,10 @@ class _RegionTiler:
             ]
             algebra.origin = tensor.origin
             made[key] = algebra.like(tensor, operands)
-        return {sink: made[sink, self._result_axes(sink)] for sink in self._sinks}
+        return {
+            sink: algebra.combine("add", [made[term, self._result_axes(term)] for term in terms])
+            for sink, terms in self._terms.items()
+        }
 
     def _gathered(self, loop: t.Tiles, sink: Tensor, output: View, spans: _Spans) -> View:
         """A sink's part, from what all of the tiles give."""
@@ -290,14 +323,9 @@ def _combiner(sink: Tensor) -> Combiner:
     return sink.combiner if isinstance(sink, t.Reduce) else "add"
 
 
-def _combined(algebra: Algebra, sink: Tensor, pieces: Sequence[View]) -> View:
-    """A piece that stops short of the sink's end has zeros there."""
-    total = pieces[0]
-    for piece in [*pieces[1:], None]:
-        shape = sink.shape if piece is None else piece.shape
-        total = algebra.pad(total, [(0, size - own) for size, own in zip(shape, total.shape, strict=True)])
-        total = total if piece is None else algebra.combine(_combiner(sink), [total, piece])
-    return total
+def _padded(algebra: Algebra, view: View, shape: Sequence[int]) -> View:
+    """A band's part of a sink stops at the last column that it sees."""
+    return algebra.pad(view, [(0, size - own) for size, own in zip(shape, view.shape, strict=True)])
 
 
 def _tile_shape(shape: Sequence[int], axes: Axes, spans: _Spans) -> tuple[int, ...]:

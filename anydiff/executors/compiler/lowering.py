@@ -1,7 +1,6 @@
 """From a program's primitives to tensors, for a range of sizes. Each form has one method here."""
 
 from __future__ import annotations
-from anydiff.executors.compiler.outer_products import factorised
 
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from anydiff.executors.compiler import contractions
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.extents import Extent, Number, is_extent, least, typical
+from anydiff.executors.compiler.outer_products import factorised
 from anydiff.executors.compiler.ranges import checking, is_symbolic
 from anydiff.executors.compiler.residuals import SavedResiduals
 from anydiff.executors.compiler.scans import Scan
@@ -245,7 +245,9 @@ class _Lowering:
 
     @_lower.register
     def _matmul(self, form: forms.MatMul, primitive: _Primitive) -> View:
-        result = contractions.matmul(self.algebra, primitive.operands[0], primitive.operands[1], primitive.shape, **primitive.attributes)
+        result = contractions.matmul(
+            self.algebra, primitive.operands[0], primitive.operands[1], primitive.shape, **primitive.attributes
+        )
         return self.algebra.reshape(self._factorised(result), primitive.shape)
 
     @_lower.register

@@ -81,7 +81,13 @@ def _cost(
     arithmetic = rows * vectors * depth * (0.5 if vectors > 1 else 0.6)
     along, across = (any(b.strides[dim] == 1 for dim in dims) for dims in (columns, range(rank, len(b.shape))))
     packing = width * depth * (4 / lanes if along else 8 / lanes if across else 1.5)
-    if width_in_place(b, memory_order(b, columns), range(rank, len(b.shape)), rows, (4 * lanes, 3 * lanes, *[2 * lanes] * (lanes * a.dtype.itemsize == 32))):
+    if width_in_place(
+        b,
+        memory_order(b, columns),
+        range(rank, len(b.shape)),
+        rows,
+        (4 * lanes, 3 * lanes, *[2 * lanes] * (lanes * a.dtype.itemsize == 32)),
+    ):
         packing = 0
     # A result in an unexpected order must be transposed, by the contraction or by what reads it next. A long sum must
     # gain a tenth by it too, so that a weight's gradient does not turn round as the batch grows.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from anydiff.support.errors import ArgumentError
 
-# In order. The first four are part of lowering, causal of logical tiling, fusion of layout, and the last three are the CPU's.
+# Some are part of another (see `_PART_OF`), and the last three are the CPU's.
 OPTIONAL = (
     "sparse_updates",
     "outer_products",

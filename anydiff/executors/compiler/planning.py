@@ -5,7 +5,6 @@ tensors, and `layout` turns those into launches. Every other pass changes tensor
 """
 
 from __future__ import annotations
-from anydiff.executors.compiler.pruned_transforms import prune_transforms
 
 from collections.abc import Sequence
 
@@ -18,6 +17,7 @@ from anydiff.executors.compiler.lowering import lower
 from anydiff.executors.compiler.memory import allocate
 from anydiff.executors.compiler.passes import Pass, Pipeline
 from anydiff.executors.compiler.plan import Plan
+from anydiff.executors.compiler.pruned_transforms import prune_transforms
 from anydiff.executors.compiler.ranges import require_fresh
 from anydiff.executors.compiler.reassociation import factor_contractions
 from anydiff.executors.compiler.report import report, tensors_report
@@ -36,7 +36,9 @@ def make_plan(request: CompileRequest, sizes: Bindings, target: Target, own_pass
         Pass("lowering"),
         Pass("dead_results", drop_dead_results),
         Pass("pruned_transforms", lambda block: prune_transforms(block, algebra)),
-        Pass("logical_tiling", lambda block: tile_logical_axes(block, algebra, target, "causal" not in pipeline.skipped)),
+        Pass(
+            "logical_tiling", lambda block: tile_logical_axes(block, algebra, target, "causal" not in pipeline.skipped)
+        ),
     ]
     pipeline.run(on_tensors, block, tensors_report, verify_tensors)
     plan = lay_out(inputs, block, request, target, fuses="fusion" not in pipeline.skipped)

@@ -68,11 +68,11 @@ def _few_read(block: Block, algebra: Algebra, call: t.HostCall) -> dict[Tensor, 
     *batch, length, _ = x.shape
     if least(length) <= 4 * _MAX_FREQUENCIES:
         return {}
-    axes = {result: len(result.shape) - 2}
+    axes: dict[Tensor, int] = {result: len(result.shape) - 2}
     count = max(_read_along(result, readers, axes, _MAX_DEPTH), 2)
     if count > _MAX_FREQUENCIES:
         return {}
-    shape, rank = (*batch, count, 2, length), len(batch)
+    shape, rank = (*batch, int(count), 2, length), len(batch)
     rows = x.select([*range(rank), None, None, rank], shape)
     waves = _waves(algebra, int(count), length, x.dtype).broadcast(shape)
     found: dict[Tensor, View] = {result: algebra.contraction(rows, waves, 1).squeezed()}
@@ -88,7 +88,9 @@ def _read_along(tensor: Tensor, readers: _Readers, axes: dict[Tensor, int], dept
     axis, furthest = axes[tensor], 0.0
     for reader, view in readers[tensor]:
         steps = ((size, step) for size, step in zip(view.shape, view.axis_strides, strict=True) if step)
-        end = most(view.starts[axis] + 1 + sum((n - 1) * step[1] for n, step in steps if step[0] == axis and step[1] > 0))
+        end = most(
+            view.starts[axis] + 1 + sum((n - 1) * step[1] for n, step in steps if step[0] == axis and step[1] > 0)
+        )
         dim = _dim_along(view, axis)
         if end > _MAX_FREQUENCIES and depth and isinstance(reader, t.Map) and dim is not None:
             is_agreed = axes.setdefault(reader, dim) == dim
@@ -109,12 +111,16 @@ def _few_given(algebra: Algebra, call: t.HostCall) -> dict[Tensor, View]:
     mirrored = algebra.map(lambda v, k: scalars.select(k.equals(0), v, v + v), given.shape, [given, frequencies])
     shape = (*batch, length, int(count), 2)
     waves = _waves(algebra, int(count), length, x.dtype).select([2, 0, 1]).broadcast(shape)
-    return {call.results[0]: algebra.contraction(mirrored.select([*range(rank), None, rank, rank + 1], shape), waves, 2)}
+    return {
+        call.results[0]: algebra.contraction(mirrored.select([*range(rank), None, rank, rank + 1], shape), waves, 2)
+    }
 
 
 def _pieces(concat: t.Concat, axis: int) -> list[tuple[View, IndexMap, int]] | None:
     """Each with its dim along `axis`, if all begin at the start of that."""
-    dims = [_dim_along(View(concat, x.shape, *where), axis) for x, where in zip(concat.operands, concat.maps, strict=True)]
+    dims = [
+        _dim_along(View(concat, x.shape, *where), axis) for x, where in zip(concat.operands, concat.maps, strict=True)
+    ]
     return None if None in dims else list(zip(concat.operands, concat.maps, dims, strict=True))  # type: ignore[arg-type]
 
 
@@ -144,7 +150,9 @@ def _truncated(algebra: Algebra, view: View, dim: int, count: int, depth: int) -
         return view
     first = _first(view, dim, count)
     if axis is not None and depth and isinstance(base, t.Map):
-        return algebra.like(base, [_truncated(algebra, x, axis, count, depth - 1) for x in base.operands]).reindex(*first[1:])
+        return algebra.like(base, [_truncated(algebra, x, axis, count, depth - 1) for x in base.operands]).reindex(
+            *first[1:]
+        )
     pieces = _pieces(base, axis) if axis is not None and depth and type(base) is t.Concat else None
     if axis is None or not pieces or any(least(x.shape[own]) <= count < most(x.shape[own]) for x, _, own in pieces):
         return first

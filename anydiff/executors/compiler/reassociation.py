@@ -84,6 +84,30 @@ def accumulate_contractions(plan: p.Plan) -> None:
     plan.launches = _sharing_partials(launches)
 
 
+def accumulate_in_carries(plan: p.Plan) -> None:
+    """The same for the totals that a logical tile carries from one block of rows to the next."""
+    tiles = (launch for launch in p.all_launches(plan.launches) if isinstance(launch, p.Loop) and launch.is_parallel)
+    for loop in {inner: None for each in tiles for inner in each.body if isinstance(inner, p.Loop)}:
+        uses = p.count_uses(loop.body)
+        makers = {x.writes[0].buffer: x for x in loop.body if isinstance(x, ContractionLaunch)}
+        for fused in [x for x in loop.body if isinstance(x, FusedLoop) and len(x.writes) == 1]:
+            (total,), terms = fused.writes, [view for _, view in _terms(fused)]
+            carry = total.buffer.parent
+            products = [view.buffer for view in terms if view.buffer is not carry]
+            is_sum_alone = len(fused.values) == 2 * len(terms) - 1 == 2 * len(products) + 1
+            is_alike = all(view[1:] == (0, (view.buffer.size,), (1,)) == total[1:] for view in terms)
+            is_plain = not fused.stores[0].combiner and total.buffer.kind == "arena" and uses[total.buffer.storage] == 2
+            if (
+                is_sum_alone
+                and is_alike
+                and is_plain
+                and all(x in makers and uses[x] == 2 and x.kind == "arena" for x in products)
+            ):
+                for product in products:
+                    _add_onto(makers[product], total.buffer)
+                loop.body.remove(fused)
+
+
 def _add_onto(contraction: Launch, buffer: Buffer) -> None:
     assert isinstance(contraction, ContractionLaunch)
     contraction.writes, contraction.adds = [contraction.writes[0]._replace(buffer=buffer)], True

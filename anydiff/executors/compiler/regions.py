@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from anydiff.executors.compiler import tensors as t
+from anydiff.executors.compiler.algebra import is_sum
 from anydiff.executors.compiler.extents import typical, typical_product
 from anydiff.executors.compiler.fusion import loop_shape
 from anydiff.executors.compiler.tensors import Extents, Tensor, View
@@ -120,6 +121,23 @@ def _grow(component: Component, expanded: Collection[Tensor], readers: dict[Tens
             else:
                 is_closed = False
     return is_closed
+
+
+def totals_of(sinks: Sequence[Tensor], tensors: Sequence[Tensor], inside: Collection[Tensor]) -> dict[Tensor, View]:
+    """For each sink, the largest sum of which it is only a term, seen with the sink's own dims."""
+    readers: dict[Tensor, list[tuple[Tensor, View]]] = defaultdict(list)
+    for tensor in tensors:
+        for view in tensor.operands:
+            readers[view.base].append((tensor, view))
+    totals = {sink: sink.whole for sink in sinks}
+    for sink in sinks:
+        while len(readers[totals[sink].base]) == 1:
+            ((reader, view),) = readers[totals[sink].base]
+            is_added = isinstance(reader, t.Map) and is_sum(reader.expression) and reader not in inside
+            if not is_added or (order := view.permutation) is None:
+                break
+            totals[sink] = reader.whole.select(order).reindex(*totals[sink][1:])
+    return totals
 
 
 def _with_summed_dims(tensor: Tensor, axes: Axes) -> Axes:

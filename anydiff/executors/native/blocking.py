@@ -1,9 +1,9 @@
 """Blocking a contraction: microtiles for the registers, blocks for the caches, and shares for the threads."""
 
 from __future__ import annotations
-import math
 
 import functools
+import math
 from typing import NamedTuple
 
 from anydiff.executors.compiler.extents import divides, typical
@@ -47,7 +47,9 @@ def width_by_table(launch: ContractionLaunch, target: Target) -> int:
     """That of B's panels if they are read where they lie, through the table of its rows. Or else 0."""
     b = launch.reads[1]
     lanes = target.lanes(b.dtype.itemsize)
-    widths = [vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2 - (target.registers <= 16)]
+    widths = [
+        vectors * lanes for vectors in microtile_widths(target.registers) if vectors > 2 - (target.registers <= 16)
+    ]
     return width_in_place(b, launch.columns, launch.inner, launch.typical_extent(launch.rows), widths)
 
 
@@ -94,14 +96,16 @@ class CacheBlocks(NamedTuple):
 
 def blocks_of(launch: ContractionLaunch, target: Target, depth: int, looks_ahead: bool) -> CacheBlocks:
     """`depth` is that of one part of k."""
-    a, m, width = launch.reads[0], launch.typical_extent(launch.rows), panel_width(launch, target)
+    a, width = launch.reads[0], panel_width(launch, target)
     itemsize, panels = a.dtype.itemsize, -(-launch.typical_extent(launch.columns) // width)
     lanes = target.lanes(itemsize)
     rows = microtile_rows(width // lanes, target.registers)
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = a.strides[-1] not in (1, -1)
     is_aliased = divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
-    packs_a = is_across and panels > (1 if is_aliased else 3) and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
+    packs_a = (
+        is_across and panels > (1 if is_aliased else 3) and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
+    )
     packed_rows = min(math.lcm(rows, lanes, 32 // itemsize * (1 + (rows <= 4))), BLOCK_ROWS)
     max_depth = _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     if packs_a and packed_rows * MAX_DEPTH_PACKED * itemsize < target.first_cache:

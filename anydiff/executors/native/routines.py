@@ -1,9 +1,6 @@
 """Calling `routines.h` in place of an op's array kernel, where the arrays are small enough."""
 
 from __future__ import annotations
-from anydiff.executors.native.fourier import fourier_call
-from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.triangles import triangle_call
 
 import ctypes
 import functools
@@ -13,7 +10,10 @@ from typing import Any, NamedTuple
 
 from anydiff.executors.compiler.extents import Number, most, typical, typical_product
 from anydiff.executors.compiler.plan import Interpret, StridedView, dense
+from anydiff.executors.compiler.target import Target
+from anydiff.executors.native.fourier import fourier_call
 from anydiff.executors.native.kernels import NAME, SCRATCH_BYTES, KernelCall, Source, Table, from_file
+from anydiff.executors.native.triangles import triangle_call
 from anydiff.ir import dtypes
 from anydiff.ir.record import spec
 from anydiff.ops.spectra import NEAR_TIE

@@ -22,7 +22,7 @@ from anydiff.executors.compiler.passes import Pass
 from anydiff.executors.compiler.plan_cache import PlanCache
 from anydiff.executors.compiler.planning import make_plan
 from anydiff.executors.compiler.ranges import PlansByRange, SymbolicSizes, planned_for_range, require_fresh, sizes_used
-from anydiff.executors.compiler.reassociation import accumulate_contractions
+from anydiff.executors.compiler.reassociation import accumulate_contractions, accumulate_in_carries
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
 from anydiff.executors.compiler.target import Target
@@ -60,6 +60,7 @@ class _Memory:
 
 def _plan(request: CompileRequest, sizes: Bindings, target: Target, weight_cache: PackedWeightCache) -> p.Plan:
     passes = [
+        Pass("accumulation", accumulate_in_carries),
         Pass("tiling", lambda plan: tile_launches(plan, target)),
         Pass("accumulation", accumulate_contractions),
         Pass("packing", lambda plan: pack_ahead(plan, target, request.steady_inputs, weight_cache)),

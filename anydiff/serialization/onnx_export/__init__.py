@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import ModelProto, helper
@@ -26,7 +26,7 @@ from anydiff.serialization.onnx_export.table import body_to_write
 from anydiff.serialization.onnx_export.wires import Draft, Subgraph, Wire, Words, Written, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 from anydiff.support.errors import ArgumentError, UnsupportedOpError
-from anydiff.support.files import PathLike
+from anydiff.support.files import PathLike, as_path
 from anydiff.support.source import warn
 from anydiff.support.version import VERSION
 
@@ -57,7 +57,14 @@ def export_step(
     for name in filter(sd.__contains__, more):
         raise ArgumentError(f'the name "{name}" is needed for an output; rename that variable')
     export = Export(sd, {**step.results, **more}, opset, True, list(step.stored), (step.key_base, step.counter))
-    return export.finish(path, external_data)
+    if step.start is None:
+        return export.finish(path, external_data)
+    if path is not None and as_path(path).resolve() == as_path(step.start).resolve():
+        raise ArgumentError("start must be another file than path")
+    start, assembler = export.without_values(step.stored)
+    model = export.finish(path, external_data)
+    assembler.finish(start, step.start, external_data)
+    return model
 
 
 class Export:
@@ -155,6 +162,13 @@ class Export:
     @property
     def initializers(self) -> Mapping[str, Any]:
         return {name: array for name, (array, _) in self._assembler.arrays.items()}
+
+    def without_values(self, inputs: Iterable[Variable]) -> tuple[ModelProto, Assembler]:
+        """Move those inputs' initializers to a new model, whose outputs they are."""
+        assembler, outputs = Assembler({}, (), True), [self._assembler.value_info(self._leaves[v]) for v in inputs]
+        assembler.arrays = {output.name: self._assembler.arrays.pop(output.name) for output in outputs}
+        graph = helper.make_graph([], "start", [], outputs)
+        return helper.make_model_gen_version(graph, opset_imports=self.model.opset_import), assembler
 
     def finish(self, path: PathLike | None, external_data: bool | None) -> ModelProto:
         self._assembler.finish(self.model, path, external_data)
