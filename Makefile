@@ -4,7 +4,7 @@ PYTHON ?= python3
 CUDA ?= 12
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo examples fine-tune test test-files test-torch test-mpi test-cuda test-gpu
+.PHONY: demo examples fine-tune test test-ops test-files test-torch test-mpi test-cuda test-gpu
 .PHONY: browser test-browser test-long test-exhaustive test-random test-sanitized test-arm
 .PHONY: lint bench bench-costs bench-gpu gpu-report generate clean
 .PRECIOUS: .venv/%/ready
@@ -38,6 +38,7 @@ needs = .venv/$(or $(ENVIRONMENT),$(1))/ready
 RUN = $(<D)/bin/python
 # There is a worker on each core already.
 PYTEST = OPENBLAS_NUM_THREADS=1 $(RUN) -m pytest -q -n auto --dist worksteal
+OP_TESTS = tests/ops/test_registry.py tests/ops/test_registry_vmap.py
 FILE_TESTS = tests/serialization tests/ops/test_registry_onnx.py tests/ops/test_registry_saving.py
 
 # make demo MNIST=folder trains on that folder's IDX files.
@@ -73,7 +74,10 @@ test-browser: $(call needs,browser) $(WEB_RUNTIME)
 	$(RUN) -m pytest -q tests/long/browser.py $(ARGS)
 
 test: $(call needs,test)
-	$(PYTEST) $(addprefix --ignore=,$(FILE_TESTS)) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(FILE_TESTS) $(OP_TESTS)) $(ARGS)
+
+test-ops: $(call needs,test)
+	$(PYTEST) $(OP_TESTS) $(ARGS)
 
 test-files: $(call needs,test)
 	$(PYTEST) $(FILE_TESTS) $(ARGS)
@@ -95,7 +99,7 @@ test-gpu: $(call needs,gpu)
 test-long: test-exhaustive test-random test-sanitized demo examples fine-tune test-browser test-arm
 
 test-exhaustive:
-	$(MAKE) test test-files test-torch test-mpi test-cuda ARGS=--long
+	$(MAKE) test test-ops test-files test-torch test-mpi test-cuda ARGS=--long
 
 # make test-random SEED=number repeats a run.
 SEED := $(shell date +%s)

@@ -263,6 +263,7 @@ def test_what_a_graph_cannot_follow_is_refused(function, error, message):
     with pytest.raises(error, match=message):
         imported(module, torch.ones(2))
     assert not module.training and module.w.item() == 1
+    assert not torch.overrides.has_torch_function([module.w]) and "forward" not in vars(module)
 
 
 def test_hooks_that_could_change_a_gradient_are_refused():

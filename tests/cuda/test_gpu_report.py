@@ -42,7 +42,7 @@ def test_it_checks_ops_and_gradients_and_times_a_step(tmp_path):
 def test_a_failure_is_recorded_and_the_rest_goes_on(tmp_path):
     """One op is miscompiled, and the rival has no GPU, if it is installed at all."""
     options = "--families", "bitwise", "trigonometry", "--models", "mlp", "--rivals", "torch"
-    status, text = report(tmp_path, *options, fault=("= sinf(", "= cosf("))
+    status, text = report(tmp_path, *options, fault=("ad_sin_float32(", "ad_cos_float32("))
     assert re.findall(r"\*\*(.*) FAILED", text) == ["trigonometry", "mlp in torch"]
     assert (
         status == 1 and "- bitwise: ok" in text and re.search(r"^\| mlp \| \d+\.\d+ \| - \| - \|$", text, re.MULTILINE)

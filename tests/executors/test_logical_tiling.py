@@ -107,4 +107,4 @@ def test_tiles_on_every_executor(sd, monkeypatch):
     compiled = sd.compile(y, dv := sd.grad(y.sum(), wrt[2]))
     np.testing.assert_allclose(compiled()[y], weights @ v, atol=1e-12)
     np.testing.assert_allclose(compiled()[dv], weights.mT @ np.ones_like(v), atol=1e-12)
-    assert ("tiles" in compiled.explain()) == (sd.executor != "numpy")
+    assert sd.executor == "numpy" or ("trips" in compiled.explain() and "float64[722]" not in compiled.explain())

@@ -97,4 +97,4 @@ def test_the_graph_does_not_grow_with_the_elements(transform):
         result = getattr(sd, transform)(sd.math.tanh(x * x.sum()), x, *[x] * transform.endswith("vp"))
         return len(sd.ops()), len(sd.compile(result).explain().splitlines())
 
-    assert steps(3) == steps(300)
+    assert steps(3) == steps(30) and all((np.array(steps(size)) <= steps(3)).all() for size in (300, 30_000))

@@ -106,7 +106,7 @@ class _Staged:
                 arrays.update(zip(stage.results, results, strict=True))
                 plain, given = self._backend.plain, stage.graph_break.inputs
                 found = interpreter.run_instruction(
-                    stage.graph_break, [arrays[x] if x.constant is None else plain(x.constant) for x in given]
+                    stage.graph_break, [plain(arrays[x] if x.constant is None else x.constant) for x in given]
                 )
                 arrays.update(zip(stage.graph_break.outputs, map(plain, found), strict=True))
         return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import pickle
 import random
@@ -81,15 +82,16 @@ def _capture(module: torch.nn.Module, examples: Examples, mode: str) -> Capture:
 @contextmanager
 def _watching(module: torch.nn.Module, names: list[str]) -> Iterator[None]:
     """Have the module return a list of its tensors, and fill in their `names`."""
-    mode, states = _Interceptor(), []
+    mode, forward, generators = _Interceptor(), module.forward, []
 
-    def before(*_: Any) -> None:
-        states.append(_host_generators())
-        mode.__enter__()  # type: ignore[no-untyped-call]
+    @functools.wraps(forward)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        generators.append(_host_generators())
+        with mode:
+            return forward(*args, **kwargs)
 
     def after(_: Any, inputs: Any, output: Any) -> Any:
-        mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        if states.pop() != _host_generators():
+        if generators.pop() != _host_generators():
             raise UnsupportedOpError(
                 "the module draws from NumPy's or Python's generator, and a graph would repeat that one draw"
             )
@@ -99,8 +101,8 @@ def _watching(module: torch.nn.Module, names: list[str]) -> Iterator[None]:
         return list(found.values())
 
     with (
-        module.register_forward_pre_hook(before),
-        module.register_forward_hook(after, always_call=True),
+        mock.patch.object(module, "forward", intercepted),
+        module.register_forward_hook(after),
         mode.recurrences.unpacking(module),
         ExitStack() as patches,
     ):
