@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 # A framework's array. Models use only what all share: arithmetic, `@`, indexing, `shape`, `T`, `mT`, and
-# `reshape`, `sum`, `mean` and `diagonal` with positional arguments.
+# `reshape`, `sum`, `mean`, `cumsum` and `diagonal` with positional arguments.
 Array: TypeAlias = Any
 Function: TypeAlias = Callable[[Array], Array]
 Named: TypeAlias = dict[str, Array]

@@ -27,7 +27,7 @@ gradient, or every result, agrees with every rival's. A rival that cannot run a 
 NAMES = "{:<18} {:<19}"
 ROW = NAMES + " {:>10} {:>9} {:>8} {:>8} {:>8} {:>8}"
 # In any other, a better algorithm can do with much less arithmetic than PyTorch's.
-COUNTED = SUITES["training"] | SUITES["attention"]
+COUNTED = SUITES["training"] | SUITES["attention"] | SUITES["unseen"]
 
 
 def named_size(text: str) -> tuple[str, int]:

@@ -1,6 +1,6 @@
 """Every model by name, in suites that each have a geometric mean of their own."""
 
-from benchmarks.models import attention, dense, derivatives, images, recurrent, science, solvers
+from benchmarks.models import attention, dense, derivatives, images, recurrent, science, solvers, unseen
 from benchmarks.models.model import Model
 
 # The models that the GPU report, the other costs and the tests of export and CUDA use too.
@@ -28,6 +28,13 @@ _FIXED_SIZE = {
         "siren": science.Siren,
     },
     "attention": {"attention_penalty": attention.AttentionPenalty, "attention_jvp": attention.AttentionJvp},
+    "unseen": {
+        "mixer": unseen.Mixer,
+        "graph_attention": unseen.GraphAttention,
+        "flow": unseen.Flow,
+        "two_towers": unseen.TwoTowers,
+        "radiance_field": unseen.RadianceField,
+    },
 }
 _DERIVATIVES = {
     "jacobians": {

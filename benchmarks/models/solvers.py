@@ -15,7 +15,7 @@ from benchmarks.weights import Arrays, Weights
 
 @dataclass
 class BurgersLbfgs(Minimized):
-    """The physics-informed network of examples/burgers_pinn.py."""
+    """A physics-informed network for Burgers' equation, with its initial and boundary values built in."""
 
     points: int = 4096
     width: int = 20

@@ -2,8 +2,9 @@
 
 Each measurement is a fresh process, and the frameworks take turns. After some steps to warm up, each batch is run
 twice: "new" is the mean time of the first runs and "repeated" that of the second, in the best round. So they include
-any planning for a range of sizes that the warm-up missed. "speed-up" is the fastest rival's "new" over this one's.
-No time is shown unless the first results agree with every rival's.
+any planning for a range of sizes that the warm-up missed. "ratio" is the median of a first run's time over its
+second's. "speed-up" is the fastest rival's "new" over this one's. No time is shown unless the first results agree
+with every rival's.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from benchmarks.ragged.workloads import WORKLOADS
 from benchmarks.turns import OURS, add_options, cell, in_new_process, speed_ups, take_turns
 from benchmarks.workers import Failure
 
-ROW = "{:<16} {:<12} {:>8} {:>12} {:>9} {:>10}"
+ROW = "{:<16} {:<12} {:>8} {:>12} {:>6} {:>9} {:>10}"
 
 
 def _disagreements(ours: Measurement, theirs: Measurement) -> list[str]:
@@ -39,8 +40,8 @@ def compare(name: str, options: argparse.Namespace) -> float | None:
         rounds, failures = take_turns(entrants, measure, (name, onnx_file), _disagreements, options)
     best = {framework: min(found) for framework, found in rounds.items()}
     ratios = speed_ups({framework: found.new for framework, found in best.items()})
-    for framework, (new, repeated, *_) in best.items():
-        cells = (new * 1e3, repeated * 1e3, ratios.get(framework), rounds[framework][0].warm_up)
+    for framework, (new, repeated, ratio, *_) in best.items():
+        cells = (new * 1e3, repeated * 1e3, ratio, ratios.get(framework), rounds[framework][0].warm_up)
         print(ROW.format(name, framework, *map(cell, cells)), flush=True)
     for framework, failure in failures.items():
         print(f"{name:<16} {framework:<12} cannot run it: {failure}", flush=True)
@@ -54,7 +55,7 @@ def main() -> int:
     options = parser.parse_args()
     for unknown in set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown!r}; choose from {', '.join(WORKLOADS)}")
-    print(ROW.format("workload", "framework", "new ms", "repeated ms", "speed-up", "warm-up s"), flush=True)
+    print(ROW.format("workload", "framework", "new ms", "repeated ms", "ratio", "speed-up", "warm-up s"), flush=True)
     ours = {}
     for name in options.workloads:
         try:

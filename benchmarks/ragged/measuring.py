@@ -23,6 +23,7 @@ _COMPARED = 3  # results. After the first, a loss depends on every gradient
 class Measurement(NamedTuple):
     new: float
     repeated: float
+    ratio: float
     warm_up: float
     results: list[Any]
 
@@ -46,5 +47,7 @@ def measure(framework: str, name: str, onnx_file: Path) -> Measurement:
         for _ in range(2):
             step(batch)
             ends.append(time.perf_counter())
-    new, repeated = np.diff(ends).reshape(-1, 2).mean(0)
-    return Measurement(new, repeated, ends[0] - began, results[:_COMPARED])
+    new, repeated = np.diff(ends).reshape(-1, 2).T
+    return Measurement(
+        new.mean(), repeated.mean(), float(np.median(new / repeated)), ends[0] - began, results[:_COMPARED]
+    )
