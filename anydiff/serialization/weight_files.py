@@ -18,6 +18,7 @@ from anydiff.runtime.storage import Mismatches, checked_values, require_stored
 from anydiff.support.errors import FormatError
 from anydiff.support.files import PathLike, naming, open_to_read, replacing
 from anydiff.training.freezing import is_learned, model_values, selected
+from anydiff.training.lora import with_scales
 
 _HEADER_KEY = "__metadata__"
 _METADATA = {"format": "pt"}  # Hugging Face's libraries look for it
@@ -25,7 +26,7 @@ _METADATA = {"format": "pt"}  # Hugging Face's libraries look for it
 
 def save_weights(sd: BaseGraph, path: PathLike, match: Any) -> None:
     stored = model_values(sd)
-    chosen = stored if match is None else selected(sd, match, "stored value", stored)
+    chosen = stored if match is None else with_scales(sd, selected(sd, match, "stored value", stored))
     for name in (variable.name for variable in chosen):
         if name == _HEADER_KEY or name.encode(errors="replace").decode() != name:
             raise ArgumentError(f"safetensors cannot hold the name {name!r}; rename that variable")

@@ -126,3 +126,21 @@ def test_a_failed_save_leaves_the_old_file(name, path):
     with pytest.raises(ad.ArgumentError, match="cannot hold the name"):
         sd.save_weights(path)
     assert path.read_bytes() == b"old" and list(path.parent.iterdir()) == [path]
+
+
+def test_adapters_are_saved_with_their_scale(path):
+    def adapted(alpha):
+        sd = ad.Graph(0, "numpy")
+        y = sd.placeholder("x", (1, 2)) @ sd.var("w", [[1.0], [2.0]])
+        return sd, ad.lora(sd, "w", rank=1, alpha=alpha), sd.compile(y), y
+
+    sd, adapters, *_ = adapted(16)
+    sd.set_values({"w.lora_A": [[1], [1]], "w.lora_B": [[0.5]]}, strict=False)
+    sd.save_weights(path, match=adapters.variables)
+
+    sd, adapters, function, y = adapted(None)
+    assert function({"x": [[1, 1]]})[y] == 3
+    assert sd.load_weights(path, strict=False) == (["w"], [])
+    assert function({"x": [[1, 1]]})[y] == 3 + 16 * 2 * 0.5
+    adapters.merge()
+    assert sd["w"].value.tolist() == [[9], [10]]

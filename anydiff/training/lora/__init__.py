@@ -101,6 +101,13 @@ def lora(sd: BaseGraph, pattern: Any, *, rank: int, alpha: float | None = None) 
         return Lora(sd, list(matrices))
 
 
+def with_scales(sd: BaseGraph, values: Sequence[Variable]) -> list[Variable]:
+    """`values`, and the scale of each adapter that has a factor among them, since that means nothing without it."""
+    given = set(values)
+    scales = [own.scale for own in _adapters_of(sd) if own.left in given or own.right in given]
+    return list(dict.fromkeys([*values, *scales]))
+
+
 def _graph(sd: Any) -> BaseGraph:
     if not isinstance(sd, BaseGraph):
         raise ArgumentError(f"expected an ad.Graph, not {sd!r:.60}")
