@@ -6,6 +6,7 @@ import csv
 import glob
 import io
 import math
+import numbers
 import os
 import re
 from collections.abc import Callable
@@ -285,10 +286,19 @@ class CsvLog(Listener):
         added = [name for name in figures if name not in columns]
         text = io.StringIO()
         padded = [row + [""] * (len(header) + len(added) - len(row)) for row in body]
-        table: list[list[Any]] = [header + added, *padded, [figures.get(name, "") for name in columns + added]]
-        csv.writer(text, delimiter=delimiter).writerows(table)
+        new = [figures.get(name, "") for name in columns + added]
+        if delimiter != "," and _has_decimal_commas(body):  # such a spreadsheet would read 1.125 as 1125
+            new = [str(cell).replace(".", ",") if isinstance(cell, numbers.Real) else cell for cell in new]
+        csv.writer(text, delimiter=delimiter).writerows([header + added, *padded, new])
         with replacing(self._path) as file:
             file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def _has_decimal_commas(rows: list[list[str]]) -> bool:
+    """Beside a decimal point, as in 0.5, a comma separates thousands."""
+    cells = [cell.strip() for row in rows for cell in row]
+    has_point = any(re.fullmatch(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))(e[-+]?\d+)?", cell, re.I) for cell in cells)
+    return not has_point and any(re.fullmatch(r"-?\d+,\d+(e[-+]?\d+)?", cell, re.I) for cell in cells)
 
 
 def _column(title: str) -> str:

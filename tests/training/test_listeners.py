@@ -56,6 +56,17 @@ def test_the_log_keeps_old_rows_and_text_stays_text(tmp_path, encoding, delimite
     ]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("7;0,5;1,5E-05", "1;1,125;0,5"), ("7;1.234,5;0,5", "1;1,125;0,5"), ("7;1,234;0.5", "1;1.125;0.5")],
+)
+def test_the_log_keeps_its_decimal_mark(tmp_path, old, new):
+    path = tmp_path / "log.csv"
+    path.write_text(f"epoch;loss;learning_rate\n{old}\n")
+    line().fit({"x": [1.125]}, ad.Sgd(0.5), listeners=[ad.CsvLog(path)])
+    assert [row.rpartition(";")[0] for row in path.read_text().splitlines()[1:]] == [old, new]
+
+
 def test_another_file_is_not_written_over(tmp_path):
     (tmp_path / "log.csv").write_text("name,age\n")
     sd = line()
