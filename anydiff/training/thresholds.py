@@ -1,4 +1,4 @@
-"""Whether a variable holds probabilities or logits, from the ops that make and read each of its elements."""
+"""Whether a variable holds probabilities, their logarithms or logits, from the ops that make and read its elements."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ from anydiff.support.errors import Error
 # Ops with no form that says so. Those that keep all of their elements, and those that pick or join some:
 KEEPING = ("identity", "flatten", "squeeze", "expand_dims", "moveaxis", "swapaxes", "flip", "clip")
 PICKING = ("unstack", "split", "stack")
-MAKING = dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), 0.5)
+_LOG_HALF = math.log(0.5)
+MAKING = {
+    **dict.fromkeys(("sigmoid", "hard_sigmoid", "softmax"), 0.5),
+    **dict.fromkeys(("log_sigmoid", "log_softmax"), _LOG_HALF),
+}
 READING = {
     "log_loss": 0.5,
     **dict.fromkeys(("sigmoid", "hard_sigmoid", "log_sigmoid"), 0.0),
@@ -61,11 +65,14 @@ def _origins(variable: Variable) -> set[Variable]:
 
 
 def _made_as(origin: Variable) -> float | None:
-    return 0.5 if origin.dtype == dtypes.bool_ else MAKING.get(_name(producer(origin)))
+    node = producer(origin)
+    if node is not None and _name(node) == "log" and {_made_as(v) for v in _origins(node.inputs[0])} == {0.5}:
+        return _LOG_HALF
+    return 0.5 if origin.dtype == dtypes.bool_ else MAKING.get(_name(node))
 
 
 def natural_threshold(scores: Variable) -> float | None:
-    """0.5 for probabilities, 0 for logits, or None if the graph does not say the same of every element."""
+    """The score of even odds, or None if the graph does not say the same of every element."""
     scores, origins = _whole(scores), _origins(scores)
     unknown = {origin for origin in origins if _made_as(origin) is None}
     readings = [(_whole(n.inputs[0]), READING[_name(n)]) for n in core(scores.graph).nodes if _name(n) in READING]
@@ -82,7 +89,8 @@ def _by_element(scores: Variable, readings: Sequence[tuple[Variable, float]]) ->
     origins = list(set().union(*map(_origins, variables)))
     if (numbers := _numbered(origins, variables)) is None:
         return None
-    marks = {threshold: np.zeros(sum(numbers[origin].size for origin in origins), bool) for threshold in (0.0, 0.5)}
+    size = sum(numbers[origin].size for origin in origins)
+    marks = {threshold: np.zeros(size, bool) for threshold in (0.0, 0.5, _LOG_HALF)}
     for read, threshold in readings:
         marks[threshold][numbers[read]] = True
     for origin in origins:

@@ -51,6 +51,10 @@ def test_every_name_is_an_op():
         (lambda sd, z: read(sd, p := sd.nn.sigmoid(z), p, "hinge"), 0.5),
         (lambda sd, z: read(sd, sd.math.clip(p := opaque(sd, z)[:, 1], 0.01, 0.99), p, "log_loss"), 0.5),
         (lambda sd, z: sd.math.clip(sd.nn.sigmoid(z), 0.01, 0.99)[:, 0], 0.5),
+        (lambda sd, z: sd.nn.log_sigmoid(z), np.log(0.5)),
+        (lambda sd, z: sd.nn.log_softmax(sd.concat([-z, z], 1), axis=1)[:, 1], np.log(0.5)),
+        (lambda sd, z: sd.math.log(sd.nn.sigmoid(z)[:, 0]), np.log(0.5)),
+        (lambda sd, z: sd.concat([sd.nn.sigmoid(z), sd.nn.log_sigmoid(z)], 1)[:, 1], np.log(0.5)),
     ],
 )
 def test_evidence_about_the_scores_settles_it(build, threshold):
