@@ -1,13 +1,16 @@
+import ctypes
 import gc
 import os
 import shlex
 import shutil
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff.executors.native import library
+from anydiff.executors.native import library, running
 
 os.environ["ANYDIFF_VERIFY"] = "1"
 
@@ -82,6 +85,25 @@ def compiler(request, may_skip_optimising):
         if may_skip_optimising and not matters:
             patch.setenv("ANYDIFF_CC", shlex.quote(str(TESTS / "unoptimised_cc")))
             patch.setattr(library, "thread_count", lambda: 1)  # one compiler, since each core has a worker
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_memory():
+    """A plan's results and working memory start as NaNs. Zeros, or the last call's values, would hide a missing write."""
+
+    def empty(shape, dtype):
+        array = np.empty(shape, dtype)
+        ctypes.memset(array.ctypes.data, 0xFF, array.nbytes)
+        return array
+
+    def run(plan, feeds, memory, *more, run=running._SizedPlan.run):
+        ctypes.memset(memory.address + plan._private, 0xFF, plan.memory_bytes - plan._private)
+        return run(plan, feeds, memory, *more)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "np", types.SimpleNamespace(**vars(np) | {"empty": empty}))
+        patch.setattr(running._SizedPlan, "run", run)
         yield
 
 

@@ -208,6 +208,8 @@ class RandomGraph:
             if size and self._chance(0.15):
                 return self.random.randrange(-size, size)
             start, stop = self.random.choice((None, None, 1, 2)), self.random.choice((None, None, -1, size + 1))
+            if size > 2 and self._chance(0.3):  # a plan's other sizes may end on either side of the cut
+                start, stop = self.random.choice(((None, size * 7 // 8), (size * 3 // 4, None), (-size // 2, size - 1)))
             if size < 3 and 0 not in self._extents:
                 start = stop = None
             step = self.random.choice((1, 1, 1, 2, 3, -1, -2))

@@ -63,6 +63,28 @@ def test_the_bits_do_not_depend_on_the_sizes_that_came_before():
         np.testing.assert_allclose(found[size], forward(molecule(*size))["forces"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("cut", [23, 24, 29])
+def test_a_part_that_is_empty_in_the_middle_of_its_range_is_written_at_other_sizes(cut):
+    sd = ad.Graph(executor="native")
+    x = sd.placeholder("x", ("n", 5))
+    slope, spectrum = sd.grad((x[:cut] ** 2).sum(), x), sd.fft.rfft(2 * x.T, cut).real
+    function = sd.compile(slope, spectrum)
+    for n in range(16, 32):
+        array = np.random.default_rng(n).random((n, 5), "float32")
+        found = function({x: array})
+        np.testing.assert_array_equal(found[slope], 2 * array * (np.arange(n) < cut)[:, None])
+        np.testing.assert_allclose(found[spectrum], np.fft.rfft(2 * array.T, cut).real, atol=1e-4)
+
+
+def test_keys_that_no_causal_query_sees_have_no_gradient():
+    sd = ad.Graph(executor="native")
+    q, k, v = (sd.placeholder(name, (2, size, 8)) for name, size in zip("qkv", "nmm", strict=True))
+    slopes = sd.grad(sd.math.sin(sd.nn.dot_product_attention(q, k, v, is_causal=True)).sum(), [k, v])
+    feeds = {x: np.random.default_rng(n).random((2, n, 8), "float32") for x, n in [(q, 600), (k, 900), (v, 900)]}
+    for slope in sd.output(feeds, slopes).values():
+        assert slope[:, :600].all() and not slope[:, 600:].any()
+
+
 def indexed_in_a_scan(sd, p):
     return sd.scan(lambda total, i: (sd.math.sin(total + p[i]), None), p[0], sd.arange(p.shape[0]))[0]
 

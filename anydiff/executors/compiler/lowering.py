@@ -13,7 +13,7 @@ import numpy as np
 from anydiff.executors.compiler import contractions
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.extents import Extent, Number, is_extent, least, typical
+from anydiff.executors.compiler.extents import Extent, Number, is_extent, least
 from anydiff.executors.compiler.outer_products import factorised
 from anydiff.executors.compiler.ranges import checking, is_symbolic
 from anydiff.executors.compiler.residuals import SavedResiduals
@@ -57,7 +57,7 @@ def lower(
 def _with_usable_sizes(type_: Any) -> Any:
     """Kernels are not made for empty arrays, so a plan serves only where each size that is an extent is above 0."""
     for size in type_.shape:
-        if type(size) is Extent and (size < 1 or typical(size) < 1):
+        if type(size) is Extent and (size < 1 or size.values.typical < 1):
             operator.index(size)
     return type_
 
