@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anydiff.ir import FLOATS, Array, Builder, Shape, ShapeError, Size, Variable, core, kernel_op, shapes
+from anydiff.ir import FLOATS, Array, Builder, Shape, ShapeError, Size, Variable, core, dims, kernel_op, shapes
 from anydiff.ops.common.families import composite
 
 KINDS = ("fft", "ifft", "rfft", "irfft")
@@ -19,7 +19,7 @@ _LONGEST_PRODUCT = 128  # up to this length, a product with a matrix is as quick
 
 def _spectrum_shapes(x: Shape, length: Size, kind: str) -> list[Shape]:
     shapes.require_choice(kind, "kind", *KINDS)
-    if isinstance(length, int) and length < 1:
+    if dims.is_number(length) and length < 1:
         raise ShapeError(f"a Fourier transform needs at least one point, not {length}")
     real, whole, half = (length, 1), (length, 2), (length // 2 + 1, 2)
     given, result = {"rfft": (real, half), "irfft": (half, real)}.get(kind, (whole, whole))

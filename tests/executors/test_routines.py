@@ -99,3 +99,20 @@ def test_fourier_transforms_at_any_length(dtype):
             got, right = np.delete(got, [7, 11], 0), np.delete(right, [7, 11], 0)
             np.testing.assert_allclose(got, right, rtol=0, atol=6 * np.finfo(dtype).eps * abs(right).max())
     assert "in Python" not in function.explain()
+
+
+@pytest.mark.parametrize("size", [9, 200])
+def test_sizes_that_do_not_fit_are_refused_by_a_plan_for_their_range(size):
+    a, b = positive(size), RNG.normal(size=(size, 3))
+    factor = compiled(lambda sd, a: sd.linalg.cholesky(a), a)
+    solve = compiled(lambda sd, a, b: sd.linalg.triangular_solve(a, b), a, b)
+    with pytest.raises(ad.ShapeError, match="square"):
+        factor(a[1:])
+    for rows in (1, size - 1, size + 1):
+        with pytest.raises(ad.ShapeError, match="the rows of a and b differ"):
+            solve(a, np.ones((rows, 3)))
+
+
+def test_one_frequency_has_no_inverse_of_a_length_of_its_own(sd):
+    with pytest.raises(ad.ShapeError, match="at least one point"):
+        sd.fft.irfft(sd.placeholder("x", ("n",))).eval({"x": [1.0]})

@@ -119,3 +119,10 @@ def test_a_bad_index_fails_a_scan_that_has_nothing_else_to_do(sd):
     assert_allclose(picked.eval({index: 1}), [4, 4, 4])
     with pytest.raises(ad.Error, match="out of range"):
         picked.eval({index: 2})
+
+
+def test_a_branch_reads_the_last_value_of_a_scan_whose_history_is_dropped(sd):
+    x = sd.placeholder("x", (5,), "float64")
+    last = sd.scan(lambda carry, _: (2 * carry,) * 2, x, length=3)[1][-1]
+    y = sd.if_cond(x[0] > 0, lambda: last + 1, lambda: -last)
+    assert_allclose(y.eval({x: np.ones(5)}), np.full(5, 9))

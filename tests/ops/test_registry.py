@@ -192,6 +192,30 @@ def test_native_agrees_with_numpy(name, is_long):
         check_executors_agree(sd, *outputs_to_compare(sd, TABLES[name], declared))
 
 
+def with_one_size_changed(feeds):
+    for x, array in feeds.items():
+        for axis, size in enumerate(array.shape if array.size else ()):
+            for other in (size + 1, size - 1):
+                yield feeds | {x: array.take(np.arange(other) % size, axis)}
+
+
+@pytest.mark.long
+@every_table
+def test_native_refuses_the_sizes_that_numpy_does(name):
+    def shapes_or_error(executor):
+        sd = ad.Graph(seed=0, executor=executor)
+        results, feeds = TABLES[name].build(sd, case, case.unknown)
+        function = sd.compile(results)
+        for changed in with_one_size_changed(feeds):
+            try:
+                yield [array.shape for array in function(changed).values()]
+            except ad.Error:
+                yield "refused"
+
+    case = TABLES[name].cases[0]
+    assert list(shapes_or_error("native")) == list(shapes_or_error("numpy"))
+
+
 @pytest.mark.parametrize("name", [name for name, table in TABLES.items() if table.refusals])
 def test_bad_arguments_are_refused_by_name(name):
     table = TABLES[name]

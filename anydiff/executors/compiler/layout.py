@@ -337,7 +337,8 @@ class _Layout:
 
     @_emit.register
     def _conditional(self, conditional: t.Conditional) -> None:
-        self.strided_views.update((tensor, self._locate(view)) for tensor, view in conditional.inputs)
+        for inputs in conditional.inputs:
+            self.strided_views.update(zip(inputs, map(self._locate, conditional.operands[1:]), strict=False))
         results = self._assign_results(conditional.results)
         for block in conditional.blocks:
             self.strided_views.update(zip(block.outputs, results, strict=True))

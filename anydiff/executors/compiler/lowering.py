@@ -123,8 +123,12 @@ class _Lowering:
         return [algebra.convert(self._lower_form(form, primitive), dtype)]
 
     def _output_types(self, instruction: Instruction, shapes: list[Extents]) -> Any:
-        if isinstance(instruction.form, forms.Fill) or (instruction.form is None and is_symbolic(self._sizes)):
-            # A kernel's own rule, which may be a user's, is run on the real shapes when the kernel is.
+        # A user's rule may not take extents, and is run on the real shapes when the kernel is. Ours are run now,
+        # since compiled code may take the kernel's place.
+        is_deferred = instruction.finds_sizes or not instruction.node.spec.builtin
+        if isinstance(instruction.form, forms.Fill) or (
+            is_deferred and instruction.form is None and is_symbolic(self._sizes)
+        ):
             return [output.type.substitute(self._sizes) for output in instruction.outputs]
         if not instruction.symbols or instruction.node.attributes or not isinstance(instruction.form, forms.Pointwise):
             return instruction.output_types(shapes, self._sizes)
@@ -364,15 +368,15 @@ class _Lowering:
         flag, *outer = operands
         if flag.scalar is not None:
             return self.program(instruction.bodies[0 if flag.scalar else 1], outer)
-        blocks, pairs = [], []
+        blocks, stand_ins = [], []
         for program in instruction.bodies:
             with self._inner_scope():
                 inputs, views = self._stand_ins([view.shape for view in outer], outer)
                 blocks.append(self.block(self.program(program, views)))
-                pairs += [(tensor, view.squeezed()) for tensor, view in zip(inputs, outer, strict=True)]
-        read = (flag, *outer, *(view for block in blocks for view in _captured(block)))
+                stand_ins.append(inputs)
+        read = (flag, *(view.squeezed() for view in outer), *(view for block in blocks for view in _captured(block)))
         return self._results(
-            self.algebra.fresh(t.Conditional((), dtypes.bool_, read, tuple(blocks), pairs), pinned=True), types
+            self.algebra.fresh(t.Conditional((), dtypes.bool_, read, tuple(blocks), stand_ins), pinned=True), types
         )
 
 

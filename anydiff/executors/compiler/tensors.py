@@ -288,10 +288,10 @@ class Tiles(Compound):
 
 @dataclass(eq=False, repr=False)
 class Conditional(Compound):
-    """A branch. Its operands are the predicate, and the outer tensors that its blocks read."""
+    """A branch. Its operands are the predicate, what `inputs` stand for, and other outer tensors that it reads."""
 
     blocks: tuple[Block, ...]
-    inputs: list[tuple[Input, View]]  # stand-ins for outer values, so that no work moves out of a branch
+    inputs: list[list[Input]]  # each block's stand-ins for outer values, so that no work moves out of a branch
 
 
 def copy_of(view: View, reader: Tensor) -> Map:
@@ -344,8 +344,6 @@ def redirect(block: Block, replacements: Mapping[Tensor, Tensor]) -> None:
     for tensor in pending:
         pending += [inner for each in blocks_of(tensor) for inner in reachable(each)[0]]
         tensor.operands = tuple(map(moved, tensor.operands))
-        if isinstance(tensor, Conditional):
-            tensor.inputs = [(stand_in, moved(view)) for stand_in, view in tensor.inputs]
     waiting = reachable(block)[0][::-1]
     unplaced, needed = set(waiting), predecessors(waiting[::-1])
     while waiting:
