@@ -90,7 +90,7 @@ def compiler(request, may_skip_optimising):
 
 @pytest.fixture(scope="session", autouse=True)
 def poisoned_memory():
-    """A plan's results and working memory start as NaNs. Zeros, or the last call's values, would hide a missing write."""
+    """A plan's results and working memory start as NaNs. Zeros or old values would hide a missing write."""
 
     def empty(shape, dtype):
         array = np.empty(shape, dtype)

@@ -151,7 +151,7 @@ def values_of(number: Number) -> Values:
 def typical(number: Number) -> int:
     """At least 1 if it can be positive: `n - 28` may count tasks or bytes, in a range whose middle is 24."""
     if type(number) is not Extent:
-        return number
+        return int(number)
     return max(number.values.typical, 1) if number.values.high > 0 else number.values.typical
 
 
