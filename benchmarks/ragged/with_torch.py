@@ -86,7 +86,8 @@ class Decoder(torch.nn.Module):
         self.weights = torch.nn.ParameterList(_tensors(weights).values())
 
     def forward(self, word: Tensor, *past: Tensor) -> tuple[Tensor, ...]:
-        w, present = dict(zip(self._names, self.weights, strict=True)), list[Tensor]()
+        w = dict(zip(self._names, self.weights, strict=True))
+        present: list[Tensor] = []
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             for new in (k, v):
