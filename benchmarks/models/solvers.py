@@ -15,11 +15,11 @@ from benchmarks.weights import Arrays, Weights
 
 @dataclass
 class BurgersLbfgs(Minimized):
-    """A physics-informed network for Burgers' equation, with its initial and boundary values built in."""
+    """A physics-informed network for Burgers' equation, at the sizes of examples/burgers_pinn.py."""
 
-    points: int = 4096
-    width: int = 20
-    depth: int = 5
+    points: int = 1024
+    width: int = 16
+    depth: int = 4
 
     small: ClassVar = {"points": 37, "width": 7, "depth": 2, "iterations": 5, "history": 3}
     other: ClassVar = {"points": 3001, "width": 33, "depth": 4}
