@@ -15,6 +15,7 @@ from anydiff.executors.native.vector_expressions import has_vector_form, vector_
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
 
+_MAX_REPEATED_VALUES = 6
 _MAX_UNROLLED_VALUES = 64
 _BOUNDS = {"max": "at_least", "min": "at_most"}
 
@@ -69,9 +70,18 @@ class VectorLoopWriter(CLoopWriter):
         if self._is_unrolled:
             self._lines.append('_Pragma("GCC unroll 4")')  # a row's sums can then stay in registers
         is_even = self._trips and self._signature.extent % lanes == 0
-        with self._block(f"for (int64_t j = 0; j < length; j += {lanes})"):
-            self._lines.append(f"const int64_t count = {lanes if is_even else f'ad_min(length - j, {lanes})'};")
+        # In a short body, masking each vector would cost more than the work. A long one would take longer to compile.
+        has_tail = not (is_even or self._is_unrolled) and self._levels.count(INNER) <= _MAX_REPEATED_VALUES
+        end = f"(length & -{lanes})" if has_tail else "length"
+        with self._block(f"for (int64_t j = 0; j < {end}; j += {lanes})"):
+            count = lanes if is_even or has_tail else f"ad_min(length - j, {lanes})"
+            self._lines.append(f"const int64_t count = {count};")
+            first = len(self._lines)
             yield
+            body = self._lines[first:]
+        if has_tail:
+            with self._block(f"if (length % {lanes})"):
+                self._lines += [f"const int64_t j = {end}, count = length - j;", *body]
 
     def _along_row(self) -> None:
         signature = self._signature
