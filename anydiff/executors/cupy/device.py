@@ -31,8 +31,8 @@ def require_device() -> None:
         count = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
         if error.status in _NO_DRIVER:
-            reason = f"there is no NVIDIA driver, or it is too old for this CuPy ({error}); install one, or {_EXTRAS}"
-            raise DeviceError(reason) from None
+            reason = f"there is no NVIDIA driver, or it is too old for this CuPy ({error})"
+            raise DeviceError(f"{reason}. If there is none, install NVIDIA's driver. Otherwise {_EXTRAS}") from None
         if error.status != _NO_DEVICE:
             raise DeviceError(f"CUDA cannot start: {error}") from None
         count = 0
