@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import anydiff as ad
-from anydiff.executors.native import library, running
+from anydiff.executors.native import library, running, toolchain
 
 os.environ["ANYDIFF_VERIFY"] = "1"
 
@@ -85,6 +85,14 @@ def compiler(request, may_skip_optimising):
         if may_skip_optimising and not matters:
             patch.setenv("ANYDIFF_CC", shlex.quote(str(TESTS / "unoptimised_cc")))
             patch.setattr(library, "thread_count", lambda: 1)  # one compiler, since each core has a worker
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_caches_everywhere():
+    """What is tiled, and so how much memory a plan takes, follows the caches. The random graphs try other sizes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(toolchain, "cache_sizes", lambda: (32 << 10, 512 << 10))
         yield
 
 

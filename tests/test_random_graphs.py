@@ -4,7 +4,10 @@
 the seed that builds its graph.
 """
 
+import functools
 import os
+import random
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -13,11 +16,22 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import anydiff as ad
+from anydiff.executors.native import toolchain
 from tests.random_graphs import RaggedGraph, RandomGraph, random_product
 
 pytestmark = pytest.mark.optimised
 
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4}
+CACHES = [(16 << 10, 64 << 10), (32 << 10, 256 << 10), (32 << 10, 1 << 20), (48 << 10, 1280 << 10), (64 << 10, 2 << 20)]
+
+
+def with_random_caches(test):
+    @functools.wraps(test)
+    def run(seed):
+        with mock.patch.object(toolchain, "cache_sizes", return_value=random.Random(seed).choice(CACHES)):
+            test(seed)
+
+    return run
 
 
 def for_random_seeds(examples):
@@ -30,7 +44,7 @@ def for_random_seeds(examples):
         suppress_health_check=list(HealthCheck),
     )
     seeded = hypothesis.seed(int(os.environ["ANYDIFF_SEED"])) if "ANYDIFF_SEED" in os.environ else lambda test: test
-    return lambda test: seeded(chosen(given(seed=st.integers(0, 2**32))(test)))
+    return lambda test: seeded(chosen(given(seed=st.integers(0, 2**32))(with_random_caches(test))))
 
 
 def assert_close(actual, expected, dtype):
