@@ -11,7 +11,8 @@ from anydiff.executors.compiler.plan import ContractionLaunch, StridedView
 from anydiff.executors.compiler.strides import coalesce, memory_order
 from anydiff.executors.compiler.tensors import Tensor
 
-_MAX_ROWS_IN_PLACE = 64
+MAX_ROWS_UNPACKED = 32  # up to here, a row-major matrix is read where it lies
+_MAX_ROWS_IN_PLACE = 64  # and up to here, a convolution's windows
 
 
 class Oriented(NamedTuple):
@@ -81,6 +82,8 @@ def _cost(
     arithmetic = rows * vectors * depth * (0.5 if vectors > 1 else 0.6)
     along, across = (any(b.strides[dim] == 1 for dim in dims) for dims in (columns, range(rank, len(b.shape))))
     packing = width * depth * (4 / lanes if along else 8 / lanes if across else 1.5)
+    if along and rows <= MAX_ROWS_UNPACKED and len(columns) == len(b.shape) - rank == 1:
+        packing /= 4
     if width_in_place(
         b,
         memory_order(b, columns),

@@ -60,7 +60,8 @@ class TilingCosts:
 
         def is_fragmented(view: p.StridedView) -> bool:
             advance, is_large = axis.advance(view), typical_footprint(view) * view.dtype.itemsize > self.min_bytes
-            is_inner = 0 < typical(advance) < _MIN_RUN
+            # An input comes from memory, so each tile needs long runs of it.
+            is_inner = 0 < typical(advance) < _MIN_RUN * (tiles if view.buffer.kind == "input" else 1)
             return is_large and is_inner and any(step and divides(advance, step) for step in view.strides)
 
         return self.pays(axis, tiles) and not any(map(is_fragmented, axis.reads + axis.writes))

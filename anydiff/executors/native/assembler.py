@@ -27,6 +27,7 @@ from anydiff.executors.native.kernels import (
     threads_for,
     threads_header,
 )
+from anydiff.executors.native.matrix_vector import matrix_vector_call
 from anydiff.executors.native.prefetching import Prefetch, plan_prefetches
 from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.tables import Tables
@@ -141,7 +142,9 @@ class Assembler:
             if not launch.blocks:
                 self._launches[len(self._words)] = launch
             if isinstance(launch, p.FusedLoop):
-                self._call(fused_loop_call(launch, self._declared, self._target))
+                self._call(
+                    matrix_vector_call(launch, self._target) or fused_loop_call(launch, self._declared, self._target)
+                )
             elif isinstance(launch, p.ContractionLaunch | Packing):
                 self._call(contraction_call(launch, self._target, self._prefetches.get(launch, ())))
             elif isinstance(launch, p.CumulativeLaunch):

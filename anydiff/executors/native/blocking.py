@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from anydiff.executors.compiler.extents import divides, typical
-from anydiff.executors.compiler.orienting import width_in_place
+from anydiff.executors.compiler.orienting import MAX_ROWS_UNPACKED, width_in_place
 from anydiff.executors.compiler.plan import ContractionLaunch
 from anydiff.executors.compiler.strides import coalesce
 from anydiff.executors.compiler.target import Target
@@ -19,6 +19,7 @@ _MAX_INNER_PARTS = 8
 _MAX_DEPTH, MAX_DEPTH_PACKED, _MAX_DEPTH_ACROSS = 512, 256, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
+_MAX_STREAMS = 32
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
 
 
@@ -60,16 +61,22 @@ def panel_width(launch: ContractionLaunch, target: Target) -> int:
 
 
 def step_in_place(launch: ContractionLaunch, target: Target) -> int:
-    """The distance between B's rows if packing it would gain nothing, or else 0."""
+    """The distance between B's rows if packing it for this one use would gain nothing, or else 0."""
     b, width = launch.reads[1], panel_width(launch, target)
     (columns,), (inner,) = (coalesce([b.select(dims)])[0] for dims in (launch.columns, launch.inner))
     if columns.strides != (1,) or len(inner.shape) != 1:
         return 0
-    if not divides(target.vector_bytes, columns.shape[0] * b.dtype.itemsize):
-        return 0
-    return inner.strides[0] * (
-        abs(typical(inner.strides[0])) <= width or launch.typical_extent(launch.rows) <= _MAX_ROWS + 3
-    )
+    has_few_rows = launch.typical_extent(launch.rows) <= MAX_ROWS_UNPACKED
+    if divides(target.vector_bytes, columns.shape[0] * b.dtype.itemsize):
+        return inner.strides[0] * (has_few_rows or abs(typical(inner.strides[0])) <= width)
+    return inner.strides[0] * (has_few_rows and typical(columns.shape[0]) > width)  # all but the last panel
+
+
+def gains_from_packing_ahead(launch: ContractionLaunch, target: Target) -> bool:
+    step, width = abs(typical(step_in_place(launch, target))), panel_width(launch, target)
+    if not step or not divides(target.lanes(launch.reads[1].dtype.itemsize), launch.extent(launch.columns)):
+        return not width_by_table(launch, target)
+    return step > width and launch.typical_extent(launch.rows) > _MAX_ROWS + 3
 
 
 def inner_parts_of(batches: int, m: int, n: int, k: int, work: float) -> int:
@@ -94,12 +101,17 @@ class CacheBlocks(NamedTuple):
     packs_a: bool
 
 
-def blocks_of(launch: ContractionLaunch, target: Target, depth: int, looks_ahead: bool) -> CacheBlocks:
-    """`depth` is that of one part of k."""
+def blocks_of(launch: ContractionLaunch, target: Target, depth: int, step: int, looks_ahead: bool) -> CacheBlocks:
+    """`depth` is that of one part of k, and `step` the distance between B's rows if it is read in place."""
     a, width = launch.reads[0], panel_width(launch, target)
     itemsize, panels = a.dtype.itemsize, -(-launch.typical_extent(launch.columns) // width)
     lanes = target.lanes(itemsize)
     rows = microtile_rows(width // lanes, target.registers)
+    is_far = abs(typical(step)) > width and panels * width * depth * itemsize > target.second_cache // 2
+    if is_far and not launch.is_in_one_part:  # a tile's rounding must not depend on its height
+        # B is read along its rows, and no more of them at once than the CPU will prefetch.
+        streams = _MAX_STREAMS * (1 + (launch.typical_extent(launch.rows) > _MAX_ROWS))
+        return CacheBlocks(launch.extent(launch.rows), panels * width, streams, False)
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = a.strides[-1] not in (1, -1)
     is_aliased = divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
@@ -124,7 +136,15 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, looks_ahead
 
 
 def shares_of(
-    contractions: int, m: int, n: int, k: int, microtile: Microtile, needs_no_packing: bool, work: float, threads: int
+    contractions: int,
+    m: int,
+    n: int,
+    k: int,
+    microtile: Microtile,
+    block_width: int,
+    needs_no_packing: bool,
+    work: float,
+    threads: int,
 ) -> tuple[int, int]:
     """Into how many parts the rows and the columns are split, for the threads."""
     threads = threads_for(work, threads)
@@ -140,5 +160,6 @@ def shares_of(
     own = max(panels // threads * microtile.vectors, vectors - (panels - -(-panels // threads)) * microtile.vectors)
     by_columns = (m + fetch + _FETCH * m / k) * own + _FETCH * m / microtile.lanes
     if not m or by_columns < by_rows:
-        return 1, min(tasks, panels)
+        # A is fetched again for each block of columns, so a task is narrower than one only if threads would be idle.
+        return 1, min(tasks, panels, max(n // (block_width * threads), 1) * threads if m else tasks)
     return min(tasks if needs_no_packing else threads, microtiles), 1

@@ -101,7 +101,7 @@ AD_KERNEL(KERNEL) {
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
   const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15], packs_a = n[16], b_by_table = n[17];
-  const int64_t width = vectors * LANES, panels = (N + width - 1) / width;
+  const int64_t b_in_place = n[18], width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
   const uint8_t *b_across = (uint8_t *)p[10], *b_along = (uint8_t *)p[11];
@@ -113,12 +113,14 @@ AD_KERNEL(KERNEL) {
   _Alignas(64) T packed_a[BLOCK_ROWS * PACKED_DEPTH];
   int64_t packed_steps[PACKED_DEPTH];
   for (int64_t k = 0; packs_a && k < ad_min(block_depth, K); k++) packed_steps[k] = k * block_height;
+  /* A last vector that is not whole would reach past the end of B, so its panel is always packed. */
+  const int64_t packed_from = b_in_place && N % LANES ? (panels - 1) * width : N;
   /* The last pointers are the ranges to prefetch, and the last sizes their lengths and each microtile's share. */
-  const int64_t prefetch_count = n[18];
+  const int64_t prefetch_count = n[19];
   ad_prefetch prefetches[MAX_PREFETCHES];
   for (int64_t i = 0; i < prefetch_count; i++) {
-    const intptr_t start = (intptr_t)p[n[19] + i];
-    prefetches[i] = (ad_prefetch){start, start + n[20 + 2 * i], n[21 + 2 * i]};
+    const intptr_t start = (intptr_t)p[n[20] + i];
+    prefetches[i] = (ad_prefetch){start, start + n[21 + 2 * i], n[22 + 2 * i]};
   }
   const int64_t part_size = batches * M * panels * width;
 
@@ -142,7 +144,7 @@ AD_KERNEL(KERNEL) {
     const int64_t k0 = ad_split(steps, part, inner_parts) * LANES, k1 = ad_min(ad_split(steps, part + 1, inner_parts) * LANES, K);
     const T *b = (T *)p[1] + b_batch[batch];
     ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
-    panel.b_step = b_gap ? b_step : width, panel.prefetches = prefetches, panel.prefetches_end = prefetches + prefetch_count;
+    panel.prefetches = prefetches, panel.prefetches_end = prefetches + prefetch_count;
     for (int64_t left = n0; left < n1; left += block_width) {
       const int64_t right = ad_min(left + block_width, n1);
       for (int64_t k = k0; k < k1; k += block_depth) {
@@ -152,14 +154,18 @@ AD_KERNEL(KERNEL) {
         T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
         if (!b_gap && !b_by_table)
           NAME(pack_block)(block, gap, vectors, b, b_columns + left, b_along + left / LANES, right - left, b_inner + k, b_across + k / LANES, panel.depth);
+        if (right > packed_from)
+          NAME(pack_block)((T *)scratch, 0, vectors, b, b_columns + packed_from, b_along + packed_from / LANES, N - packed_from, b_inner + k, b_across + k / LANES, panel.depth);
         panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
         for (int64_t m = m0; m < m1; m += block_height) {
-          panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_min(block_height, m1 - m), panel.b = block;
+          panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_min(block_height, m1 - m);
+          panel.b = block, panel.b_step = b_gap ? b_step : width;
           if (packs_a) NAME(pack_rows)(&panel, packed_a, packed_steps, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_min(right - j, width);
             void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[(columns - 1) / LANES];
             if (b_by_table) panel.b = b + b_columns[j];
+            if (j == packed_from) panel.b = scratch, panel.b_step = width;
             int along = 1;
             for (int64_t v = j / LANES; v * LANES < j + columns; v++) along &= c_along[v];
             panel.c_columns = c_columns + j, panel.last_lanes = (columns - 1) % LANES + 1;

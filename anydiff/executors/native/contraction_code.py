@@ -55,6 +55,11 @@ class PackedContraction(ContractionLaunch):
     """Its second read is the result of a `Packing`, and has strides along the batch alone."""
 
 
+@dataclass(eq=False)
+class UnpackedContraction(ContractionLaunch):
+    """There was no room to keep its weights packed. That depends on earlier calls, so it rounds as if there were."""
+
+
 def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
     common = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes}
     return from_file(file, common | macros, contracts=True)
@@ -105,10 +110,11 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     work = items * -(-wide // lanes) * deep * (high / 2 if m else lanes / 2)
     inner_parts = inner_parts_of(items, high, wide, deep, work) if m and not launch.is_in_one_part else 1
     inner_parts = min(inner_parts, max(least(k) // lanes, 1))  # none may be empty
-    microtile, needs_no_packing = Microtile(height, vectors, lanes), bool(step) or by_table
-    shares = shares_of(items * inner_parts, high, wide, deep, microtile, needs_no_packing, work, target.threads)
     looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > SCRATCH_BYTES
-    blocks = blocks_of(launch, target, -(-deep // inner_parts), looks_ahead)
+    own_step = step if type(launch) is ContractionLaunch else 0
+    blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
+    microtile, as_it_is = Microtile(height, vectors, lanes), bool(step) or by_table
+    shares = shares_of(items * inner_parts, high, wide, deep, microtile, blocks.width, as_it_is, work, target.threads)
 
     def where(view: StridedView, *groups: range) -> list[Table]:
         return [Table(*view.select(group)[2:]) for group in groups]
@@ -127,7 +133,7 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     pointers += [*where(c, batch, rows, columns), side_by_side(c, columns)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
     sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
-    sizes += [len(prefetches), len(pointers)]
+    sizes += [bool(step) and not is_packed, len(prefetches), len(pointers)]
     microtile_count = items * -(-high // height) * typical(panels) * -(-deep // blocks.depth)
     for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)

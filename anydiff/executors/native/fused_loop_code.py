@@ -31,7 +31,7 @@ from anydiff.ir.forms import Combiner
 
 BLOCK = 1024  # of the innermost dim
 _LANES = 16
-_ROWS_IN_A_BLOCK = 32
+ROWS_IN_A_BLOCK = 32
 SCALAR, OUTER, INNER = range(3)  # how often a value changes
 
 
@@ -197,8 +197,8 @@ class CLoopWriter:
 
     def _reduce_across(self) -> None:
         self._lines.append(f"const int64_t length = {self._signature.extent or 'usual_length'};")
-        with self._block(f"for (int64_t first = 0; first < rows; first += {_ROWS_IN_A_BLOCK})"):
-            self._lines.append(f"const int64_t end = ad_min(first + {_ROWS_IN_A_BLOCK}, rows);")
+        with self._block(f"for (int64_t first = 0; first < rows; first += {ROWS_IN_A_BLOCK})"):
+            self._lines.append(f"const int64_t end = ad_min(first + {ROWS_IN_A_BLOCK}, rows);")
             self._declare_sums()
             self._clear_sums()
             with self._each_row("first", "end"):

@@ -9,8 +9,8 @@ from typing import Any
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.extents import Extent, typical
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.blocking import panel_width, step_in_place, width_by_table
-from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing
+from anydiff.executors.native.blocking import gains_from_packing_ahead, panel_width
+from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing, UnpackedContraction
 from anydiff.support.alignment import aligned_empty
 from anydiff.support.machine import memory_limit
 
@@ -76,11 +76,14 @@ class _Packer:
                     block[:] = self.block(block, isinstance(launch, p.TileLoop))
             if type(launch) is not p.ContractionLaunch:
                 return launch
-            if step_in_place(launch, self._target) or width_by_table(launch, self._target):
+            if not gains_from_packing_ahead(launch, self._target):
                 return launch
             source, panels, key = launch.reads[1].buffer, self._panels(launch), _key(launch)
-            if (cached := self._cached_panels(launch, panels)) is not None:
-                return _using(launch, cached)
+            if self._is_worth_caching(launch, panels):
+                if (cached := self._weight_cache.buffer((source.index, *key[1:]), panels)) is not None:
+                    self.preparation.setdefault(cached, _packing(launch, cached))
+                    return _using(launch, cached)
+                launch = UnpackedContraction(**vars(launch))
             if _changes(source, changing) if repeats else is_tile:
                 return launch
             if typical(panels.nbytes) > _MAX_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
@@ -105,18 +108,13 @@ class _Packer:
         batches, n, k = map(contraction.extent, (contraction.batch, contraction.columns, contraction.inner))
         return p.Buffer("arena", contraction.reads[1].dtype, batches * ((n + width - 1) // width) * width * k)
 
-    def _cached_panels(self, contraction: p.ContractionLaunch, panels: p.Buffer) -> p.Buffer | None:
+    def _is_worth_caching(self, contraction: p.ContractionLaunch, panels: p.Buffer) -> bool:
         source = contraction.reads[1].buffer
         if source.kind != "input" or source.index not in self._steady_inputs:
-            return None
+            return False
         if Extent in map(type, (panels.size, contraction.reads[1].offset)):  # each size would need its own
-            return None
-        if contraction.typical_extent(contraction.rows) > FEW_ROWS or panels.size > 2 * source.size:  # not worth it
-            return None
-        buffer = self._weight_cache.buffer((source.index, *_key(contraction)[1:]), panels)
-        if buffer is not None:
-            self.preparation.setdefault(buffer, _packing(contraction, buffer))
-        return buffer
+            return False
+        return contraction.typical_extent(contraction.rows) <= FEW_ROWS and panels.size <= 2 * source.size
 
 
 def _changes(buffer: p.Buffer, changing: Container[p.Buffer]) -> bool:
