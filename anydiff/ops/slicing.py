@@ -82,7 +82,10 @@ def slice_along(x: Variable, axis: int, start: Size | None, stop: Size | None, s
 
 def fill_slice(sd: Builder, background: Variable, part: Variable, shape: Shape, spans: Any) -> Variable:
     """`background` broadcast to `shape`, with `part` in the slice."""
-    inside = core(sd).ops.unslice(sd.ones(part.shape, "bool"), shape, spans)
+    # The mask is broadcast along the axes that the slice fills.
+    axes = [(1, 1, WHOLE) if axis[0] == axis[1] else axis for axis in zip(part.shape, shape, spans, strict=True)]
+    own, whole, where = (tuple(axis[n] for axis in axes) for n in range(3))
+    inside = core(sd).ops.unslice(sd.ones(own, "bool"), whole, where)
     return sd.where(inside, core(sd).ops.unslice(part, shape, spans), background)
 
 

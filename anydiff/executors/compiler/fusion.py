@@ -122,6 +122,9 @@ class _FusionScheduler:
         for earlier, later in itertools.pairwise(filter(t.calls_python, roots)):  # see `t.predecessors`
             self._waiting[later].add(earlier)
         self._risks = {root for root in roots if isinstance(root, t.RangeCheck | t.HostCall)}
+        self._before_risks = set(self._risks)
+        for root in reversed(roots):
+            self._before_risks.update(self._waiting[root] if root in self._before_risks else ())
         self._dependents: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._readers: dict[View, dict[Tensor, None]] = defaultdict(dict)
         self._ready: list[tuple[int, int, Tensor]] = []
@@ -132,11 +135,15 @@ class _FusionScheduler:
             if not needs:
                 self._push(root)
 
+    def _lateness(self, root: Tensor) -> int:
+        """An update waits even for the late work that a check needs, or it could not be stored in place."""
+        return 0 if root not in self._late else 1 if root in self._before_risks else 2
+
     def _push(self, root: Tensor) -> None:
         # By rank where it can be, so that another batch size gives the same kernels.
         large = is_fusable(root) and (len(loop_shape(root)) > 1 or (root in self._late and typical(root.size) > _SMALL))
         late = root in self._late and (large or not any(map(is_fusable, self._dependents[root])))
-        heapq.heappush(self._ready, (2 if late else int(large), root.serial, root))
+        heapq.heappush(self._ready, (1 + self._lateness(root) if late else int(large), root.serial, root))
         for stream in self._roots[root].streams if is_fusable(root) else ():
             self._readers[stream][root] = None
 
@@ -180,7 +187,7 @@ class _FusionScheduler:
                 candidates += t.in_order(missing)
             if missing or not own.far.isdisjoint(members):
                 continue
-            if root in self._late and first not in self._late and self._risks:
+            if self._lateness(root) > self._lateness(first) and self._risks:
                 continue  # it could not be stored in place, since a check might yet fail
             if isinstance(root, t.Reduce) and kernel.axes not in (None, root.axes):
                 continue
