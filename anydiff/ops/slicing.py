@@ -83,9 +83,13 @@ def slice_along(x: Variable, axis: int, start: Size | None, stop: Size | None, s
 def fill_slice(sd: Builder, background: Variable, part: Variable, shape: Shape, spans: Any) -> Variable:
     """`background` broadcast to `shape`, with `part` in the slice."""
     # The mask is broadcast along the axes that the slice fills.
-    axes = [(1, 1, WHOLE) if axis[0] == axis[1] else axis for axis in zip(part.shape, shape, spans, strict=True)]
-    own, whole, where = (tuple(axis[n] for axis in axes) for n in range(3))
-    inside = core(sd).ops.unslice(sd.ones(own, "bool"), whole, where)
+    is_filled = [own == size for own, size in zip(part.shape, shape, strict=True)]
+
+    def unless_filled(values: Any, instead: Any) -> Any:
+        return tuple(instead if filled else value for value, filled in zip(values, is_filled, strict=True))
+
+    ones = sd.ones(unless_filled(part.shape, 1), "bool")
+    inside = core(sd).ops.unslice(ones, unless_filled(shape, 1), unless_filled(spans, WHOLE))
     return sd.where(inside, core(sd).ops.unslice(part, shape, spans), background)
 
 

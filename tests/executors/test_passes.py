@@ -270,3 +270,29 @@ def test_planning_leaves_the_collector_as_it_was(is_enabled):
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+def test_weights_are_updated_in_place_when_a_gradient_is_scattered():
+    sd = ad.Graph(0, "native")
+    first, table, last = weight(sd, 50, 90), weight(sd, 70, 90), weight(sd, 90, 60)
+    rows = sd.nn.embedding(sd.placeholder("rows", (50,), "int64"), table)
+    step = sd.train_step(sd.math.tanh((first * rows) @ last).sum(), ad.Adam(1e-3))
+    launches = step.explain({"rows": np.arange(50)}).split("\n\n")[0].rpartition("\ncheck")[2].splitlines()
+    updates = [line for line in launches if any(f"[{x.size}]" in line for x in (first, table, last))]
+    assert len(updates) == 3 and all(line.startswith("map") for line in updates)
+
+
+def test_pooling_keeps_the_channels_last_beside_its_padding():
+    sd = ad.Graph(0, "native")
+    y = sd.cnn.conv2d(weight(sd, 2, 3, 20, 20), weight(sd, 32, 3, 3, 3), None, 1, 1)
+    pooled = sd.cnn.max_pool2d(y, 3, 2, 1).sum((2, 3))
+    assert "[2, 10, 10, 32]" in sd.compile(pooled).explain({})
+    check_executors_agree(sd, [pooled], None)
+
+
+def test_a_convolutions_weights_are_packed_in_one_pass():
+    sd = ad.Graph(0, "native")
+    images, filters = weight(sd, 3, 7, 7, 150).transpose((0, 3, 1, 2)), weight(sd, 170, 150, 3, 3)
+    y = sd.cnn.conv2d(sd.math.tanh(images), filters, None, 1, 1)
+    check_executors_agree(sd, [y, *sd.grad(sd.math.sin(y), [images, filters])], None)
+    assert "packing" in kinds(sd.train_step(sd.math.sin(y).sum(), ad.Sgd(0.1)), {})

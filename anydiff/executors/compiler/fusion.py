@@ -122,7 +122,7 @@ class _FusionScheduler:
         for earlier, later in itertools.pairwise(filter(t.calls_python, roots)):  # see `t.predecessors`
             self._waiting[later].add(earlier)
         self._risks = {root for root in roots if isinstance(root, t.RangeCheck | t.HostCall)}
-        self._before_risks = set(self._risks)
+        self._before_risks = set[Tensor](self._risks)
         for root in reversed(roots):
             self._before_risks.update(self._waiting[root] if root in self._before_risks else ())
         self._dependents: dict[Tensor, list[Tensor]] = defaultdict(list)

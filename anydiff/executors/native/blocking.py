@@ -72,6 +72,13 @@ def step_in_place(launch: ContractionLaunch, target: Target) -> int:
     return inner.strides[0] * (has_few_rows and typical(columns.shape[0]) > width)  # all but the last panel
 
 
+def is_interleaved(launch: ContractionLaunch) -> bool:
+    """Whether each cache line of B holds values of k that are far apart, as the taps of a convolution's weights are."""
+    b = launch.reads[1]
+    (inner,) = coalesce([b.select(launch.inner)])[0]
+    return any(stride in (1, -1) for stride in inner.strides[:-1]) and 1 not in b.select(launch.columns).strides
+
+
 def gains_from_packing_ahead(launch: ContractionLaunch, target: Target) -> bool:
     step, width = abs(typical(step_in_place(launch, target))), panel_width(launch, target)
     if not step or not divides(target.lanes(launch.reads[1].dtype.itemsize), launch.extent(launch.columns)):

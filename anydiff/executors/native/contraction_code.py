@@ -19,6 +19,7 @@ from anydiff.executors.native.blocking import (
     Microtile,
     blocks_of,
     inner_parts_of,
+    is_interleaved,
     microtile_rows,
     microtile_widths,
     panel_width,
@@ -113,6 +114,8 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > SCRATCH_BYTES
     own_step = step if type(launch) is ContractionLaunch else 0
     blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
+    if isinstance(given, Packing) and is_interleaved(launch):
+        blocks = blocks._replace(depth=-(-deep // lanes) * lanes)  # so that each line is fetched once
     microtile, as_it_is = Microtile(height, vectors, lanes), bool(step) or by_table
     shares = shares_of(items * inner_parts, high, wide, deep, microtile, blocks.width, as_it_is, work, target.threads)
 

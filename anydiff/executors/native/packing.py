@@ -9,7 +9,7 @@ from typing import Any
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.extents import Extent, typical
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.blocking import gains_from_packing_ahead, panel_width
+from anydiff.executors.native.blocking import gains_from_packing_ahead, is_interleaved, panel_width
 from anydiff.executors.native.contraction_code import FEW_ROWS, PackedContraction, Packing, UnpackedContraction
 from anydiff.support.alignment import aligned_empty
 from anydiff.support.machine import memory_limit
@@ -86,7 +86,9 @@ class _Packer:
                 launch = UnpackedContraction(**vars(launch))
             if _changes(source, changing) if repeats else is_tile:
                 return launch
-            if typical(panels.nbytes) > _MAX_BYTES or not (repeats or self._uses[key] > 1 or _is_tall(launch)):
+            is_reused = typical(panels.nbytes) <= _MAX_BYTES and (repeats or self._uses[key] > 1 or _is_tall(launch))
+            # Packed a block at a time, an interleaved operand would be fetched again for each block.
+            if not (is_reused or (is_interleaved(launch) and typical(panels.size) <= 2 * typical(source.size))):
                 return launch
             known = packed.setdefault(source.storage, {})
             if key in known and len(result) - known[key][1] < _NEARBY:
@@ -114,7 +116,8 @@ class _Packer:
             return False
         if Extent in map(type, (panels.size, contraction.reads[1].offset)):  # each size would need its own
             return False
-        return contraction.typical_extent(contraction.rows) <= FEW_ROWS and panels.size <= 2 * source.size
+        is_costly = contraction.typical_extent(contraction.rows) <= FEW_ROWS or is_interleaved(contraction)
+        return is_costly and panels.size <= 2 * source.size
 
 
 def _changes(buffer: p.Buffer, changing: Container[p.Buffer]) -> bool:
