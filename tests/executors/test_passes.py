@@ -296,3 +296,19 @@ def test_a_convolutions_weights_are_packed_in_one_pass():
     y = sd.cnn.conv2d(sd.math.tanh(images), filters, None, 1, 1)
     check_executors_agree(sd, [y, *sd.grad(sd.math.sin(y), [images, filters])], None)
     assert "packing" in kinds(sd.train_step(sd.math.sin(y).sum(), ad.Sgd(0.1)), {})
+
+
+def test_a_loop_changes_a_copy_of_an_outer_array_and_reads_both():
+    sd, values = ad.Graph(0, "native"), np.arange(12.0).reshape(3, 4)
+    outer = sd.math.sin(sd.var("x", values))
+
+    def trip(total, row):
+        changed = outer.at[row].set(total[0])
+        return changed @ (outer.T @ changed), None
+
+    expected = np.ones((3, 4))
+    for row in range(3):
+        changed = np.sin(values)
+        changed[row] = expected[0]
+        expected = changed @ (np.sin(values).T @ changed)
+    assert_allclose(sd.scan(trip, sd.ones((3, 4), "float64"), np.arange(3))[0].eval(), expected, 1e-12)

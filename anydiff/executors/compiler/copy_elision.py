@@ -45,8 +45,9 @@ def _block(launches: Sequence[Launch], uses: Counter[Buffer]) -> list[Launch]:
         latest, destination = copies[position] or (None, None)
         while latest in merged:
             latest = merged[latest]
-        stay_equal = last_use[target] == position or last_write[target] < position == last_write[source]
-        return (latest, destination) == (target, source) and stay_equal
+        if (latest, destination) != (target, source):
+            return False
+        return last_use[target] == position or last_write[target] < position == last_write[source]
 
     for position in reversed(range(len(launches))):
         source, target = copies[position] or (None, None)
