@@ -43,3 +43,14 @@ def test_the_error_names_the_argument(build, values, message, executor):
     with pytest.raises(ad.IndexRangeError) as caught:
         result.eval({"fed": values})
     assert str(caught.value).splitlines()[0].endswith(f": {message}")
+
+
+@pytest.mark.parametrize("inside", ["branch", "while_loop"])
+def test_an_index_is_checked_even_where_the_result_is_empty(sd, inside):
+    x, index = sd.placeholder("x", (2, "width")), sd.placeholder("index", (), "int64")
+    if inside == "branch":
+        y = sd.if_cond(index > 0, lambda: x[index], lambda: x[0])
+    else:
+        _, y = sd.while_loop(lambda n, _: n < index, lambda n, row: (n + 1, row + x[n]), (0, x[0]))
+    with pytest.raises(ad.IndexRangeError):
+        y.eval({x: np.zeros((2, 0), "float32"), index: 3})

@@ -313,6 +313,7 @@ class _Lowering:
         return self.algebra.scatter(x, indices, updates, primitive.attributes["mode"]) if x.size else x
 
     def _results(self, compound: t.Compound, types: Sequence[Any]) -> list[View]:
+        self._keep_checks(compound)
         for dtype, shape in types:
             compound.results.append(self.algebra.fresh(t.Result(squeeze(shape), dtype, (compound.whole,))))
         return [shaped(result, type_[1]) for result, type_ in zip(compound.results, types, strict=True)]
@@ -343,9 +344,13 @@ class _Lowering:
             results = self.program(instruction.bodies[0], constants + scan.arguments)
             scan.close(results, list(self._checks.values()), residuals, self._skipped)
         loop, results = scan.finish(reverse, residuals)
-        if loop.body.checks:  # they must be made even if no result needs the loop
-            self._checks[loop] = loop
+        self._keep_checks(loop)
         return results
+
+    def _keep_checks(self, compound: t.Compound) -> None:
+        """Those inside it must be made even if no result needs it."""
+        if any(block.checks for block in t.blocks_of(compound)):
+            self._checks[compound] = compound
 
     def _while(self, instruction: Instruction, operands: list[View], types: Any) -> list[View]:
         algebra = self.algebra
