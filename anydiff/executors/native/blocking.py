@@ -60,6 +60,10 @@ def panel_width(launch: ContractionLaunch, target: Target) -> int:
     return width_by_table(launch, target) or lanes * _vectors(needed, target.registers)
 
 
+def _has_whole_vectors(launch: ContractionLaunch, target: Target) -> bool:
+    return divides(target.lanes(launch.reads[1].dtype.itemsize), launch.extent(launch.columns))
+
+
 def step_in_place(launch: ContractionLaunch, target: Target) -> int:
     """The distance between B's rows if packing it for this one use would gain nothing, or else 0."""
     b, width = launch.reads[1], panel_width(launch, target)
@@ -67,7 +71,7 @@ def step_in_place(launch: ContractionLaunch, target: Target) -> int:
     if columns.strides != (1,) or len(inner.shape) != 1:
         return 0
     has_few_rows = launch.typical_extent(launch.rows) <= MAX_ROWS_UNPACKED
-    if divides(target.vector_bytes, columns.shape[0] * b.dtype.itemsize):
+    if _has_whole_vectors(launch, target):
         return inner.strides[0] * (has_few_rows or abs(typical(inner.strides[0])) <= width)
     return inner.strides[0] * (has_few_rows and typical(columns.shape[0]) > width)  # all but the last panel
 
@@ -81,7 +85,7 @@ def is_interleaved(launch: ContractionLaunch) -> bool:
 
 def gains_from_packing_ahead(launch: ContractionLaunch, target: Target) -> bool:
     step, width = abs(typical(step_in_place(launch, target))), panel_width(launch, target)
-    if not step or not divides(target.lanes(launch.reads[1].dtype.itemsize), launch.extent(launch.columns)):
+    if not step or not _has_whole_vectors(launch, target):
         return not width_by_table(launch, target)
     return step > width and launch.typical_extent(launch.rows) > _MAX_ROWS + 3
 

@@ -28,13 +28,12 @@ from anydiff.executors.native.blocking import (
     width_by_table,
 )
 from anydiff.executors.native.kernels import (
-    NAME,
     SCRATCH_BYTES,
     KernelCall,
     Source,
     Table,
     Workspace,
-    from_file,
+    vector_kernel,
     zips,
 )
 from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
@@ -61,24 +60,22 @@ class UnpackedContraction(ContractionLaunch):
     """There was no room to keep its weights packed. That depends on earlier calls, so it rounds as if there were."""
 
 
-def _source(file: str, type_: str, lanes: int, **macros: object) -> Source:
-    common = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes}
-    return from_file(file, common | macros, contracts=True)
-
-
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     macros = zips(lanes) | {"BLOCK_ROWS": BLOCK_ROWS, "MAX_VECTORS": MAX_VECTORS, "MAX_PREFETCHES": MAX_PREFETCHES}
     rows = ", ".join(map(str, range(BLOCK_ROWS)))
-    return _source("contraction.h", type_, lanes, **macros, PACKED_DEPTH=MAX_DEPTH_PACKED, PACKED_ROWS=rows)
+    return vector_kernel(
+        "contraction.h", type_, lanes, contracts=True, **macros, PACKED_DEPTH=MAX_DEPTH_PACKED, PACKED_ROWS=rows
+    )
 
 
 @functools.cache
 def microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: bool = False) -> Source:
-    return _source(
+    return vector_kernel(
         "microkernel.h",
         type_,
         lanes,
+        contracts=True,
         ROWS=microtile_rows(vectors, registers),
         VECTORS=vectors,
         B_BY_TABLE=int(by_table),
@@ -116,8 +113,10 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
     if isinstance(given, Packing) and is_interleaved(launch):
         blocks = blocks._replace(depth=-(-deep // lanes) * lanes)  # so that each line is fetched once
-    microtile, as_it_is = Microtile(height, vectors, lanes), bool(step) or by_table
-    shares = shares_of(items * inner_parts, high, wide, deep, microtile, blocks.width, as_it_is, work, target.threads)
+    microtile, needs_no_packing = Microtile(height, vectors, lanes), bool(step) or by_table
+    shares = shares_of(
+        items * inner_parts, high, wide, deep, microtile, blocks.width, needs_no_packing, work, target.threads
+    )
 
     def where(view: StridedView, *groups: range) -> list[Table]:
         return [Table(*view.select(group)[2:]) for group in groups]

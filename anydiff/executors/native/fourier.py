@@ -10,7 +10,7 @@ from anydiff.executors.compiler.extents import most, typical, typical_product
 from anydiff.executors.compiler.memory import ALIGNMENT
 from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.kernels import NAME, KernelCall, Source, Table, Workspace, from_file, zips
+from anydiff.executors.native.kernels import KernelCall, Source, Table, Workspace, vector_kernel, zips
 
 _MAX_RADIX = 31
 _MAX_LENGTH = 2**14  # beyond, a vector of rows leaves the caches
@@ -36,5 +36,4 @@ def fourier_call(x: StridedView, y: StridedView, kind: str, target: Target) -> K
 
 @functools.cache
 def _source(type_: str, lanes: int) -> Source:
-    macros = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes, "MAX_RADIX": _MAX_RADIX}
-    return from_file("fourier.h", macros | zips(lanes), contracts=True)
+    return vector_kernel("fourier.h", type_, lanes, contracts=True, MAX_RADIX=_MAX_RADIX, **zips(lanes))

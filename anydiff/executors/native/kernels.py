@@ -27,6 +27,12 @@ def from_file(name: str, macros: Mapping[str, object], contracts: bool = False) 
     return Source(defines + Path(__file__).with_name(name).read_text() + undefines, contracts)
 
 
+def vector_kernel(name: str, type_: str, lanes: int, *, contracts: bool, **macros: object) -> Source:
+    """From a file that is written for any type of element and any width of vector."""
+    common = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes}
+    return from_file(name, common | macros, contracts)
+
+
 def zips(lanes: int) -> dict[str, object]:
     """The macros that AD_TRANSPOSE needs."""
     even, odd = (", ".join(str(half * lanes // 2 + i // 2 + i % 2 * lanes) for i in range(lanes)) for half in (0, 1))

@@ -1,7 +1,7 @@
 /* A matrix times a vector, or a vector times a matrix. Memory bounds both, so STREAMS rows are read at once.
 
-   Sums are taken in the order of any other fused loop's, so that a value has the same bits whichever kernel computes
-   it. The includer defines KERNEL, NAME(x), T, LANES, BLOCK, ROWS_IN_A_BLOCK and WIDTH. */
+   A sum that is in one part is taken in the order of any other fused loop's, so that a tile's values have the same bits
+   whichever kernel computes them. The includer defines KERNEL, NAME(x), T, LANES, BLOCK, ROWS_IN_A_BLOCK and WIDTH. */
 
 #define V NAME(vector)
 #define STREAMS 8
@@ -77,12 +77,12 @@ AD_KERNEL(KERNEL) {
   }
   for (int64_t task = first; task < last; task++) {
     const int64_t part = task / shares, share = task % shares, vectors = (length + LANES - 1) / LANES;
-    const int64_t top = along ? ad_split(height, share, shares) : ad_split(height, part, parts);
-    const int64_t bottom = along ? ad_split(height, share + 1, shares) : ad_split(height, part + 1, parts);
     if (along) {
+      const int64_t top = ad_split(height, share, shares), bottom = ad_split(height, share + 1, shares);
       NAME(along)(y + top * y_step, y_step, a + top * stride, stride, x, bottom - top, length);
       continue;
     }
+    const int64_t top = ad_split(height, part, parts), bottom = ad_split(height, part + 1, parts);
     const int64_t right = ad_min(ad_split(vectors, share + 1, shares) * LANES, length);
     for (int64_t left = ad_split(vectors, share, shares) * LANES; left < right; left += WIDTH) {
       const int64_t width = ad_min(right - left, WIDTH);

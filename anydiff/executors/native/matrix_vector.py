@@ -9,7 +9,7 @@ from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.fused_loop_code import BLOCK, ROWS_IN_A_BLOCK
-from anydiff.executors.native.kernels import NAME, KernelCall, Source, Workspace, from_file, task_count, threads_for
+from anydiff.executors.native.kernels import KernelCall, Source, Workspace, task_count, threads_for, vector_kernel
 from anydiff.ir import dtypes, scalars
 
 _MIN_HEIGHT, _MIN_LENGTH = 32, 128
@@ -47,5 +47,6 @@ def matrix_vector_call(fused: FusedLoop, target: Target) -> KernelCall | None:
 
 @functools.cache
 def _source(type_: str, lanes: int) -> Source:
-    macros = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "T": type_, "LANES": lanes}
-    return from_file("matrix_vector.h", macros | {"BLOCK": BLOCK, "ROWS_IN_A_BLOCK": ROWS_IN_A_BLOCK, "WIDTH": _WIDTH})
+    return vector_kernel(
+        "matrix_vector.h", type_, lanes, contracts=False, BLOCK=BLOCK, ROWS_IN_A_BLOCK=ROWS_IN_A_BLOCK, WIDTH=_WIDTH
+    )

@@ -88,7 +88,7 @@ class _Packer:
                 return launch
             is_reused = typical(panels.nbytes) <= _MAX_BYTES and (repeats or self._uses[key] > 1 or _is_tall(launch))
             # Packed a block at a time, an interleaved operand would be fetched again for each block.
-            if not (is_reused or (is_interleaved(launch) and typical(panels.size) <= 2 * typical(source.size))):
+            if not (is_reused or (is_interleaved(launch) and _is_compact(panels, source))):
                 return launch
             known = packed.setdefault(source.storage, {})
             if key in known and len(result) - known[key][1] < _NEARBY:
@@ -117,11 +117,16 @@ class _Packer:
         if Extent in map(type, (panels.size, contraction.reads[1].offset)):  # each size would need its own
             return False
         is_costly = contraction.typical_extent(contraction.rows) <= FEW_ROWS or is_interleaved(contraction)
-        return is_costly and panels.size <= 2 * source.size
+        return is_costly and _is_compact(panels, source)
 
 
 def _changes(buffer: p.Buffer, changing: Container[p.Buffer]) -> bool:
     return buffer in changing or (buffer.parent is not None and _changes(buffer.parent, changing))
+
+
+def _is_compact(panels: p.Buffer, source: p.Buffer) -> bool:
+    """Overlapping windows are not, and nor are panels that are mostly padding."""
+    return typical(panels.size) <= 2 * typical(source.size)
 
 
 def _is_tall(contraction: p.ContractionLaunch) -> bool:

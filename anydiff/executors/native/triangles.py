@@ -13,7 +13,7 @@ from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import microtile_widths
 from anydiff.executors.native.contraction_code import microkernel
-from anydiff.executors.native.kernels import NAME, KernelCall, Source, Table, Workspace, from_file, threads_header
+from anydiff.executors.native.kernels import KernelCall, Source, Table, Workspace, threads_header, vector_kernel
 from anydiff.ir import dtypes
 
 _DEPTH = 256
@@ -60,6 +60,5 @@ def triangle_call(views: Sequence[StridedView], attributes: Mapping[str, Any], t
 
 @functools.cache
 def _source(stored: str, type_: str, lanes: int, vectors: int) -> Source:
-    macros = {"KERNEL": NAME, "NAME(x)": f"{NAME}_##x", "STORED": stored, "T": type_, "LANES": lanes}
-    source = from_file("triangles.h", macros | {"VECTORS": vectors, "DEPTH": _DEPTH}, contracts=True)
+    source = vector_kernel("triangles.h", type_, lanes, contracts=True, STORED=stored, VECTORS=vectors, DEPTH=_DEPTH)
     return source._replace(needs=(threads_header(),))
