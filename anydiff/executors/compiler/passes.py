@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from anydiff.support.errors import ArgumentError
 
-# Some are part of another (see `_PART_OF`), and the last three are the CPU's.
+# Some are part of another (see `_PART_OF`), and the last four are the CPU's.
 OPTIONAL = (
     "sparse_updates",
     "outer_products",
@@ -22,6 +22,7 @@ OPTIONAL = (
     "fusion",
     "factoring",
     "copy_elision",
+    "winograd",
     "tiling",
     "accumulation",
     "packing",

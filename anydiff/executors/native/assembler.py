@@ -31,6 +31,8 @@ from anydiff.executors.native.matrix_vector import matrix_vector_call
 from anydiff.executors.native.prefetching import Prefetch, plan_prefetches
 from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.tables import Tables
+from anydiff.executors.native.winograd import FilterTransform, Winograd
+from anydiff.executors.native.winograd_code import filter_transform_call, winograd_call
 from anydiff.support.machine import MAX_THREADS
 
 # An address is a slot and an offset. Slots for the feeds, the results and the loops follow these.
@@ -147,6 +149,12 @@ class Assembler:
                 )
             elif isinstance(launch, p.ContractionLaunch | Packing):
                 self._call(contraction_call(launch, self._target, self._prefetches.get(launch, ())))
+            elif isinstance(launch, FilterTransform):
+                self._call(filter_transform_call(launch, self._target))
+            elif isinstance(launch, Winograd):
+                self._call(winograd_call(launch, self._target), Opcode.TRY)
+                self._launches[len(self._words)] = launch
+                self._call(contraction_call(launch.contraction, self._target, ()))
             elif isinstance(launch, p.CumulativeLaunch):
                 self._call(cumulative_call(launch))
             elif isinstance(launch, p.Loop):

@@ -11,13 +11,14 @@ from anydiff.executors.compiler.orienting import MAX_ROWS_UNPACKED, width_in_pla
 from anydiff.executors.compiler.plan import ContractionLaunch
 from anydiff.executors.compiler.strides import coalesce
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.kernels import MIN_SHARE, SCRATCH_BYTES, task_count, threads_for
+from anydiff.executors.native.kernels import MIN_SHARE, task_count, threads_for
 
 _MAX_ROWS = 9  # each row needs an address register
 MAX_VECTORS = 4
 _MAX_INNER_PARTS = 8
 _MAX_DEPTH, MAX_DEPTH_PACKED, _MAX_DEPTH_ACROSS = 512, 256, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
+MAX_BLOCK_BYTES = 1 << 18  # of B, packed
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
 _MAX_STREAMS = 32
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
@@ -32,7 +33,7 @@ def microtile_rows(vectors: int, registers: int) -> int:
 
 
 @functools.cache
-def _vectors(needed: int, registers: int) -> int:
+def best_vectors(needed: int, registers: int) -> int:
     """The width of panel that keeps the multiply-add units busiest. The last panel may be narrower."""
 
     def cycles_a_row(vectors: int) -> float:
@@ -57,7 +58,7 @@ def width_by_table(launch: ContractionLaunch, target: Target) -> int:
 def panel_width(launch: ContractionLaunch, target: Target) -> int:
     lanes = target.lanes(launch.reads[0].dtype.itemsize)
     needed = -(-launch.typical_extent(launch.columns) // lanes)
-    return width_by_table(launch, target) or lanes * _vectors(needed, target.registers)
+    return width_by_table(launch, target) or lanes * best_vectors(needed, target.registers)
 
 
 def _has_whole_vectors(launch: ContractionLaunch, target: Target) -> bool:
@@ -133,7 +134,7 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, step: int, 
     max_depth = _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     if packs_a and packed_rows * MAX_DEPTH_PACKED * itemsize < target.first_cache:
         max_depth = MAX_DEPTH_PACKED
-    block_bytes = min(SCRATCH_BYTES, target.second_cache // 2)
+    block_bytes = min(MAX_BLOCK_BYTES, target.second_cache // 2)
     if packs_a and (fitting := block_bytes // (panels * width * itemsize * lanes) * lanes) > max_depth // 2:
         max_depth = min(max_depth, fitting)  # so that A is copied once
     depth = -(-depth // (-(-depth // max_depth) * lanes)) * lanes

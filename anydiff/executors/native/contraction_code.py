@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from anydiff.executors.compiler.expressions import stored_type
-from anydiff.executors.compiler.extents import least, most, typical
+from anydiff.executors.compiler.extents import Number, least, most, typical
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
+    MAX_BLOCK_BYTES,
     MAX_DEPTH_PACKED,
     MAX_VECTORS,
     Microtile,
@@ -28,7 +29,6 @@ from anydiff.executors.native.blocking import (
     width_by_table,
 )
 from anydiff.executors.native.kernels import (
-    SCRATCH_BYTES,
     KernelCall,
     Source,
     Table,
@@ -82,6 +82,14 @@ def microkernel(type_: str, lanes: int, registers: int, vectors: int, by_table: 
     )
 
 
+def microkernels_for(columns: Number, width: int, dtype: DType, target: Target, by_table: bool = False) -> list[Source]:
+    """One for each number of vectors that a panel may have. The last panel may be narrower."""
+    lanes = target.lanes(dtype.itemsize)
+    last = (columns - 1) % width // lanes + 1
+    possible = (v if least(last) <= v <= most(last) else width // lanes for v in range(1, MAX_VECTORS + 1))
+    return [microkernel(stored_type(dtype), lanes, target.registers, v, by_table) for v in possible]
+
+
 def spare_microkernels(dtype: DType, target: Target) -> list[Source]:
     """Those of every width, which any other size may need."""
     lanes = target.lanes(dtype.itemsize)
@@ -108,7 +116,7 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     work = items * -(-wide // lanes) * deep * (high / 2 if m else lanes / 2)
     inner_parts = inner_parts_of(items, high, wide, deep, work) if m and not launch.is_in_one_part else 1
     inner_parts = min(inner_parts, max(least(k) // lanes, 1))  # none may be empty
-    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > SCRATCH_BYTES
+    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > MAX_BLOCK_BYTES
     own_step = step if type(launch) is ContractionLaunch else 0
     blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
     if isinstance(given, Packing) and is_interleaved(launch):
@@ -140,9 +148,6 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)
         sizes += [nbytes, min(-(-nbytes // microtile_count), blocks.depth * _LINE_BYTES // len(prefetches))]
-    # One for each number of vectors that a panel may have. The last panel may be narrower.
-    last = (n - 1) % width // lanes + 1
-    possible = (v if least(last) <= v <= most(last) else vectors for v in range(1, MAX_VECTORS + 1))
-    microkernels = [microkernel(type_, lanes, target.registers, v, by_table) for v in possible]
+    microkernels = microkernels_for(n, width, a.dtype, target, by_table)
     tasks = batches * inner_parts * math.prod(shares)
     return KernelCall(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, microkernels)

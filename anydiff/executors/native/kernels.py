@@ -10,7 +10,7 @@ from anydiff.executors.compiler.plan import StridedView
 
 NAME = "AD_THIS_KERNEL"  # stands for a kernel's name in its source, which the name is a hash of
 MAX_POINTERS = 512
-SCRATCH_BYTES = 1 << 18  # each thread's scratch memory, mostly for a packed block of a contraction's operand
+SCRATCH_BYTES = 1 << 20  # each thread's scratch memory, for blocks of a kernel's operands
 
 
 class Source(NamedTuple):

@@ -37,7 +37,8 @@ class PackedWeightCache:
 
 def pack_ahead(plan: p.Plan, target: Target, steady_inputs: Container[int], weight_cache: PackedWeightCache) -> None:
     packer = _Packer(target, steady_inputs, weight_cache, plan.launches)
-    plan.launches, plan.preparation = packer.block(plan.launches), list(packer.preparation.values())
+    plan.launches = packer.block(plan.launches)
+    plan.preparation += packer.preparation.values()
 
 
 def _key(contraction: p.ContractionLaunch) -> tuple[Any, ...]:

@@ -36,6 +36,7 @@ from anydiff.executors.native.packing import PackedWeightCache, pack_ahead
 from anydiff.executors.native.probe import find_toolchain
 from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.toolchain import Toolchain
+from anydiff.executors.native.winograd import use_winograd
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Program
 from anydiff.executors.requests import CompileRequest, Interpreted
@@ -61,6 +62,7 @@ class _Memory:
 def _plan(request: CompileRequest, sizes: Bindings, target: Target, weight_cache: PackedWeightCache) -> p.Plan:
     passes = [
         Pass("accumulation", accumulate_in_carries),
+        Pass("winograd", lambda plan: use_winograd(plan, target, request.steady_inputs, weight_cache)),
         Pass("tiling", lambda plan: tile_launches(plan, target)),
         Pass("accumulation", accumulate_contractions),
         Pass("packing", lambda plan: pack_ahead(plan, target, request.steady_inputs, weight_cache)),

@@ -171,7 +171,7 @@ static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, 
     const int64_t *arguments = code + position + 2;
     int64_t next = position + code[position + 1];
     switch (code[position]) {
-      case TRY: /* a CALL with one more pointer, to a flag and two counters. Unless the flag is set, the HOST after it is skipped */
+      case TRY: /* a CALL with one more pointer, to a flag and two counters. Unless the flag is set, the command after it is skipped */
       case CALL: { /* kernel, tasks, threads, whether to combine, pointer count, addresses, sizes */
         Kernel kernel = (Kernel)(intptr_t)arguments[0];
         const int64_t *sizes = arguments + 5 + 2 * arguments[4];
@@ -183,7 +183,7 @@ static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, 
         share_out(kernel, pointers, sizes, arguments[1], arguments[2], scratch);
         if (arguments[3]) kernel(pointers, sizes, -1, 0, scratch);
         if (spent) spent[position] += ad_seconds();
-        if (code[position] == TRY && !*(char *)progress) next += 2;
+        if (code[position] == TRY && !*(char *)progress) next += code[next + 1];
         break;
       }
       case TILES:
