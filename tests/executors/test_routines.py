@@ -42,7 +42,7 @@ def test_triangular_solves_at_any_size(dtype, lower, trans, unit):
     def build(sd, a, b):
         return sd.linalg.triangular_solve(a, b, lower=lower, trans=trans, unit_diagonal=unit)
 
-    for size, shape in [(7, (3, 7, 2)), (65, (65,)), (290, (3, 290, 53))]:
+    for size, shape in [(7, (3, 7, 2)), (65, (65,)), (150, (2, 150, 3)), (290, (3, 290, 53))]:
         a, b = (RNG.normal(size=(size, size)) / size + np.eye(size)).astype(dtype), RNG.normal(size=shape).astype(dtype)
         triangle = np.tril(a, -unit) if lower else np.triu(a, unit)
         triangle = triangle.astype("float64") + unit * np.eye(size)
@@ -56,14 +56,26 @@ def test_what_is_unusual_is_left_to_the_ops_own_kernel(size):
     a = positive(3, size)
     factor = compiled(lambda sd, a: sd.linalg.cholesky(a), a)
     solve = compiled(lambda sd, a: sd.linalg.triangular_solve(a, sd.ones_like(a)), a)
+    solve_one = compiled(lambda sd, a: sd.linalg.triangular_solve(a, sd.ones_like(a[..., :1])), a)
     a[1, -1, -1] = np.inf
-    for found in (factor(a), solve(a)):
+    for found in (factor(a), solve(a), solve_one(a)):
         assert np.isnan(found[1]).all() and np.isfinite(found[::2]).all()
     a[1, -1, -1] = 0
     with pytest.raises(ad.Error, match="not positive definite"):
         factor(a)
-    with pytest.raises(ad.Error, match=f"element {size - 1} of its diagonal is 0"):
-        solve(a)
+    for function in (solve, solve_one):
+        with pytest.raises(ad.Error, match=f"element {size - 1} of its diagonal is 0"):
+            function(a)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_the_gradient_of_a_large_cholesky_factor(sd, upper):
+    """Against central differences of NumPy's factor, along a direction that is not symmetric."""
+    a, (weights, direction) = positive(2, 419), RNG.normal(size=(2, 2, 419, 419))
+    given = sd.var("a", a)
+    gradient = sd.grad((sd.linalg.cholesky(given, upper=upper) * weights).sum(), given).eval()
+    ahead, behind = (np.linalg.cholesky(a + step * direction, upper=upper) for step in (1e-6, -1e-6))
+    np.testing.assert_allclose((gradient * direction).sum(), ((ahead - behind) * weights).sum() / 2e-6, 1e-6)
 
 
 def test_a_loop_with_a_solve_and_a_sort_stays_compiled_with_its_gradient():

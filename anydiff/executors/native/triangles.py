@@ -1,4 +1,4 @@
-"""Calling `triangles.h`, for Cholesky factors and triangular solves that are too large for `routines.h`."""
+"""Calling `triangles.h` and `substitution.h`, for matrices that are too large for `routines.h`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anydiff.executors.compiler.expressions import stored_type
-from anydiff.executors.compiler.extents import Number, minimum, typical_product
+from anydiff.executors.compiler.extents import Number, minimum, most, typical_product
 from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import microtile_widths
@@ -17,6 +17,7 @@ from anydiff.executors.native.kernels import KernelCall, Source, Table, Workspac
 from anydiff.ir import dtypes
 
 _DEPTH = 256
+_FEW_SIDES = 4  # that are solved one at a time, rather than as a panel
 
 
 def triangle_call(views: Sequence[StridedView], attributes: Mapping[str, Any], target: Target) -> KernelCall:
@@ -44,13 +45,16 @@ def triangle_call(views: Sequence[StridedView], attributes: Mapping[str, Any], t
     dtype = dtypes.float64 if factors else a.dtype
     lanes, vectors, type_ = target.lanes(dtype.itemsize), microtile_widths(target.registers)[0], stored_type(dtype)
     padded = [(count + lanes * vectors - 1) // (lanes * vectors) * lanes * vectors for count in (size, sides)]
+    pointers: list[Any] = [a, b, y, Workspace(0), items(a), items(b), items(y)]
+    sizes = [math.prod(batch), size, sides, factors, attributes.get("unit_diagonal", False)]
+    sizes += [*layout(a, True), *layout(b, False), *layout(y, factors)]
+    if not factors and most(sides) <= _FEW_SIDES and {1, -1} & {*a.strides[-2:]}:
+        work = typical_product((*batch, sides, size, size)) / lanes
+        return KernelCall(_substitution(type_, lanes), pointers, sizes, math.prod(batch) * sides, work)
     return KernelCall(
         _source(stored_type(a.dtype), type_, lanes, vectors),
-        [a, b, y, Workspace(0), items(a), items(b), items(y)],
-        [
-            *(math.prod(batch), size, sides, factors, attributes.get("unit_diagonal", False)),
-            *(*layout(a, True), *layout(b, False), *layout(y, factors)),
-        ],
+        pointers,
+        sizes,
         target.threads,
         typical_product((*batch, size, size, size // 3 if factors else padded[1])) / (4 * lanes),
         minimum(math.prod(batch), 2) * padded[0] * sum(padded) * dtype.itemsize,
@@ -62,3 +66,8 @@ def triangle_call(views: Sequence[StridedView], attributes: Mapping[str, Any], t
 def _source(stored: str, type_: str, lanes: int, vectors: int) -> Source:
     source = vector_kernel("triangles.h", type_, lanes, contracts=True, STORED=stored, VECTORS=vectors, DEPTH=_DEPTH)
     return source._replace(needs=(threads_header(),))
+
+
+@functools.cache
+def _substitution(type_: str, lanes: int) -> Source:
+    return vector_kernel("substitution.h", type_, lanes, contracts=True)
