@@ -64,7 +64,8 @@ AD_INLINE REAL AD(exp_split)(REAL x, REAL *shifted) {
 
 OF_ONE(exp) {
   REAL shifted, p = AD(exp_split)(CLAMP(x, EXP_LOWEST, EXP_HIGHEST), &shifted);
-  return AD(scaled)(p + K(1), shifted);
+  /* Underflowing to 0 takes Intel's CPUs 200 cycles, and a masked softmax would do so for each hidden score. */
+  return AD(scaled)(SELECT(x < EXP_LOWEST, K(0), p + K(1)), shifted);
 }
 
 OF_ONE(expm1) {
