@@ -26,14 +26,15 @@ def kinds(function, feeds=None):
 
 
 def tile_everything(patch):
-    patch.setattr(tiled_axes, "MIN_UNITS", 2)
+    for module in (tiled_axes, tiling_costs, tiling):
+        patch.setattr(module, "MIN_UNITS", 2)
     patch.setattr(Target, "uncached_bytes", 0)
     patch.setattr(tiling_costs.TilingCosts, "min_bytes", 0)
     for name, value in {"_MIN_RUN": 0, "_PARTIAL_OVERHEAD": 0, "_MIN_ROWS": 1, "_MIN_LOOP_ROWS": 1}.items():
         patch.setattr(tiling_costs, name, value)
     for module in (tiling_costs, fusion_groups):
         patch.setattr(module, "MIN_TILES", 2)
-    patch.setattr(tiling, "_MIN_LOOP_UNITS", 1)
+    patch.setattr(tiling_costs, "_MIN_CHAIN_CYCLES", 0)
 
 
 @for_random_seeds(4)
@@ -43,7 +44,7 @@ def test_random_graphs_in_tiles(seed):
         compare_outputs(seed, seed % 2, steps=(16, 8)[seed % 2])
 
 
-def random_network(sd, seed):
+def random_network(sd, seed, nests=False):
     """Layers that mostly keep rows apart, among some that mix them in ways that are easy to miss."""
     choose, nn = random.Random(seed).choice, sd.nn
     rows, width, dtype = choose((16, 34, 51, 96, 131)), choose((3, 8, 17, 32, 70)), choose(("float32", "float64"))
@@ -81,22 +82,66 @@ def random_network(sd, seed):
         lambda x: loop(x, choose(mixers)),
         lambda x: sd.rnn.gru(x * new(4, 1, 1), new(3 * width, width), new(3 * width, width), None, new(3 * width))[1],
     ]
+
+    def nested(x):
+        w, v, mix, items = new(width, width), new(width, width), choose(mixers), x * new(3, 1, 1)
+        kinds = [choose(range(4)) for _ in range(2)]
+
+        def body(h, depth):
+            h = sd.math.tanh(mix(sd.math.tanh(h @ w)) @ v + h)
+            return h if depth == len(kinds) else controls[kinds[depth]](lambda y: body(y, depth + 1), h)
+
+        def scan(fn, h):
+            last, ys = sd.scan(lambda y, item: (z := fn(y + item), z * y), h, items)
+            return last + ys.mean(0)
+
+        controls = [
+            scan,
+            lambda fn, h: sd.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, fn(y)), (0, h))[1],
+            lambda fn, h: sd.if_cond(h.sum() > -rows, lambda: fn(h), lambda: h),
+            lambda fn, h: h,
+        ]
+        return body(x, 0)
+
     x = new(rows, width) * rows**0.5
-    for _ in range(4):
-        x = choose(mixers + layers * 2)(x)
+    for layer in [nested] if nests else (choose(mixers + layers * 2) for _ in range(4)):
+        x = layer(x)
     return [x, *sd.grad(sd.math.sin(x), sd.variables("variable"))], dtype
+
+
+def compare_networks(seed, nests, tiles_everything=True):
+    def run(executor):
+        sd = ad.Graph(seed, executor)
+        outputs, dtype = random_network(sd, seed, nests)
+        return sd.output({}, outputs), dtype
+
+    with pytest.MonkeyPatch.context() as patch:
+        if tiles_everything:
+            tile_everything(patch)
+        assert_close(run("native")[0], *run("numpy"))
 
 
 @for_random_seeds(5)
 def test_random_networks_in_tiles(seed):
-    def run(executor):
-        sd = ad.Graph(seed, executor)
-        outputs, dtype = random_network(sd, seed)
-        return sd.output({}, outputs), dtype
+    compare_networks(seed, nests=False)
 
-    with pytest.MonkeyPatch.context() as patch:
-        tile_everything(patch)
-        assert_close(run("native")[0], *run("numpy"))
+
+@for_random_seeds(4)
+def test_random_networks_in_tiles_inside_loops_and_branches(seed):
+    compare_networks(seed, nests=True, tiles_everything=seed % 3)
+
+
+def test_threads_share_the_rows_of_a_while_loops_small_kernels(monkeypatch):
+    def bits(threads):
+        monkeypatch.setattr(toolchain, "thread_count", lambda: threads)
+        sd = ad.Graph(0, "native")
+        w, v, x = weight(sd, 64, 64), weight(sd, 64, 64), weight(sd, 37, 64)
+        (y,) = sd.while_loop(lambda y: (y**2).sum() > 1, lambda y: (sd.math.tanh(sd.math.tanh(y @ w) @ v) / 2,), (x,))
+        assert kinds(sd.compile(y)).count("    contraction") == 2
+        check_executors_agree(sd, [y], None)
+        return y.eval().tobytes()
+
+    assert bits(1) == bits(2) == bits(24)
 
 
 def test_a_head_and_its_gradients_share_one_pass_over_the_rows():

@@ -1,14 +1,15 @@
 """Finding fusion groups: launches that are worth running together, one tile of rows at a time.
 
 A group starts from a scan whose rows are independent, and grows both ways. Or it starts from a launch over large
-arrays, and grows forwards. Launches that cannot join are moved out of its way if their dependences allow it.
+arrays, or from one too small to share between threads, and grows forwards. Launches that cannot join are moved out of
+its way if their dependences allow it.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from anydiff.executors.compiler import plan as p
@@ -25,6 +26,7 @@ from anydiff.executors.compiler.tiling_costs import MIN_TILES, TilingCosts
 from anydiff.ir import dtypes
 
 LaunchOrGroup: TypeAlias = Launch | FusionGroup
+_Found: TypeAlias = tuple[list[LaunchOrGroup], FusionGroup]  # what moves before a group, and the group
 _Test: TypeAlias = Callable[[TiledAxis], bool]
 
 _TYPICAL_TILES = 32
@@ -55,13 +57,15 @@ class _Effects:
 
 
 class GroupFinder:
-    def __init__(self, launches: Sequence[Launch], costs: TilingCosts) -> None:
-        self._costs = costs
-        self._uses = p.count_uses(launches)
+    def __init__(self, launches: Sequence[Launch], costs: TilingCosts, uses: Mapping[Buffer, int]) -> None:
+        """`uses` are counted over the whole plan."""
+        self._costs, self._uses = costs, uses
         self._effects: dict[Launch, _Effects] = {}
         self._max_waiting = _MAX_BESIDE_BARRIERS if any(x.follows_barrier for x in launches) else _MAX_KEPT_WAITING
         self._tried: set[Launch] = set()
-        self.items = self._from_large_launches(self._from_loops(launches))
+        items = self._grouped(self._from_loops(launches), self._from_large_launch)
+        self._tried.clear()
+        self.items = self._grouped(items, self._from_small_launch)
 
     def only_inside(self, launches: Sequence[Launch]) -> set[Buffer]:
         """The temporary buffers that no other launch uses."""
@@ -90,20 +94,35 @@ class GroupFinder:
                 done.append(group)
         return done
 
-    def _from_large_launches(self, items: Sequence[LaunchOrGroup]) -> list[LaunchOrGroup]:
+    def _grouped(
+        self, items: Sequence[LaunchOrGroup], group_from: Callable[[Launch, list[LaunchOrGroup]], _Found | None]
+    ) -> list[LaunchOrGroup]:
         pending, done = list(reversed(items)), list[LaunchOrGroup]()
         while pending:
             item = pending.pop()
-            found = None if isinstance(item, FusionGroup) else self._group_from(item, pending)
+            found = None if isinstance(item, FusionGroup) else group_from(item, pending)
             if found is None:
                 done.append(item)
             else:
                 pending += [found[1], *reversed(found[0])]
         return done
 
-    def _group_from(
-        self, first: Launch, pending: list[LaunchOrGroup]
-    ) -> tuple[list[LaunchOrGroup], FusionGroup] | None:
+    def _from_small_launch(self, first: Launch, pending: list[LaunchOrGroup]) -> _Found | None:
+        is_fresh = isinstance(first, p.ContractionLaunch) and first not in self._tried
+        axes = tiled_axes_of(first) if is_fresh and not self._effects_of(first).updates else ()
+        for axis in filter(self._costs.is_light, axes):
+            group, rest = FusionGroup([GroupMember(first, [axis])], follows_threads=True), list(pending)
+            if not group.admit(axis):
+                continue
+            before = self._grow(group, rest, self._costs.is_light)
+            self._tried.update(member.launch for member in group.members)
+            if not self._costs.chain_pays(group):
+                return None
+            pending[:] = rest
+            return before, group
+        return None
+
+    def _from_large_launch(self, first: Launch, pending: list[LaunchOrGroup]) -> _Found | None:
         if sum(typical(view.buffer.nbytes) for view in first.reads + first.writes) < self._costs.min_bytes:
             return None
         for axis in () if self._effects_of(first).updates else tiled_axes_of(first):
@@ -163,12 +182,12 @@ class GroupFinder:
             return False
         views = item.writes if backwards else item.reads
         if isinstance(item, p.Loop):
-            shares_data = any(group.periods.get(view.buffer.storage) for view in views)
-            longer = self._with_loop(group, item) if shares_data else None
+            shares_data = any(group.periods.get(view.buffer.home) for view in views)
+            longer = self._with_loop(group, item) if shares_data and not group.follows_threads else None
             if longer is None or not self._costs.can_share_a_group(longer.members[-1]):
                 return False
             member = longer.members[-1]
-            group.units, group.periods, group.written = longer.units, longer.periods, longer.written
+            vars(group).update(vars(longer), members=group.members)
         else:
             axes = tiled_axes_following(item, views, group.periods)
             axis = next((axis for axis in axes if pays(axis) and group.admit(axis)), None)

@@ -17,13 +17,13 @@ Periods = Mapping[Buffer, int | None]
 
 
 def over_all_trips(view: StridedView, loop: p.Loop | None) -> StridedView:
-    """The view of the underlying storage. If it moves with the loop, the trips become one more dim, the last."""
+    """The view from outside the loop. If it moves with the loop, the trips become one more dim, the last."""
     home = view.buffer.home
-    if loop is None or home.kind != "window":
+    window = next((x for x in loop.windows if x.buffer is home), None) if loop and home.kind == "window" else None
+    if loop is None or window is None or home.parent is None:
         return view if home is view.buffer else view._replace(buffer=home)
-    window = next(window for window in loop.windows if window.buffer is home)
     return StridedView(
-        home.storage, view.offset + window.offset, (*view.shape, loop.trips), (*view.strides, window.stride)
+        home.parent.home, view.offset + window.offset, (*view.shape, loop.trips), (*view.strides, window.stride)
     )
 
 
@@ -143,7 +143,7 @@ def tiled_axes_following(
     """The axes that tile one of `views` as its buffer is tiled already. A dim is split in two if that is needed."""
     tried: set[tuple[int, int]] = set()
     for view in views if _can_be_tiled(launch) else ():
-        period = periods.get(view.buffer.storage)
+        period = periods.get(over_all_trips(view, loop).buffer)
         for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
             if not period or not 0 < typical(stride) < typical(period) or not divides(stride, period):
                 continue
@@ -179,6 +179,8 @@ class FusionGroup:
     units: int = 0
     periods: dict[Buffer, int | None] = dataclasses.field(default_factory=dict)  # None if the uses disagree
     written: set[Buffer] = dataclasses.field(default_factory=set)
+    windows: frozenset[Buffer] = frozenset()
+    follows_threads: bool = False  # with a tile for each. It must then have no partial reductions
 
     @classmethod
     def of(cls, members: Sequence[GroupMember]) -> FusionGroup:
@@ -189,7 +191,7 @@ class FusionGroup:
         return group
 
     def copy(self) -> FusionGroup:
-        return FusionGroup(list(self.members), self.units, dict(self.periods), set(self.written))
+        return FusionGroup(list(self.members), self.units, dict(self.periods), set(self.written), self.windows)
 
     @property
     def axes(self) -> list[TiledAxis]:
@@ -198,7 +200,7 @@ class FusionGroup:
     def admit(self, axis: TiledAxis) -> bool:
         """Records the launch's buffers. False, and nothing is changed, if a tile would need another tile's results."""
         if axis.dim is None:  # each tile has its own copy of what it writes
-            if any(view.buffer in self.written for view in axis.reads):
+            if any(view.buffer in self.written or view.buffer.kind == "window" for view in axis.reads):
                 return False
             self.periods |= dict.fromkeys(view.buffer for view in axis.reads + axis.writes)
             return True
@@ -210,6 +212,13 @@ class FusionGroup:
         if any(buffer in self.periods or sum(view.buffer is buffer for view in views) > 1 for buffer in reductions):
             return False
         written = {view.buffer for view in axis.writes}
+        # An outer loop's windows show one array at different places, so their periods cannot be compared.
+        windows = self.windows | {buffer for buffer in periods if buffer.kind == "window"}
+        for window in windows:
+            alike = {x for x in (*windows, window.storage) if x.storage is window.storage}
+            alike = {x for x in alike if x in periods or x in self.periods}
+            if len(alike) > 1 and any(x in written or x in self.written for x in alike):
+                return False
         shared = (
             buffer for buffer in periods if (buffer in written or buffer in self.written) and buffer not in reductions
         )
@@ -219,4 +228,5 @@ class FusionGroup:
         self.units = units
         self.periods |= periods
         self.written |= written
+        self.windows = windows
         return True

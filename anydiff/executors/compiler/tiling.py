@@ -10,7 +10,7 @@ How a reduction is split between tiles depends on the shapes alone, so results d
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.extents import divides, maximum, typical
@@ -19,17 +19,25 @@ from anydiff.executors.compiler.fusion_groups import GroupFinder
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.strides import footprint, memory_order
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.compiler.tiled_axes import FusionGroup, GroupMember, TiledAxis
+from anydiff.executors.compiler.tiled_axes import MIN_UNITS, FusionGroup, GroupMember, TiledAxis
 from anydiff.executors.compiler.tiling_costs import TilingCosts
-
-_MIN_LOOP_UNITS = 8
 
 
 def tile_launches(plan: p.Plan, target: Target) -> None:
-    costs = TilingCosts(target)
-    finder = GroupFinder(list(map(_collapsed, plan.launches)), costs)
-    items = (_tile_group(x, finder, costs) if isinstance(x, FusionGroup) else [x] for x in finder.items)
-    plan.launches = [launch for item in items for launch in item]
+    costs, launches = TilingCosts(target), list(map(_collapsed, plan.launches))
+    uses = p.count_uses(launches)
+
+    def tiled(launches: list[Launch]) -> Iterator[Launch]:
+        finder = GroupFinder(launches, costs, uses)
+        for item in finder.items:
+            if isinstance(item, FusionGroup):
+                yield from _tile_group(item, finder, costs)
+                continue
+            for block in () if isinstance(item, p.TileLoop) else item.blocks:
+                block[:] = tiled(block)
+            yield item
+
+    plan.launches = list(tiled(launches))
 
 
 def _collapsed(launch: Launch) -> Launch:
@@ -77,7 +85,7 @@ class _Tiler:
         return dataclasses.replace(loop, reads=reads, writes=writes, windows=[*self._trip_windows.values()], body=body)
 
     def _moved(self, axis: TiledAxis, view: StridedView) -> StridedView:
-        new = self._rebased[view.buffer] = self._in_tile(axis, view)
+        new = self._rebased[view.buffer.storage] = self._in_tile(axis, view)
         if len(view.shape) == len(axis.launch.writes[0].shape):
             return new
         *strides, step = new.strides
@@ -115,7 +123,7 @@ class _Tiler:
         buffer = self._shared.setdefault(result, Buffer("arena", result.dtype, self.count * size))
         parts = dense(buffer, (self.count, *target.shape))
         if is_new:
-            written = [view.buffer.storage for view in launch.writes]
+            written = [view.buffer.home for view in launch.writes]
             combiner = (
                 launch.stores[written.index(result.buffer)].combiner if isinstance(launch, p.FusedLoop) else "add"
             )
@@ -142,10 +150,11 @@ def _tiled(group: FusionGroup, height: int, private: Container[Buffer]) -> tuple
 
 def _tile_group(group: FusionGroup, finder: GroupFinder, costs: TilingCosts) -> list[Launch]:
     launches, threads = [member.launch for member in group.members], costs.target.threads
-    if len(launches) == 1 and isinstance(launches[0], p.Loop):
-        # A loop alone has no partial reductions, so its tiles may follow the threads: one for each.
-        count = max(min(threads, typical(group.units) // _MIN_LOOP_UNITS), 1)
-        return [_tiled(group, (group.units + count - 1) // count, finder.only_inside(launches[0].body))[0]]
+    is_one_loop = len(launches) == 1 and isinstance(launches[0], p.Loop)
+    if is_one_loop or group.follows_threads:  # a loop alone has no partial reductions either
+        count = max(min(threads, typical(group.units) // MIN_UNITS), 1)
+        private = finder.only_inside(launches[0].blocks[1] if is_one_loop else launches)
+        return [_tiled(group, (group.units + count - 1) // count, private)[0]]
     if len(launches) == 1:
         return launches
     tiles, combining = _tiled(group, costs.height(group), finder.only_inside(launches))

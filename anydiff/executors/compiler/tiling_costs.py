@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from anydiff.executors.compiler import plan as p
-from anydiff.executors.compiler.extents import divides, typical
+from anydiff.executors.compiler.extents import divides, typical, typical_product
 from anydiff.executors.compiler.strides import typical_footprint
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.compiler.tiled_axes import FusionGroup, GroupMember, TiledAxis
+from anydiff.executors.compiler.tiled_axes import MIN_UNITS, FusionGroup, GroupMember, TiledAxis
 
 MIN_TILES = 8
 _MIN_MEMBERS = 16  # of a group whose launches are not large
@@ -17,6 +17,7 @@ _MIN_ROWS_UNCACHED = 192  # the same, if that operand is too large to stay in th
 _MIN_LOOP_ROWS = 12  # the same in a loop, if that operand stays in the first cache
 _MICROTILE_ROWS = 6  # a contraction in a loop has so few rows that a partly filled microtile wastes much
 _MIN_RUN = 1024  # elements in a large array's inner dim, or tiling that dim leaves fragments
+_MAX_LIGHT_CYCLES, _MIN_CHAIN_CYCLES = 40_000, 10_000  # of a launch in a chain, and of all of them
 _PARTIAL_OVERHEAD = 3  # how often a partial reduction passes through the cache
 
 
@@ -89,6 +90,21 @@ class TilingCosts:
     def is_long(self, group: FusionGroup) -> bool:
         traffic = sum(axis.tiled_bytes for axis in group.axes)
         return len(group.members) >= _MIN_MEMBERS and traffic >= self.target.uncached_bytes
+
+    def is_light(self, axis: TiledAxis) -> bool:
+        """Whether the launch is so short that threads would spend much of it waiting for each other."""
+        if axis.reductions or axis.invariant_bytes > self._max_weight_bytes or self._cycles(axis) > _MAX_LIGHT_CYCLES:
+            return False
+        return not isinstance(axis.launch, p.ContractionLaunch) or axis.dim not in axis.launch.columns
+
+    def chain_pays(self, group: FusionGroup) -> bool:
+        cycles = sum(map(self._cycles, group.axes))
+        return len(group.members) > 2 and typical(group.units) >= 2 * MIN_UNITS and cycles >= _MIN_CHAIN_CYCLES
+
+    def _cycles(self, axis: TiledAxis) -> float:
+        view = axis.launch.writes[0]
+        vectors = typical_product(view.shape) / self.target.lanes(view.dtype.itemsize)
+        return vectors / 2 if isinstance(axis.launch, p.ContractionLaunch) else 4 * vectors
 
     def height(self, group: FusionGroup) -> int:
         """That of a tile, in the group's units."""
