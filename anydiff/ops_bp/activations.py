@@ -7,6 +7,7 @@ import math
 from anydiff.ir import Builder, Variable, derived_from_body
 from anydiff.ops import activations as ops
 from anydiff.ops_bp.common.families import float_derivative
+from anydiff.ops_bp.special import bell
 
 derived_from_body(ops.relu6, ops.hard_tanh, ops.hard_sigmoid, ops.hard_swish, ops.leaky_relu, ops.prelu)
 derived_from_body(ops.selu, ops.celu, ops.softplus, ops.glu)
@@ -48,7 +49,7 @@ def gelu_bp(sd: Builder, x: Variable, dy: Variable, *, approximate: str) -> Vari
     if approximate == "tanh":
         density = gate * (1 - gate) * (ops.GELU_LINEAR + 3 * ops.GELU_CUBIC * x * x)
     else:
-        density = sd.math.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+        density = bell(sd, -0.5 * x * x) * (2 * math.pi) ** -0.5
     return dy * (gate + x * density)
 
 

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import math
 
-from anydiff.ir import Builder, Variable
+import numpy as np
+
+from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ops import special as ops
 from anydiff.ops_bp.common.families import float_derivative
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
+def bell(sd: Builder, exponent: Variable) -> Variable:
+    """`exp`, but 0 below 1e-19 in float32 and 1e-154 in float64, where `erf` has long been exactly 1.
+
+    Times a gradient, those slopes would be subnormal, and a trained GELU has enough of them to halve the speed
+    of the products that follow on Intel's CPUs.
+    """
+    lowest = math.log(np.finfo(dtypes.widened(exponent.dtype)).tiny) / 2
+    return sd.math.exp(sd.where(exponent < lowest, -math.inf, exponent))
+
+
 @float_derivative(ops.erf, "dx")
 def erf_bp(sd: Builder, x: Variable, dy: Variable) -> Variable:
-    return dy * _ERF_SLOPE * sd.math.exp(-x * x)
+    return dy * _ERF_SLOPE * bell(sd, -x * x)
 
 
 @float_derivative(ops.erfc, "dx")

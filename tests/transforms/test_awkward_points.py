@@ -1,6 +1,7 @@
 """Derivatives at zeros, infinities, ties and kinks. The values are worked out by hand."""
 
 import numpy as np
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
@@ -101,6 +102,16 @@ def test_stable_formulas_do_not_leak_their_kinks(sd):
     assert_allclose(derivatives(sd.nn.softplus(x), x, 2), [0.5, 0.25])
     assert_allclose(derivatives(sd.math.logaddexp(x, 0), x, 2), [0.5, 0.25])
     assert_allclose(derivatives(sd.loss.sigmoid_cross_entropy(x, 1.0), x, 2), [-0.5, 0.25])
+
+
+def test_the_tails_of_erf_and_gelu_are_accurate_and_then_zero(sd):
+    """With no subnormal numbers between, which would slow the products that follow."""
+    points = np.linspace(-16, 0, 129)
+    x, bell = sd.var("x", points.astype("float32")), np.exp(-(points**2) / 2) / np.sqrt(2 * np.pi)
+    of_erf, of_gelu = (sd.grad(y.sum(), x).eval() for y in (sd.math.erf(x), sd.nn.gelu(x)))
+    np.testing.assert_allclose(of_erf, 2 * np.exp(-(points**2)) / np.sqrt(np.pi), 1e-5, 2e-19)
+    np.testing.assert_allclose(of_gelu, scipy.special.ndtr(points) + points * bell, 0, 2e-7)
+    assert all(abs(found[found != 0]).min() > 1e-20 for found in (of_erf, of_gelu))
 
 
 def test_ties(sd):
