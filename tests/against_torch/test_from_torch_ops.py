@@ -88,6 +88,11 @@ FAMILIES = {
             function(x @ x.mT) for function in (torch.linalg.inv, torch.det, torch.logdet, torch.linalg.cholesky)
         ],
         "solve": lambda x, i: torch.linalg.solve(x @ x.mT, x),
+        "triangles": lambda x, i: [
+            torch.linalg.solve_triangular(x @ x.mT, x, upper=False),
+            torch.linalg.solve_triangular(x @ x.mT, x.mT, upper=True, left=False, unitriangular=True),
+            torch.cholesky_solve(x, torch.linalg.cholesky(x @ x.mT)),
+        ],
         "cross_entropy": lambda x, i: [
             functional.cross_entropy(x[..., :3], i, torch.arange(4.0).double(), ignore_index=1, label_smoothing=0.1),
             functional.cross_entropy(x, x.softmax(1), reduction="none"),

@@ -21,7 +21,8 @@ from anydiff.ir.scalars import Expression, Scalar
 Made = TypeVar("Made", bound=Tensor)
 
 _ORDERED = (t.Map, t.Gather, t.Contraction, t.Concat)
-_MAX_UNROLLED = 16
+_FEW = 4  # terms, for which a reduction's accumulators cost more than the sum
+_MAX_UNROLLED, _MAX_REPEATED = 16, 6  # taps, and tensors that are computed for each
 _MAX_BYTES_COMPARED = 4096
 
 
@@ -179,13 +180,15 @@ class Algebra:
         rest = [position for position in range(len(dims)) if position not in reduced]
         extents = [core.shape[position] for position in reduced]
         count = math.prod(extents)
-        if not reduced or (type(count) is int and count <= _MAX_UNROLLED and not core.is_whole):  # a pooling window
+        is_short, is_computed = type(count) is int and count <= _MAX_UNROLLED, _is_computed(core)
+        parts = _cheap_parts(core.base) if is_short and is_computed else []
+        is_window = any(_has_windows(part, reduced) for part in parts) or not core.is_whole
+        if not reduced or (is_short and (parts or not is_computed) and (is_window or count <= _FEW)):
             taps = [dict(zip(reduced, tap, strict=True)) for tap in np.ndindex(*extents)]
             axis_strides = [(position, 1) for position in range(len(dims))]
             starts = [[tap.get(position, 0) for position in range(len(dims))] for tap in taps]
-            result = self.combine(
-                combiner, [core.reindex(core.shape, axis_strides, start).select(rest) for start in starts]
-            )
+            terms = [core.reindex(core.shape, axis_strides, start).select(rest) for start in starts]
+            result = self.combine(combiner, list(map(self._part, terms)) if reduced and is_computed else terms)
         else:
             result = self._merged(t.Reduce, tuple(core.shape[p] for p in rest), dtype, (core,), combiner, reduced).whole
         repeats = math.prod(view.shape[axis] for axis in axes if axis not in dims)
@@ -193,6 +196,13 @@ class Algebra:
             factor = self.convert(self.number(repeats), dtype)  # wraps, as the sum itself would
             result = self.combine("mul", [result, factor.broadcast(result.shape)])
         return result.spread([kept.index(dims[position]) for position in rest], shape)
+
+    def _part(self, view: View) -> View:
+        """A slice of a map or a gather, computed from slices of its operands."""
+        base = view.base
+        parts = ((x.reindex(*view[1:]), _is_inlined(x, base)) for x in base.operands)
+        operands = [self._part(part) if is_inlined else part for part, is_inlined in parts]
+        return self._gathered(operands, base.axis_strides) if isinstance(base, t.Gather) else self.like(base, operands)
 
     def contraction(self, a: View, b: View, summed: int) -> View:
         """The sum of `a * b` over their last `summed` dims. The result lies in memory in the order of its dims."""
@@ -260,9 +270,12 @@ class Algebra:
         if not moving:
             return rows
         views = [rows] + [index.spread(range(len(picked)), shape) for _, index in moving]
-        dims = sorted(_varying_dims(views))
-        core, axis_strides = tuple(view.select(dims) for view in views), tuple(stride for stride, _ in moving)
-        return self._merged(t.Gather, core[0].shape, table.dtype, core, axis_strides).whole.spread(dims, shape)
+        return self._gathered(views, tuple(stride for stride, _ in moving))
+
+    def _gathered(self, views: Sequence[View], axis_strides: tuple[t.AxisStride, ...]) -> View:
+        dims, rows = sorted(_varying_dims(views)), views[0]
+        core = tuple(view.select(dims) for view in views)
+        return self._merged(t.Gather, core[0].shape, rows.dtype, core, axis_strides).whole.spread(dims, rows.shape)
 
     def scatter(self, x: View, indices: Sequence[View], updates: View, mode: str) -> View:
         count, picked = len(indices), indices[0].shape
@@ -319,6 +332,32 @@ class Algebra:
         for copy in copies:
             copy.overwritten = True
         return [copy.whole for copy in copies]
+
+
+def _is_computed(view: View) -> bool:
+    return view.is_whole and isinstance(view.base, t.Map | t.Gather)
+
+
+def _is_inlined(view: View, reader: Tensor) -> bool:
+    return _is_computed(view) and not (isinstance(reader, t.Gather) and view is reader.operands[0])
+
+
+def _cheap_parts(tensor: Tensor) -> list[Tensor]:
+    """The maps and gathers of its expression, if that could as well be computed apart for each tap. Else nothing."""
+    parts = [tensor]
+    for part in parts:
+        if len(parts) > _MAX_REPEATED or (isinstance(part, t.Map) and part.expression.cost > 1):
+            return []
+        parts += [view.base for view in part.operands if _is_inlined(view, part)]
+    return parts
+
+
+def _has_windows(part: Tensor, taps: Sequence[int]) -> bool:
+    """Whether the taps pick what it gathers, or go along the same axes of an operand as other dims do."""
+    if isinstance(part, t.Gather):
+        return not any(part.operands[0].axis_strides[dim] for dim in taps)
+    axes = ([step and step[0] for step in view.axis_strides] for view in part.operands)
+    return any(all(own[dim] is not None and own.count(own[dim]) > 1 for dim in taps) for own in axes)
 
 
 def _varying_dims(views: Sequence[View]) -> list[int]:

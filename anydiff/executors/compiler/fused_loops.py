@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from anydiff.executors.compiler import tensors as t
+from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Offsets, Store, StridedView
-from anydiff.executors.compiler.strides import coalesce, with_long_inner_dim
+from anydiff.executors.compiler.strides import coalesce, with_long_inner_dim, with_long_run_of_rows
 from anydiff.executors.compiler.tensors import Tensor, View
 from anydiff.executors.program import Instruction
 
@@ -22,6 +23,11 @@ class FusedLoopBuilder:
         self._stores: list[Store] = []
         self._writes: list[StridedView] = []
         self.reads: list[StridedView] = []
+        self._gathered: dict[StridedView, StridedView] = {}
+
+    @property
+    def reads_as_if_in_order(self) -> list[StridedView]:
+        return [self._gathered.get(view, view) for view in self.reads]
 
     def _number(self, value: Load | Compute) -> int:
         self._values.append(value)
@@ -45,7 +51,11 @@ class FusedLoopBuilder:
                     table._replace(shape=(2,) * len(indices), axis_strides=tensor.axis_strides)
                 ).strides
                 offsets = tuple(zip(map(self.value, indices), strides, strict=True))
-                self._numbers[tensor] = self.load(self._locate(table), offsets)
+                rows = self._locate(table)
+                self._numbers[tensor], self._gathered[rows] = (
+                    self.load(rows, offsets),
+                    as_if_in_order(rows, indices, strides),
+                )
             else:
                 assert isinstance(tensor, t.Map)
                 operands = tuple(map(self.value, tensor.operands))
@@ -64,6 +74,8 @@ class FusedLoopBuilder:
         flags = [dim in reduced for dim in order]
         strided_views, kept = coalesce(_in_order(self.reads + self._writes, order), flags)
         order = range(len(kept)) if scatters else with_long_inner_dim(strided_views)
+        if kept and flags[kept[order[-1]]]:
+            order = with_long_run_of_rows(order, [dim for dim in order if not flags[kept[dim]]], strided_views[0].shape)
         strided_views, count = _in_order(strided_views, order), len(self.reads)
         return FusedLoop(
             list(self._origins),
@@ -75,6 +87,17 @@ class FusedLoopBuilder:
             self._stores,
             scatters,
         )
+
+
+def as_if_in_order(rows: StridedView, indices: Sequence[View], strides: Sequence[int]) -> StridedView:
+    """Roughly how a gather or a scatter goes through its array: as if each index counted up along its own dims."""
+    own = list(rows.strides)
+    for index, stride in zip(indices, strides, strict=True):
+        own = [
+            stride if step and typical(stride) > typical(x) else x
+            for x, step in zip(own, index.axis_strides, strict=True)
+        ]
+    return rows._replace(strides=tuple(own))
 
 
 def _in_order(strided_views: list[StridedView], order: Sequence[int]) -> list[StridedView]:

@@ -19,6 +19,7 @@ from anydiff.executors.compiler.tensors import Extents, Tensor, View
 
 _MAX_REPEATED_COST = 12
 _MAX_REPEATED_READS = 2
+_MAX_SCATTERED_COST = 28  # of updates that a scatter computes itself, since it may have no vectors or threads
 # Limits on one kernel: past these the compiler slows down, and the caches have too many streams to follow.
 _MAX_VALUES = 160
 _MAX_STREAMS = 32
@@ -55,7 +56,7 @@ def loop_shape(tensor: Tensor) -> Extents:
 
 def uses(tensor: Tensor) -> list[tuple[View, bool]]:
     """Each operand, and whether `tensor` could take it from a register instead of from memory."""
-    first = len(tensor.operands) if not is_fusable(tensor) else isinstance(tensor, t.Gather)
+    first = 1 if isinstance(tensor, t.Gather | t.Scatter) else 0 if is_fusable(tensor) else len(tensor.operands)
     return [
         (
             view,
@@ -79,7 +80,7 @@ def schedule(
     kernels = _FusionScheduler(expressions, late, _MAX_VALUES * fuses).run()
     homes = {root: kernel for kernel in kernels if isinstance(kernel, FusedTensors) for root in kernel.roots}
     for root, expression in expressions.items():
-        elsewhere = (near for near in expression.near if homes[near] is not homes[root])
+        elsewhere = (near for near in expression.near if homes[near] is not homes.get(root))
         for read in (*expression.far, *elsewhere):
             if read in homes:
                 homes[read].stored.add(read)
@@ -108,7 +109,8 @@ def _find_roots(tensors: Sequence[Tensor], in_memory: set[Tensor]) -> dict[Tenso
                 own.streams.update([view] if all(view.axis_strides) and not isinstance(view.base, t.Iota) else ())
         costly = own.cost > _MAX_REPEATED_COST or len(own.streams) > _MAX_REPEATED_READS
         large = own.values > _MAX_VALUES // 4 or len(own.near | own.far) > _MAX_STREAMS // 3
-        is_root = tensor in in_memory or large or (costly and len(users[tensor]) > 1)
+        is_slow = own.cost > _MAX_SCATTERED_COST and any(isinstance(user, t.Scatter) for user in users[tensor])
+        is_root = tensor in in_memory or large or is_slow or (costly and len(users[tensor]) > 1)
         (roots if is_root or not isinstance(tensor, _COMPUTED) else inlined)[tensor] = own
     return roots
 

@@ -22,7 +22,14 @@ from anydiff.executors.compiler.orienting import oriented
 from anydiff.executors.compiler.overwriting import commit
 from anydiff.executors.compiler.plan import Buffer, Launch, StridedView, dense
 from anydiff.executors.compiler.sparse_updates import read_before_updates
-from anydiff.executors.compiler.strides import memory_order, preferred_order, reshaped, through, typical_footprint
+from anydiff.executors.compiler.strides import (
+    memory_order,
+    order_for_reshaping,
+    preferred_order,
+    reshaped,
+    through,
+    typical_footprint,
+)
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.executors.requests import CompileRequest
@@ -58,6 +65,7 @@ class _Layout:
         self.strided_views: dict[Tensor, StridedView] = {}
         self._vector_bytes, self._steady_inputs, self._stored_inputs = vector_bytes, steady_inputs, stored_inputs
         self._homes: dict[Tensor, tuple[t.Concat, IndexMap]] = {}  # of tensors that are computed inside a concat
+        self._gathers: dict[tuple[Tensor, ...], t.Gather] = {}  # by their indices
         self._nesting: Counter[Tensor] = Counter()
         self._launches: list[Launch] = []
 
@@ -70,6 +78,7 @@ class _Layout:
         tensors = t.reachable(block)[0]
         for loop in (tensor for tensor in tensors if isinstance(tensor, t.ScanOrWhile)):
             self._assign_carries(loop)
+        self._gathers.update((_indices(x), x) for x in reversed(tensors) if isinstance(x, t.Gather))
         tensors, stored = read_before_updates(tensors)
         tensors = self._claim_pieces(tensors, block.outputs)
         late = {view.base for output, _ in updates for view in output.operands}
@@ -176,13 +185,15 @@ class _Layout:
         strided = self._locate(view)
         return self._dense_copy(strided, owner) if strided.buffer.storage.kind == "iota" else strided
 
-    def _dense_copy(self, source: StridedView, owner: Tensor) -> StridedView:
-        target = dense(Buffer("arena", source.dtype, math.prod(source.shape)), source.shape)
-        self._launches.append(fused_loops.copy(source, target, range(len(source.shape)), owner))
+    def _dense_copy(self, source: StridedView, owner: Tensor, order: Sequence[int] = ()) -> StridedView:
+        order = order or range(len(source.shape))
+        target = dense(Buffer("arena", source.dtype, math.prod(source.shape)), source.shape, order)
+        self._launches.append(fused_loops.copy(source, target, order, owner))
         return target
 
     def _reshape(self, source: StridedView, shape: Sequence[int], owner: Tensor) -> StridedView:
-        strided = reshaped(source, shape) or reshaped(self._dense_copy(source, owner), shape)
+        strided = reshaped(source, shape)
+        strided = strided or reshaped(self._dense_copy(source, owner, order_for_reshaping(source, shape)), shape)
         assert strided is not None
         return strided
 
@@ -201,8 +212,10 @@ class _Layout:
             root: builder.value(root.operands[0] if isinstance(root, t.Reduce) else root.whole) for root in kernel.roots
         }
         stored = [root for root in kernel.roots if root in kernel.stored]
+        for root in stored if not any(any(view.strides) for view in builder.reads) else ():
+            self._assign_like_gathered(root)
         fixed = [self._fixed_view(root) for root in stored if not isinstance(root, t.Reduce)]
-        order = preferred_order([*filter(None, fixed), *builder.reads], rank)
+        order = preferred_order([*filter(None, fixed), *builder.reads_as_if_in_order], rank)
         for root in stored:
             if isinstance(root, t.Reduce):
                 kept = [dim for dim in range(rank) if dim not in root.axes]
@@ -218,6 +231,18 @@ class _Layout:
             x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)
         ]
         self._launches.append(fused)
+
+    def _assign_like_gathered(self, fill: Tensor) -> None:
+        """Zeros that are scattered into at a gather's indices are its table's gradient, so they lie as that does."""
+        scatter = self._homes.get(fill, (None,))[0]
+        gather = self._gathers.get(_indices(scatter)) if isinstance(scatter, t.Scatter) else None
+        if scatter is not None and gather is not None and gather.operands[0].base in self.strided_views:
+            table = gather.operands[0]
+            steps = (*gather.axis_strides, *filter(None, table.axis_strides))
+            if len(steps) == len(scatter.shape):
+                self._assign(
+                    scatter, memory_order(self._locate(table._replace(shape=scatter.shape, axis_strides=steps)))
+                )
 
     def _vectorisable(self, read: StridedView, owner: Tensor) -> StridedView:
         """A small array that a loop goes through again and again is first made contiguous along its inner dim."""
@@ -239,8 +264,13 @@ class _Layout:
         combiner = "max" if tensor.mode == "add" and tensor.dtype == bool else tensor.mode
         store = p.Store(builder.value(updates), None if combiner == "set" else combiner, offsets)  # type: ignore[arg-type]
         builder.note(tensor)
-        builder.store(through(strided, updates.shape, *tensor.where), store)
-        self._launches.append(builder.finish(range(len(updates.shape)), scatters=True))
+        target = through(strided, updates.shape, *tensor.where)
+        builder.store(target, store)
+        # Updates that may collide keep their order.
+        picked = iter(dim for dim, stride in enumerate(target.strides) if not stride)
+        in_order = fused_loops.as_if_in_order(target, indices, [stride for _, stride in offsets])
+        order = [dim if target.strides[dim] else next(picked) for dim in memory_order(in_order)]
+        self._launches.append(builder.finish(order, scatters=True))
 
     @_emit.register
     def _contraction(self, tensor: t.Contraction) -> None:
@@ -276,7 +306,8 @@ class _Layout:
     @_emit.register
     def _host_call(self, tensor: t.HostCall) -> None:
         reads = [self._in_memory(view, tensor) for view in tensor.operands]
-        self._add(p.Interpret, tensor, reads, self._assign_results(tensor.results), tensor.instruction, tensor.shapes)
+        results = self._assign_results(tensor.results)
+        self._add(p.Interpret, tensor, reads, results, tensor.instruction, tensor.shapes, tensor.wanted)
 
     @_emit.register
     def _loop(self, loop: t.ScanOrWhile) -> None:
@@ -382,6 +413,10 @@ def _gaps(concat: t.Concat, order: Sequence[int]) -> Iterator[tuple[tuple[int, .
             if high > low:
                 yield tuple(shape), list(starts)
         shape[axis], starts[axis] = end - first, first
+
+
+def _indices(tensor: t.Gather | t.Scatter) -> tuple[Tensor, ...]:
+    return tuple(view.base for view in tensor.operands[1 if isinstance(tensor, t.Gather) else 2 :])
 
 
 def _is_input(strided: StridedView, numbers: Container[int]) -> bool:

@@ -17,6 +17,7 @@ OPTIONAL = (
     "residuals",
     "dead_results",
     "pruned_transforms",
+    "partial_sorts",
     "logical_tiling",
     "causal",
     "fusion",

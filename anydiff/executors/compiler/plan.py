@@ -184,6 +184,7 @@ class Interpret(Launch):
 
     instruction: Instruction
     shapes: Sequence[tuple[int, ...]]  # of the results
+    wanted: int = 0  # see `HostCall`
 
     @property
     def can_fail(self) -> bool:

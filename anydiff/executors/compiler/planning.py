@@ -15,6 +15,7 @@ from anydiff.executors.compiler.layout import lay_out
 from anydiff.executors.compiler.logical_tiling import tile_logical_axes
 from anydiff.executors.compiler.lowering import lower
 from anydiff.executors.compiler.memory import allocate
+from anydiff.executors.compiler.partial_sorts import find_partial_sorts
 from anydiff.executors.compiler.passes import Pass, Pipeline
 from anydiff.executors.compiler.plan import Plan
 from anydiff.executors.compiler.pruned_transforms import prune_transforms
@@ -36,6 +37,7 @@ def make_plan(request: CompileRequest, sizes: Bindings, target: Target, own_pass
         Pass("lowering"),
         Pass("dead_results", drop_dead_results),
         Pass("pruned_transforms", lambda block: prune_transforms(block, algebra)),
+        Pass("partial_sorts", find_partial_sorts),
         Pass(
             "logical_tiling", lambda block: tile_logical_axes(block, algebra, target, "causal" not in pipeline.skipped)
         ),

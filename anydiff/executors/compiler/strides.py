@@ -78,11 +78,29 @@ def preferred_order(views: Sequence[StridedView], rank: int) -> list[int]:
     votes: Counter[tuple[int, ...]] = Counter()
     for view in views:
         if view.buffer.kind != "iota" and sum(map(bool, view.strides)) > 1:
-            moving = iter(dim for dim in memory_order(view) if view.strides[dim])
-            votes[tuple(next(moving) if stride else dim for dim, stride in enumerate(view.strides))] += (
-                typical_footprint(view)
-            )
+            votes[_order_of(view)] += typical_footprint(view)
     return list(votes.most_common(1)[0][0]) if votes else list(range(rank))
+
+
+def _order_of(view: StridedView) -> tuple[int, ...]:
+    """A dim that it does not move along keeps its place, unless it is last and short, as a pooling window's are."""
+    moving = iter(dim for dim in memory_order(view) if view.strides[dim])
+    order = [next(moving) if stride else dim for dim, stride in enumerate(view.strides)]
+    last = max(position for position, stride in enumerate(view.strides) if stride)
+    if typical(view.shape[order[-1]]) < _SHORT <= typical(view.shape[order[last]]):
+        order.append(order.pop(last))
+    return tuple(order)
+
+
+def order_for_reshaping(view: StridedView, shape: Sequence[int]) -> list[int]:
+    """The order nearest to its own in which a copy could be reshaped: dims that merge stay together."""
+    ends = set(itertools.accumulate(shape, operator.mul))
+    runs = [list[int]()]
+    for dim, size in enumerate(itertools.accumulate(view.shape, operator.mul)):
+        runs[-1].append(dim)
+        runs += [[]] * (size in ends)
+    places = {dim: position for position, dim in enumerate(memory_order(view))}
+    return [dim for run in sorted(filter(None, runs), key=lambda run: max(map(places.__getitem__, run))) for dim in run]
 
 
 def with_long_inner_dim(views: Sequence[StridedView]) -> list[int]:
@@ -95,3 +113,13 @@ def with_long_inner_dim(views: Sequence[StridedView]) -> list[int]:
         ]
         order += [order.pop(dim) for dim in long[-1:]]
     return order
+
+
+def with_long_run_of_rows(order: Sequence[int], kept: Sequence[int], shape: Sequence[int]) -> list[int]:
+    """Rows are reduced in runs along the last of the `kept` dims, so a very short one gives way to a long one."""
+    long = [dim for dim in kept if typical(shape[dim]) >= _SHORT]
+    if not long or long[-1] == kept[-1]:
+        return list(order)
+    moved = [dim for dim in order if dim != long[-1]]
+    moved.insert(moved.index(kept[-1]) + 1, long[-1])
+    return moved

@@ -256,6 +256,7 @@ class Result(Tensor):
 class HostCall(Compound):
     instruction: Instruction
     shapes: tuple[Extents, ...]  # of the results, with their dims of size 1
+    wanted: int = 0  # unless 0, only so many of a sort's first results are read, or of its last if it is negative
 
 
 @dataclass(eq=False, repr=False)

@@ -14,8 +14,8 @@ from anydiff.executors.compiler.extents import Extent, Number, maximum, minimum,
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.bytecode import Assembly
 from anydiff.executors.native.contraction_code import Packing, contraction_call, spare_microkernels
+from anydiff.executors.native.cumulative import cumulative_call
 from anydiff.executors.native.fused_loop_calls import fused_loop_call, spare_fused_loops
-from anydiff.executors.native.fused_loop_code import cumulative_call
 from anydiff.executors.native.kernels import (
     MAX_POINTERS,
     SCRATCH_BYTES,

@@ -22,16 +22,17 @@ static void ad_locate(ad_pass *pass, intptr_t *at, const intptr_t *origin, const
 AD_KERNEL(KERNEL) {
   void (*const kernel)(ad_pass *) = (void (*)(ad_pass *))(intptr_t)n[0];
   const int64_t arrays = n[1], reductions = n[2], along = n[3], parts = n[4], shares = n[5], groups = n[6], runs = n[7];
-  const int64_t length = n[8], last_length = n[9], *inner_strides = n + 13;
-  const int64_t *group_table = n + n[10], *run_table = n + n[11], width = along ? 1 : length;
+  const int64_t length = n[8], last_length = n[9], apart = n[10], *inner_strides = n + 14;
+  const int64_t *group_table = n + n[11], *run_table = n + n[12], width = along ? 1 : length;
+  const int64_t together = apart == groups ? 1 : groups / apart; /* groups that one task must take */
   int64_t indices[MAX_DIMS];
   intptr_t group[MAX_POINTERS], run[MAX_POINTERS];
-  ad_pass pass = {.arrays = arrays, .indices = indices, .open = n + n[12], .length = length, .last_length = last_length};
+  ad_pass pass = {.arrays = arrays, .indices = indices, .open = n + n[13], .length = length, .last_length = last_length};
   pass.accumulators = scratch, pass.reduction_gap = 8 * (parts > 1 ? parts * groups * width : BLOCK), pass.part_gap = groups * width;
   for (int64_t task = first < 0 ? -1 : first; task < last; task++) { /* -1 combines the parts */
     const int64_t part = task < 0 ? 0 : task / shares, share = task < 0 ? 0 : task % shares;
-    const int64_t end = ad_split(groups, share + 1, shares), first_run = ad_split(runs, part, parts);
-    for (int64_t g = ad_split(groups, share, shares); g < end;) {
+    const int64_t end = ad_split(apart, share + 1, shares) * together, first_run = ad_split(runs, part, parts);
+    for (int64_t g = ad_split(apart, share, shares) * together; g < end;) {
       ad_locate(&pass, group, (const intptr_t *)p, group_table, g);
       if (!reductions || (along && runs == 1)) { /* each row is a group */
         pass.count = pass.rows = reductions ? ad_min(ad_min(end - g, group_table[0] - indices[0]), BLOCK) : end - g;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -9,7 +10,7 @@ import operator
 from collections.abc import Container, Sequence
 from typing import Any
 
-from anydiff.executors.compiler.extents import least, minimum, typical, typical_product
+from anydiff.executors.compiler.extents import divides, least, minimum, typical, typical_product
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature
@@ -27,6 +28,7 @@ from anydiff.executors.native.vector_code import VectorLoopWriter, vector_dtype
 from anydiff.ir.dtypes import DType
 
 _MAX_PARTS = 16
+_LINE_BYTES, _MIN_IN_STRIPS = 64, 32_768
 _MAX_DIMS = 72  # no array has more than 63 that are longer than 1
 
 
@@ -65,7 +67,7 @@ def _kernel(signature: LoopSignature, vector_bytes: int) -> tuple[Source, float]
     real = vector_dtype(signature) if vector_bytes else None
     writer = CLoopWriter(signature) if real is None else VectorLoopWriter(signature, real, vector_bytes)
     cost = sum(value.expression.cost for value in signature.values if isinstance(value, Compute))
-    return writer.source(), 0 if signature.scatters else (cost + 3 * len(signature.accesses)) / 24
+    return writer.source(), (cost + 3 * len(signature.accesses)) / 24
 
 
 @functools.cache
@@ -88,8 +90,25 @@ def _table(fused: FusedLoop, dims: Sequence[int], blocks: int) -> list[int]:
     return [*table, 0, *nothing, *nothing]
 
 
+def _in_strips(scatter: FusedLoop, target: Target) -> FusedLoop:
+    """If it begins with its indices' dims, each thread takes a strip of the columns through all of them."""
+    *outer, extent = scatter.shape or (1,)
+    strides, line = scatter.writes[0].strides, _LINE_BYTES // scatter.writes[0].dtype.itemsize
+    if not outer or strides[0] or strides[-1] != 1 or typical_product(scatter.shape) < _MIN_IN_STRIPS:
+        return scatter
+    count = max(n for n in range(1, target.threads + 1) if n == 1 or divides(n * line, extent))
+    shape, width = (count, *outer, extent // count), extent // count
+    reads, writes = (
+        [view._replace(shape=shape, strides=(view.strides[-1] * width, *view.strides)) for view in views]
+        for views in (scatter.reads, scatter.writes)
+    )
+    return dataclasses.replace(scatter, reads=reads, writes=writes, shape=shape, reduced=(False, *scatter.reduced))
+
+
 def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) -> KernelCall:
     """The outer dims that are not reduced count the *groups*, each with its accumulators. The rest count its *runs*."""
+    if fused.scatters:
+        fused = _in_strips(fused, target)
     signature, open_strides = _signature(fused, declared)
     kernel, cycles = _kernel(signature, target.vector_bytes * target.has_vector_functions)
     *outer, extent = fused.shape or (1,)
@@ -106,10 +125,13 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) 
     parts = (
         1 << min(max(int(work // MIN_SHARE), 1), max(least(runs), 1), _MAX_PARTS).bit_length() - 1 if is_split else 1
     )
-    shares = 1 if parts > 1 else min(task_count(work, target.threads), typical(groups))
+    # A scatter's updates may collide, so it is shared out only along the dims that come before its indices'.
+    apart = math.prod(outer[: [*fused.writes[0].strides, 0].index(0)]) if fused.scatters else groups
+    shares = 1 if parts > 1 else min(task_count(work, target.threads), typical(apart))
     views, reductions, length = fused.reads + fused.writes, len(signature.reductions), minimum(extent, BLOCK)
     inner_strides = [view.strides[-1] * view.buffer.dtype.itemsize if fused.shape else 0 for view in views]
     sizes = [len(views), reductions, signature.along, parts, shares, groups, runs, length, (extent - 1) % BLOCK + 1]
+    sizes.append(apart)
     starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)
     sizes += [*list(starts)[1:], *inner_strides, *tables[0], *tables[1], *open_strides]
     workspace = 8 * reductions * parts * groups * (1 if signature.along else length) * (parts > 1)

@@ -23,9 +23,8 @@ from anydiff.executors.compiler.expressions import (
     register_type,
     stored_type,
 )
-from anydiff.executors.compiler.extents import typical_product
-from anydiff.executors.compiler.plan import Compute, CumulativeLaunch, Load, Offsets, Store
-from anydiff.executors.native.kernels import NAME, KernelCall, Source, from_file
+from anydiff.executors.compiler.plan import Compute, Load, Offsets, Store
+from anydiff.executors.native.kernels import NAME, Source, from_file
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
@@ -222,23 +221,3 @@ def _reduction_functions(combiner: Combiner, dtype: DType) -> str:
     macros = {"NAME(x)": f"ad_{combiner}_{dtype.name}_##x", "IDENTITY": identity_literal(combiner, dtype)}
     macros |= {"STORED": stored_type(dtype), "PARTIAL": register_type(dtype), "ACCUMULATOR": accumulator_type(dtype)}
     return from_file("reduction.h", macros | {"COMBINED(a, b)": combined(combiner, dtype, "a", "b")}).text
-
-
-def cumulative_call(launch: CumulativeLaunch) -> KernelCall:
-    source, target = launch.reads[0], launch.writes[0]
-    type_, acc = stored_type(source.dtype), accumulator_type(source.dtype)
-    text = f"""AD_KERNEL({NAME}) {{
-  for (int64_t i = first; i < last; i++)
-    for (int64_t k = 0; k < n[1]; k++) {{
-      const {type_} *x = ({type_} *)p[0] + i * n[2] + k * n[4];
-      {type_} *y = ({type_} *)p[1] + i * n[0] * n[1] + k;
-      {acc} acc = {identity_literal(launch.combiner, source.dtype)};
-      for (int64_t j = 0; j < n[0]; j++)
-        y[j * n[1]] = acc = {combined(launch.combiner, source.dtype, "acc", "x[j * n[3]]")};
-    }}
-}}
-"""
-    pointers: list[Any] = [source, target]
-    return KernelCall(
-        Source(text), pointers, [*source.shape[1:], *source.strides], source.shape[0], 4 * typical_product(source.shape)
-    )

@@ -315,3 +315,19 @@ AD_INLINE int ad_stable_order(ad_job *job) {
   for (int64_t i = 0; i < length; i++) ((int64_t *)job->arrays[1].at)[i * job->arrays[1].across] = from[i].index;
   return 1;
 }
+
+/* Only the first `width` of that order, or the last if it is negative. Those are the first of the reversed order. */
+AD_INLINE int ad_partial_order(ad_job *job) {
+  const int64_t length = job->columns, is_last = job->width < 0, wanted = is_last ? -job->width : job->width;
+  ad_entry *const best = (ad_entry *)job->work;
+  for (int64_t seen = 0; seen < length; seen++) {
+    const int64_t i = is_last ? length - 1 - seen : seen;
+    const uint64_t key = ad_key(job, job->arrays[0].at + i * job->arrays[0].across * job->itemsize) ^ -is_last;
+    if (seen >= wanted && key >= best[wanted - 1].key) continue;
+    int64_t place = ad_min(seen, wanted - 1);
+    for (; place && key < best[place - 1].key; place--) best[place] = best[place - 1];
+    best[place] = (ad_entry){key, i};
+  }
+  for (int64_t i = 0; i < wanted; i++) ((int64_t *)job->arrays[1].at)[(is_last ? length - 1 - i : i) * job->arrays[1].across] = best[i].index;
+  return 1;
+}

@@ -54,18 +54,20 @@ def routine_call(launch: Interpret, target: Target) -> KernelCall | None:
     if node.op.name == "fast_dft":
         return fourier_call(views[0], views[1], node.attributes["kind"], target)
     if node.op.name == "stable_order":
-        return _sorting(views, node.attributes["axis"])
+        return _sorting(views, node.attributes["axis"], launch.wanted)
     call = _factorising(node.op.name, views, node.attributes) if node.op.name in _ROUTINES else None
     is_large_triangle = node.op.name in ("cholesky", "triangular_solve") and most(views[0].shape[-1]) > _MAX_TRIANGLE
     return triangle_call(views, node.attributes, target) if is_large_triangle else call
 
 
-def _sorting(views: Sequence[StridedView], axis: int) -> KernelCall | None:
+def _sorting(views: Sequence[StridedView], axis: int, wanted: int) -> KernelCall | None:
     length, kind = views[0].shape[axis], dtypes.kind_of(views[0].dtype)
     order = [*(dim for dim in range(len(views[0].shape)) if dim != axis), axis]
     flags = {"FLOATS": kind == "float", "SIGNED": kind == "int"}
     work = 4 * typical(length) * typical(length).bit_length()
     arrays = [(view.select(order), 1) for view in views]
+    if wanted:
+        return _call("partial_order", arrays, flags, (1, length, wanted), 4 * typical(length) + 100 * abs(wanted), ())
     return _call("stable_order", arrays, flags, (1, length, 0), work, ()) if most(length) <= _MAX_SORTED else None
 
 

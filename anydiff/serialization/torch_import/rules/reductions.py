@@ -124,6 +124,20 @@ def cholesky(sd: Builder, call: Call, a: Variable) -> Variable:
     return sd.linalg.cholesky(a, upper=call.keywords["upper"])
 
 
+@rule("linalg_solve_triangular")
+def solve_triangular(sd: Builder, call: Call, a: Variable, b: Variable) -> Variable:
+    is_left, flags = call.keywords["left"], {"unit_diagonal": call.keywords["unitriangular"]}
+    y = sd.linalg.triangular_solve(
+        a, b if is_left else b.mT, lower=not call.keywords["upper"], trans=not is_left, **flags
+    )
+    return y if is_left else y.mT
+
+
+@rule("cholesky_solve")
+def cholesky_solve(sd: Builder, call: Call, b: Variable, factor: Variable, upper: bool) -> Variable:
+    return sd.linalg.cho_solve((factor, not upper), b)
+
+
 @rule("linalg_solve")
 def solve(sd: Builder, call: Call, a: Variable, b: Variable) -> Variable:
     if not call.keywords["left"]:

@@ -1,0 +1,24 @@
+"""Calling `cumulative.h`."""
+
+from __future__ import annotations
+
+from anydiff.executors.compiler.expressions import accumulator_type, combined, identity_literal, stored_type
+from anydiff.executors.compiler.extents import typical_product
+from anydiff.executors.compiler.plan import CumulativeLaunch
+from anydiff.executors.native.kernels import NAME, KernelCall, from_file
+
+_WIDTH = 256  # lines in a task
+
+
+def cumulative_call(launch: CumulativeLaunch) -> KernelCall:
+    source, dtype, combiner = launch.reads[0], launch.reads[0].dtype, launch.combiner
+    macros = {"KERNEL": NAME, "WIDTH": _WIDTH, "STORED": stored_type(dtype), "ACCUMULATOR": accumulator_type(dtype)}
+    macros |= {"IDENTITY": identity_literal(combiner, dtype), "COMBINED(a, b)": combined(combiner, dtype, "a", "b")}
+    outer, length, inner = source.shape
+    return KernelCall(
+        from_file("cumulative.h", macros),
+        [source, launch.writes[0]],
+        [length, inner, *source.strides],
+        outer * ((inner + _WIDTH - 1) // _WIDTH),
+        typical_product(source.shape),
+    )
