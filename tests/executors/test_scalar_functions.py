@@ -26,8 +26,9 @@ def everywhere(dtype):
 
 EVERYWHERE = everywhere("float32")
 FUNCTIONS = ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"]
-FUNCTIONS += ["sinh", "cosh", "asinh", "acosh", "atanh"]
-MAX_ULPS = dict.fromkeys(FUNCTIONS, 3) | {"tan": 4}
+FUNCTIONS += ["sinh", "cosh", "asinh", "acosh", "atanh", "log2", "log10", "power"]
+OF_TWO = ("atan2", "power")
+MAX_ULPS = dict.fromkeys(FUNCTIONS, 3) | {"tan": 4, "log2": 1, "log10": 1, "power": 1}
 
 
 def natively(build, values):
@@ -45,7 +46,7 @@ def computed(dtype):
     feeds = {"x": first, "y": second, "pairs": np.stack([first, second], 1)}
     x, y, pairs = (sd.placeholder(name, array.shape, dtype) for name, array in feeds.items())
     for name in [*FUNCTIONS, "floor", "ceil", "trunc", "rint"]:
-        count = 2 if name == "atan2" else 1
+        count = 1 + (name in OF_TWO)
         outputs[name] = [getattr(sd.math, name)(*arguments[:count]) for arguments in ((x, y), sd.unstack(pairs, 1))]
     forms = [sd.output(feeds, [pair[n] for pair in outputs.values()]).values() for n in (0, 1)]
     return (first, second), dict(zip(outputs, zip(*forms, strict=True), strict=True))
@@ -60,7 +61,9 @@ def exactly(name, arguments):
     low, is_usual = np.zeros_like(high), np.isfinite([high, *arguments]).all(0) & np.all([high, *arguments], 0)
     with mpmath.workprec(80):
         for n in np.flatnonzero(is_usual):
-            low[n] = getattr(mpmath, name)(*(mpmath.mpf(each[n]) for each in arguments)) - mpmath.mpf(high[n])
+            low[n] = getattr(mpmath, name, None if name != "log2" else lambda x: mpmath.log(x, 2))(
+                *(mpmath.mpf(each[n]) for each in arguments)
+            ) - mpmath.mpf(high[n])
     return high, low
 
 
@@ -69,7 +72,7 @@ def exactly(name, arguments):
 @np.errstate(all="ignore")
 def test_within_a_few_ulps(name, dtype):
     arguments, results = computed(dtype)
-    arguments, (got, in_scalars) = arguments[: 1 + (name == "atan2")], results[name]
+    arguments, (got, in_scalars) = arguments[: 1 + (name in OF_TWO)], results[name]
     np.testing.assert_array_equal(got, in_scalars)
     # NumPy's own results find the few for which the slow reference is needed.
     rounded = (scipy.special.erf if name == "erf" else getattr(np, name))(*(a.astype("float64") for a in arguments))
@@ -81,6 +84,35 @@ def test_within_a_few_ulps(name, dtype):
     doubtful = finite & ~(np.abs(got - rounded) <= ulp)
     high, low = exactly(name, [each[doubtful] for each in arguments])
     assert (np.abs(got[doubtful] - high - low) / ulp[doubtful]).max(initial=0) <= MAX_ULPS[name]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@np.errstate(all="ignore")
+def test_powers_over_the_whole_range_of_their_results(dtype):
+    rng, facts = np.random.default_rng(0), np.finfo(dtype)
+    x = np.exp(rng.normal(size=3000) * 10.0 ** rng.uniform(-5, 1, 3000)).astype(dtype)
+    y = (rng.uniform(-1, 1, 3000) * -np.log(facts.tiny) / np.log(x)).astype(dtype)
+    got = natively(lambda sd, pairs: pairs[:3000] ** pairs[3000:], np.concatenate([x, y]))
+    high, low = exactly("power", [x, y])
+    assert np.nanmax(np.abs(got - high - low) / np.spacing(got)) < 1
+
+    special = np.array([0, 0.5, 1, 2, 3, 2.5, facts.max, np.inf, np.nan], dtype)
+    x, y = (each.ravel() for each in np.meshgrid(*[np.concatenate([special, -special])] * 2))
+    got = natively(lambda sd, pairs: pairs[: x.size] ** pairs[x.size :], np.concatenate([x, y]))
+    np.testing.assert_allclose(got, np.power(x, y), 2 * facts.eps, facts.smallest_subnormal)
+    assert (np.signbit(got) == np.signbit(np.power(x, y)))[~np.isnan(got)].all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_whole_powers_and_logarithms_are_exact(dtype):
+    limit = 2 ** (np.finfo(dtype).nmant + 1)
+    cases = [(x, y, x**y) for x in range(-4096, 4097) for y in range(1, 54) if abs(x) ** y <= limit]
+    x, y, power = np.array(cases + [(x * x, 0.5, x) for x in range(4096)], dtype).T
+    got = natively(lambda sd, pairs: pairs[: x.size] ** pairs[x.size :], np.concatenate([x, y]))
+    np.testing.assert_array_equal(got, power)
+    twos, tens = np.arange(-140, 128), np.arange(11)
+    np.testing.assert_array_equal(natively(lambda sd, x: sd.math.log2(x), (2.0**twos).astype(dtype)), twos)
+    np.testing.assert_array_equal(natively(lambda sd, x: sd.math.log10(x), (10.0**tens).astype(dtype)), tens)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -18,11 +18,8 @@
 #define OF_ONE(name) AD_INLINE REAL AD(name)(REAL x)
 #define OF_TWO(name) AD_INLINE REAL AD(name)(REAL x, REAL y)
 
-OF_ONE(log2) { return EACH(log2, x); }
-OF_ONE(log10) { return EACH(log10, x); }
 OF_ONE(erfc) { return EACH(erfc, x); }
 OF_ONE(lgamma) { return EACH(lgamma, x); }
-OF_TWO(pow) { return EACH_PAIR(pow, x, y); }
 OF_TWO(hypot) { return EACH_PAIR(hypot, x, y); }
 
 OF_ONE(rint) { return SELECT(AD(abs)(x) < UNIT, AD(copysign)(AD(abs)(x) + UNIT - UNIT, x), x); }
@@ -57,7 +54,7 @@ AD_INLINE REAL AD(scaled)(REAL x, REAL shifted) {
 
 /* Writes x as n ln 2 + r, and returns expm1(r). */
 AD_INLINE REAL AD(exp_split)(REAL x, REAL *shifted) {
-  *shifted = FMA(x, K(1.4426950408889634), SHIFTER);
+  *shifted = FMA(x, LOG2_E, SHIFTER);
   REAL n = *shifted - SHIFTER, r = FMA(n, -LN2_LOW, FMA(n, -LN2_HIGH, x));
   return FMA(r * r, EXP(r), r);
 }
@@ -91,21 +88,30 @@ OF_ONE(sinh) {
   return AD(copysign)(SELECT(AD(abs)(x) < SATURATED, FMA(K(0.5), t, K(0.5) * (t / (t + K(1)))), half), x);
 }
 
-/* log(x) + extra, or its limit where x is not positive and finite. */
-AD_INLINE REAL AD(log_plus)(REAL x, REAL extra) {
-  const MASK tiny = x < SMALLEST_NORMAL;
-  const BITS root = AD(bits)(ALL(K(0.7071067811865476))); /* x is 2^k (1 + f), with 1 + f from this to twice it */
+/* Writes |x| as 2^k (1 + f), with 1 + f from the root of a half to that of 2, and returns f. */
+AD_INLINE REAL AD(log_split)(REAL x, REAL *k) {
+  const MASK tiny = AD(abs)(x) < SMALLEST_NORMAL;
+  const BITS root = AD(bits)(ALL(K(0.7071067811865476)));
   const BITS bits = AD(bits)(AD(abs)(x) * SELECT(tiny, UNIT, K(1))) + (AD(bits)(ALL(K(1))) - root);
-  REAL f = AD(real)(bits - (bits >> FRACTION_BITS << FRACTION_BITS) + root) - K(1);
-  REAL k = AD(real)(bits >> FRACTION_BITS | AD(bits)(ALL(UNIT))) - SELECT(tiny, UNIT + K(BIAS + FRACTION_BITS), UNIT + K(BIAS));
+  *k = AD(real)(bits >> FRACTION_BITS | AD(bits)(ALL(UNIT))) - SELECT(tiny, UNIT + K(BIAS + FRACTION_BITS), UNIT + K(BIAS));
+  return AD(real)(bits - (bits >> FRACTION_BITS << FRACTION_BITS) + root) - K(1);
+}
+
+/* A logarithm of x, or its limit where x is not positive and finite. */
+AD_INLINE REAL AD(log_or_limit)(REAL x, REAL usual) {
+  return SELECT((x > K(0)) & (x < INFINITE), usual, SELECT(x == K(0), -INFINITE, SELECT(x < K(0), NOT_A_NUMBER, x)));
+}
+
+/* log(x) + extra. */
+AD_INLINE REAL AD(log_plus)(REAL x, REAL extra) {
+  REAL k, f = AD(log_split)(x, &k);
 #if ELEMENT_BYTES == 4
   REAL small = FMA(f * f, LOG(f), FMA(k, LN2_LOW, extra));
 #else /* log(1 + f) is 2 atanh(s) */
   REAL s = f / (f + K(2)), z = s * s, half_square = K(0.5) * f * f;
   REAL small = FMA(s, FMA(z, LOG(z), half_square), FMA(k, LN2_LOW, extra)) - half_square;
 #endif
-  REAL limit = SELECT(x == K(0), -INFINITE, SELECT(x < K(0), NOT_A_NUMBER, x));
-  return SELECT((x > K(0)) & (x < INFINITE), FMA(k, LN2_HIGH, f + small), limit);
+  return AD(log_or_limit)(x, FMA(k, LN2_HIGH, f + small));
 }
 
 OF_ONE(log) { return AD(log_plus)(x, ALL(K(0))); }
@@ -114,6 +120,45 @@ OF_ONE(log1p) {
   REAL u = K(1) + x; /* what this sum rounds away is added back to first order */
   return AD(copysign)(AD(log_plus)(u, (x - (u - K(1))) / u), x);
 }
+
+#ifdef AD_VECTOR_BYTES /* then FMA rounds once, and gives what a product rounds away */
+#define ROUNDED_AWAY(larger, smaller) ((smaller) - (((larger) + (smaller)) - (larger))) /* by their sum */
+
+/* log |x| in twice the precision, as the result plus `*low`: pow multiplies its error. log(1 + f) is 2 atanh(s). */
+AD_INLINE REAL AD(log_in_parts)(REAL x, REAL *low) {
+  REAL k, f = AD(log_split)(x, &k), s = f / (f + K(2)), z = s * s, cube = z * s, second = cube * TWO_THIRDS;
+  REAL s_low = FMA(-s, ROUNDED_AWAY(K(2), f), FMA(-s, f + K(2), f)), cube_low = FMA(FMA(s, s, -z), s, FMA(z, s, -cube));
+  REAL rest = FMA(cube, FMA(z, ATANH(z), TWO_THIRDS_LOW), FMA(cube_low, TWO_THIRDS, FMA(cube, TWO_THIRDS, -second)));
+  REAL both = (s + s) + second, whole = k * LN2_HIGH, high = whole + both;
+  rest = FMA(k, LN2_LOW, FMA(s_low, FMA(z, K(1) - s + z, K(1) - s), rest) + ROUNDED_AWAY(s + s, second) + ROUNDED_AWAY(whole, both));
+  *low = ROUNDED_AWAY(high, rest);
+  return high + rest;
+}
+
+/* These three are within an ulp, and exact where the result is a small whole number. */
+#define LOG_IN_BASE(name, scale, scale_low) OF_ONE(name) { \
+    REAL low, high = AD(log_in_parts)(x, &low); \
+    return AD(log_or_limit)(x, FMA(high, scale, FMA(high, scale_low, low * scale))); \
+  }
+LOG_IN_BASE(log2, LOG2_E, LOG2_E_LOW)
+LOG_IN_BASE(log10, LOG10_E, LOG10_E_LOW)
+
+OF_TWO(pow) {
+  REAL low, a = AD(abs)(x), high = AD(log_or_limit)(a, AD(log_in_parts)(x, &low)), u = y * high;
+  REAL u_low = SELECT(AD(abs)(u) < -EXP_LOWEST, FMA(y, low, FMA(y, high, -u)), K(0)), v = CLAMP(u, EXP_LOWEST, EXP_HIGHEST);
+  REAL shifted = FMA(v, LOG2_E, SHIFTER), r_high = FMA(shifted - SHIFTER, -LN2_HIGH, v), r_low = FMA(shifted - SHIFTER, -LN2_LOW, u_low);
+  REAL r = r_high + r_low, lost = ROUNDED_AWAY(r_high, r_low);
+  REAL digits = (K(1) + r) + (ROUNDED_AWAY(K(1), r) + FMA(r * r, EXP(r), FMA(lost, r, lost)));
+  REAL size = SELECT((a == K(1)) & (y == y), K(1), AD(scaled)(SELECT(u < EXP_LOWEST, K(0), digits), shifted));
+  const MASK is_whole = AD(rint)(y) == y, is_odd = is_whole & (AD(rint)(K(0.5) * y) != K(0.5) * y);
+  REAL signed_ = SELECT(is_odd, AD(copysign)(size, x), SELECT((x < K(0)) & (a < INFINITE), SELECT(is_whole, size, NOT_A_NUMBER), size));
+  return SELECT((y == K(0)) | (x == K(1)), K(1), signed_);
+}
+#else
+OF_ONE(log2) { return EACH(log2, x); }
+OF_ONE(log10) { return EACH(log10, x); }
+OF_TWO(pow) { return EACH_PAIR(pow, x, y); }
+#endif
 
 /* log1p(usual), or log(2 x) where x is too large to square. */
 AD_INLINE REAL AD(log1p_unless_huge)(REAL x, REAL usual) {

@@ -7,6 +7,8 @@ products with the integers that it meets are exact.
 
 from __future__ import annotations
 
+from fractions import Fraction
+
 from anydiff.ir import dtypes
 
 # fmt: off
@@ -83,3 +85,15 @@ CONSTANTS = {
     },
 }
 # fmt: on
+
+_IN_TWO_PARTS = {
+    "TWO_THIRDS": Fraction(2, 3),
+    "LOG2_E": Fraction("1.442695040888963407359924681001892137"),
+    "LOG10_E": Fraction("0.434294481903251827651128918916605082"),
+}
+for _dtype, _terms in ((dtypes.float32, 4), (dtypes.float64, 10)):
+    # The Taylor series of 2 atanh(s) from s ** 5 on, in s ** 2.
+    POLYNOMIALS[_dtype]["ATANH"] = tuple(2 / (2 * n + 5) for n in reversed(range(_terms)))
+    for _name, _value in _IN_TWO_PARTS.items():
+        _high = float(_dtype.type(_value))
+        CONSTANTS[_dtype] |= {_name: _high, f"{_name}_LOW": float(_value - Fraction(_high))}
