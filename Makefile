@@ -112,7 +112,7 @@ test-sanitized: $(call needs,test)
 	ANYDIFF_CC=gcc ANYDIFF_CFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	$(PYTEST) --capture=sys tests/ops/test_registry.py::test_native_agrees_with_numpy tests/executors/test_passes.py \
-	tests/executors/test_scans.py tests/executors/test_winograd.py \
+	tests/executors/test_scans.py tests/executors/test_winograd.py tests/executors/test_moving_data.py \
 	tests/executors/test_native.py::test_products_of_awkward_sizes tests/test_random_graphs.py \
 	tests/executors/test_few_rows.py $(ARGS)
 

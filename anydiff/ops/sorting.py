@@ -48,10 +48,16 @@ def argsort(sd: Builder, x: Variable, axis: int | None = -1, *, descending: bool
     Equal elements keep their order, in either direction. NaN counts as the largest value.
     """
     x, axis = (x.flatten(), 0) if axis is None else (x, shapes.as_axis(axis, x.ndim))
-    if not descending:
-        return core(sd).ops.stable_order(x, axis)
+    return _order(sd, x, axis, descending, None)
+
+
+def _order(sd: Builder, x: Variable, axis: int, descending: bool, count: Size | None) -> Variable:
+    """The first `count` are taken before any arithmetic, so that the compiler sees that the rest are not read."""
     # Negating would misplace NaN and the unsigned, and one flip alone would reverse the ties.
-    return x.shape[axis] - 1 - sd.flip(core(sd).ops.stable_order(sd.flip(x, axis), axis), axis)
+    order = core(sd).ops.stable_order(sd.flip(x, axis) if descending else x, axis)
+    order = sd.flip(order, axis) if descending else order
+    order = order if count is None else slice_along(order, axis, None, count)
+    return x.shape[axis] - 1 - order if descending else order
 
 
 @composite("sd", ALL_DTYPES)
@@ -69,7 +75,7 @@ def top_k(sd: Builder, x: Variable, k: Size, axis: int = -1, largest: bool = Tru
     axis, count = shapes.as_axis(axis, x.ndim), shapes.as_size(k, "k")
     if shapes.differ(dims.minimum(count, x.shape[axis]), count):
         raise ShapeError(f"k is {count}, but axis {axis} has only {x.shape[axis]} elements")
-    best = slice_along(sd.argsort(x, axis, descending=largest), axis, None, count)
+    best = _order(sd, x, axis, largest, count)
     indices = with_shape(sd, best, shapes.with_size(x.shape, axis, count), "the best k elements of x")
     return sd.take_along_axis(x, indices, axis), indices
 

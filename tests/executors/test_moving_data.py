@@ -1,0 +1,99 @@
+"""Gathers, scatters, short sums and partial sorts, at sizes where the native executor treats them specially."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import anydiff as ad
+from anydiff.executors.compiler import plan as p
+from anydiff.executors.native import assembler, routines, toolchain
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype("float32")
+
+
+def spy(monkeypatch, module, name):
+    """The arguments of each call."""
+    calls, real = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: calls.append(arguments) or real(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("mode", ["add", "set"])
+@pytest.mark.parametrize(("shape", "axis"), [((50, 80), 0), ((50, 77), 0), ((6, 50, 20), 1), ((7, 9, 50), 2)], ids=str)
+def test_colliding_updates_keep_their_order_on_any_number_of_threads(shape, axis, mode, threads, monkeypatch):
+    monkeypatch.setattr(toolchain, "thread_count", lambda: threads)
+    x, (sources, targets) = normal(*shape), RNG.integers(50, size=(2, 1500))
+    sd, before = ad.Graph(executor="native"), (slice(None),) * axis
+    given = sd.var("x", x)
+    got = getattr(given.at[*before, targets], mode)(2 * given[*before, sources]).eval()
+    expected = x.copy()
+    for source, target in zip(sources, targets, strict=True):
+        expected[*before, target] = 2 * x[*before, source] + (expected[*before, target] if mode == "add" else 0)
+    assert_array_equal(got, expected)
+
+
+def test_messages_are_not_stored_on_their_way_to_a_segment_sum():
+    sd, (sources, targets) = ad.Graph(executor="native"), RNG.integers(50, size=(2, 4000))
+    received = sd.segment_sum(sd.var("x", normal(50, 64))[sources] * sd.var("w", normal(4000, 1)), targets, 50)
+    assert "float32[256000]" not in sd.compile(received).explain()
+
+
+LAYERS = {
+    "max_pool": lambda sd, x: sd.cnn.max_pool2d(x, 2),
+    "avg_pool": lambda sd, x: sd.cnn.avg_pool2d(x, 2),
+    "nearest": lambda sd, x: sd.image.resize(x, scale_factor=2),
+    "bilinear": lambda sd, x: sd.image.resize(x, (40, 50), mode="bilinear"),
+    "top_k": lambda sd, x: sd.top_k(x, 2, axis=2)[0],
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_channels_stay_last_through_a_layer_and_its_gradient(layer, monkeypatch):
+    sd = ad.Graph(0, "native")
+    weights = [sd.var(f"w{n}", normal(32, 32, 1, 1)) for n in range(2)]
+    hidden = sd.math.tanh(sd.cnn.conv2d(sd.var("x", normal(3, 32, 24, 20)), weights[0]))
+    gradients = sd.grad(sd.math.sin(sd.cnn.conv2d(LAYERS[layer](sd, hidden), weights[1])).sum(), weights)
+    calls = spy(monkeypatch, assembler, "fused_loop_call")
+    sd.output({}, gradients)
+    loops = [fused for fused, *_ in calls if isinstance(fused, p.FusedLoop) and np.prod(fused.shape) > 8000]
+    views = [view for fused in loops for view in fused.reads + fused.writes if view.dtype == "float32"]
+    assert views and all(view.strides[-1] in (0, 1) for view in views)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint64"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_top_k_keeps_only_the_best(dtype, axis, monkeypatch):
+    values = RNG.integers(-20, 20, (300, 300)).astype(dtype)  # with many ties
+    if values.dtype.kind == "f":
+        values[::70, ::3], values[5::7, ::5] = np.nan, -0.0
+    sd, calls = ad.Graph(executor="native"), spy(monkeypatch, routines, "_sorting")
+    x = sd.placeholder("x", ("rows", "columns"), dtype)
+    function = sd.compile([sd.top_k(x, 9, axis, largest)[1] for largest in (False, True)])
+    for part in values, values[:257, :270], values[:9, :9]:
+        ranks = np.unique(part, return_inverse=True)[1].reshape(part.shape)
+        for got, sign in zip(function({x: part}).values(), (1, -1), strict=True):
+            assert_array_equal(got, np.argsort(sign * ranks, axis, kind="stable").take(range(9), axis))
+    assert {wanted for *_, wanted in calls} == {9, -9, 0}
+
+
+def test_a_sort_that_is_indexed_by_data_is_whole():
+    sd, x, places = ad.Graph(executor="native"), normal(500), np.array([499, 250, 0])
+    order = sd.argsort(sd.var("x", x))
+    assert_array_equal(
+        (order[sd.constant("places", places)] + order[:3]).eval(), np.argsort(x)[places] + np.argsort(x)[:3]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_cumulative_sums_across_many_lines(dtype, axis):
+    sd, x = ad.Graph(executor="native"), (100 * normal(5, 37, 259)).astype(dtype)
+    given = sd.var("x", x)
+    for view, array in (given, x), (given[:, ::-1, ::2], x[:, ::-1, ::2]):
+        got = sd.cumsum(view, axis).eval()
+        assert_allclose(got, np.cumsum(array, axis, "float64").astype(got.dtype), 1e-7)
