@@ -103,6 +103,28 @@ def test_a_plain_background_keeps_its_zeros_and_its_ties():
     assert not y[0].any()
 
 
+def test_a_masked_tap_lets_nothing_through():
+    weight, shape = normal("float32", 32, 32, 3, 3), (2, 24, 24)
+    weight[:, :, 2], weight[:, :, 1, 1:] = 0, 0
+    function, feeds = compiled(shape, weight), feeds_for(shape, weight)
+    feeds["dy"][:, 11:] = 0
+    y, dx, _ = function(feeds).values()
+    feeds["x"][:, 11:] = 1e9
+    assert_array_equal(next(iter(function(feeds).values()))[:, :11], y[:, :11])
+    assert not dx[:, 11:].any()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("sparse", [1, 40], ids=["one channel", "all"])
+def test_a_gradient_that_is_zero_is_exactly_so(sparse, dtype):
+    """Adam would scale noise up to whole steps."""
+    weight, shape = normal(dtype, 32, 40, 3, 3), (8, 23, 24)
+    function, feeds = compiled(shape, weight), feeds_for(shape, weight)
+    feeds["x"][:, 1:, :, :sparse] = 0  # so the last row of taps sees nothing
+    checked(function, feeds, weight)
+    assert not list(function(feeds).values())[2][:, :sparse, 2].any()
+
+
 def test_filters_are_transformed_again_when_they_change(monkeypatch):
     def results():
         sd, x = ad.Graph(executor="native"), normal("float32", 1, 14, 14, 32)

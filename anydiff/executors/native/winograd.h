@@ -1,16 +1,25 @@
 /* 3x3 convolutions by Winograd's F(2x2, 3x3). A tile is 2x2 outputs, and the 4x4 inputs that they see. Transformed,
    tiles and filters are 16 points each, and a convolution is one matrix product for each point: 16 multiplies for 36.
 
-   The transforms subtract, so an infinity becomes NaN. A result that is not finite therefore sets the flag, and the
-   plain contraction is run instead: see TRY in runtime.c.
+   The transforms rely on terms that cancel. So an infinity would become NaN, a masked tap would let rounding through,
+   and a gradient that is exactly 0 would be noise, which Adam scales up to whole steps. In those cases the sums are
+   taken plainly: by the contraction itself if the flag is set (see TRY in runtime.c), or here if they are few.
 
-   The includer defines KERNEL, NAME(x), T, LANES, MAX_VECTORS, MAX_TILES, MAX_CHANNELS, and one of FILTERS, OUTPUTS and
-   GRADIENT as 1. */
+   The includer defines KERNEL, NAME(x), T, LANES, MAX_VECTORS, MAX_TILES, MAX_CHANNELS, EPSILON, and one of FILTERS,
+   OUTPUTS and GRADIENT as 1. */
 
 #define V NAME(vector)
 #define EACH(i, count) _Pragma("GCC unroll 4") for (int i = 0; i < count; i++)
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
+typedef int32_t NAME(words) __attribute__((vector_size(sizeof(V))));
 AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
+
+/* Of the lanes in which a comparison holds, or a sum of comparisons. */
+AD_INLINE int NAME(count)(NAME(words) masks) {
+  int total = 0;
+  _Pragma("omp simd reduction(+ : total)") for (int i = 0; i < (int)sizeof(V) / 4; i++) total -= masks[i];
+  return total / (int)(sizeof(T) / 4);
+}
 
 #if FILTERS
 
@@ -26,6 +35,10 @@ AD_KERNEL(KERNEL) {
           const T *from = (T *)p[0] + ((int64_t *)p[2])[c] + ad_min(left + j + l, columns - 1) * across;
           EACH(y, 3) EACH(x, 3) ((T *)&g[y][x])[l] = from[y * down + x * right];
         }
+        NAME(words) masks = {0};
+        EACH(y, 3) EACH(x, 3) masks += (NAME(words))(g[y][x] == 0);
+        const int zeros = NAME(count)(masks);
+        if (zeros >= LANES && zeros < 9 * LANES) g[1][1] += (T)NAN; /* a mask, which the outputs then report */
 #define SPREAD(u0, u1, u2, u3, g0, g1, g2) u0 = g0, u1 = (g0 + g2 + g1) / 2, u2 = (g0 + g2 - g1) / 2, u3 = g2
         EACH(x, 3) SPREAD(t[0][x], t[1][x], t[2][x], t[3][x], g[0][x], g[1][x], g[2][x]);
         const int64_t gap = channels * width / LANES;
@@ -130,7 +143,7 @@ AD_KERNEL(KERNEL) {
   for (int64_t task = first; task < last; task++) {
     const int64_t start = ad_split(microtiles, task / column_parts, tile_parts), share = ad_split(microtiles, task / column_parts + 1, tile_parts) - start;
     const int64_t blocks = (share * rows + most - 1) / most;
-    for (int64_t block = 0; block < blocks; block++) {
+    for (int64_t block = 0; block < blocks && !__atomic_load_n(p[6], __ATOMIC_RELAXED); block++) {
       const int64_t tile = (start + ad_split(share, block, blocks)) * rows;
       panel.height = ad_min((start + ad_split(share, block + 1, blocks)) * rows, all) - tile;
       NAME(find_tiles)(tiles, p, s, tile, panel.height);
@@ -148,9 +161,9 @@ AD_KERNEL(KERNEL) {
           traces += NAME(transform_outputs)(outputs, output_gap, width / LANES, tiles, panel.height, s, j * width, columns, c > 0);
         }
       }
+      NAME(report)(p[6], traces);
     }
   }
-  NAME(report)(p[6], traces);
 }
 
 #elif GRADIENT
@@ -171,6 +184,27 @@ static __attribute__((noinline)) void NAME(transform_gradients)(V *restrict to, 
       EACH(y, 4) EACH(x, 4) *point = y == 0 ? t[0][x] : y == 1 ? t[0][x] + t[1][x] : y == 2 ? t[0][x] - t[1][x] : -t[1][x], point += gap;
     }
 }
+
+/* One tap's gradient over some tiles, for one channel and some filters or else for one filter and some channels. */
+static __attribute__((noinline)) V NAME(plain_sum)(char *const *p, const NAME(shape) *s, int64_t first, int64_t count, int64_t x_offset,
+                                                    int64_t y_offset, int channels_are_columns, int64_t lanes) {
+  NAME(tile) tiles[MAX_TILES];
+  V total = {0};
+  for (int64_t done = 0; done < count; done += MAX_TILES) {
+    V sum = {0};
+    NAME(find_tiles)(tiles, p, s, first + done, ad_min(count - done, MAX_TILES));
+    for (const NAME(tile) *tile = tiles; tile < tiles + ad_min(count - done, MAX_TILES); tile++)
+      for (int row = 0; row <= tile->is_high; row++)
+        for (int column = 0; column <= tile->is_wide; column++) {
+          const T *x = tile->x + x_offset + row * s->x_down + column * s->x_right, *y = tile->y + y_offset + row * s->y_down + column * s->y_right;
+          sum += NAME(load)(channels_are_columns ? x : y, lanes) * *(channels_are_columns ? y : x);
+        }
+    total += sum;
+  }
+  return total;
+}
+
+AD_INLINE V NAME(size)(V x) { return (V)((NAME(words))x & ~(NAME(words))-(V){0}); }
 
 /* The filters' gradient, a block of rows and columns at a time. Its columns are whichever of the channels and the
    filters lie side by side. The last pointers are the gradient, its tables of rows and columns, the workspace for
@@ -210,24 +244,28 @@ AD_KERNEL(KERNEL) {
           NAME(multiply)(n, &panel, ad_min(counts[1] - j, width));
         }
     }
+    int64_t spare = counts[0] * counts[1] / 128; /* plain sums, beyond which the contraction would be quicker */
     for (int64_t i = 0; i < counts[0]; i++)
       for (int64_t j = 0; j < counts[1]; j += LANES) {
+        const int64_t at[] = {starts[0] + i, starts[1] + j}, lanes = ad_min(counts[1] - j, LANES);
         const V *point = sums + (i * wide + j) / LANES;
-        V u[4], t[4][3], g[3];
-#define GATHER(g, u0, u1, u2, u3) g[0] = u0 + (u1 + u2) / 2, g[1] = (u1 - u2) / 2, g[2] = (u1 + u2) / 2 + u3
+        V u[4], t[4][3], g[3][3], noise = {0};
+#define GATHER(g0, g1, g2, u0, u1, u2, u3) g0 = u0 + (u1 + u2) / 2, g1 = (u1 - u2) / 2, g2 = (u1 + u2) / 2 + u3
         EACH(row, 4) {
-          EACH(column, 4) u[column] = *point, point += sum_gap;
-          GATHER(t[row], u[0], u[1], u[2], u[3]);
+          EACH(column, 4) u[column] = *point, point += sum_gap, noise += NAME(size)(u[column]) * (T)(2 * EPSILON);
+          GATHER(t[row][0], t[row][1], t[row][2], u[0], u[1], u[2], u[3]);
         }
-        EACH(column, 3) {
-          GATHER(g, t[0][column], t[1][column], t[2][column], t[3][column]);
-          EACH(row, 3) {
-            T *to = parts > 1 ? (T *)p[8] + ((part * M + starts[0] + i) * 9 + 3 * row + column) * N + starts[1] + j
-                              : (T *)p[5] + rows[starts[0] + i] + row * down + column * right + columns[starts[1] + j];
-            NAME(store)(to, g[row], ad_min(counts[1] - j, LANES)), traces += g[row] - g[row];
-          }
-        }
+        EACH(column, 3) GATHER(g[0][column], g[1][column], g[2][column], t[0][column], t[1][column], t[2][column], t[3][column]);
 #undef GATHER
+        for (int tap = 0; tap < 9; tap++) {
+          V sum = g[tap / 3][tap % 3];
+          if (NAME(count)((NAME(words))(NAME(size)(sum) < noise))) {
+            if (spare-- < 0) return __atomic_store_n(p[9], 1, __ATOMIC_RELAXED);
+            sum = NAME(plain_sum)(p, s, start, share, ((int64_t *)p[4])[at[x]] + tap / 3 * s->x_down + tap % 3 * s->x_right, at[y], x, lanes);
+          }
+          T *to = parts > 1 ? (T *)p[8] + ((part * M + at[0]) * 9 + tap) * N + at[1] : (T *)p[5] + rows[at[0]] + tap / 3 * down + tap % 3 * right + columns[at[1]];
+          NAME(store)(to, sum, lanes), traces += sum - sum;
+        }
       }
   }
   NAME(report)(p[9], traces);

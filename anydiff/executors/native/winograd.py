@@ -65,7 +65,7 @@ class Winograd(p.Launch):
     """It gives the outputs if its last read is a `FilterTransform`'s result, and otherwise the weight's gradient."""
 
     convolution: Convolution
-    contraction: p.ContractionLaunch  # for results that are not finite
+    contraction: p.ContractionLaunch  # for the cases that `winograd.h` leaves to it
 
 
 def use_winograd(plan: p.Plan, target: Target, steady_inputs: Container[int], weight_cache: PackedWeightCache) -> None:

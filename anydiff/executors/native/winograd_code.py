@@ -112,5 +112,11 @@ def _source(part: str, found: Convolution, target: Target) -> Source:
 
 @functools.cache
 def _part(part: str, type_: str, lanes: int) -> Source:
-    limits = {"MAX_VECTORS": MAX_VECTORS, "MAX_TILES": _MAX_TILES, "MAX_CHANNELS": _MAX_CHANNELS, part: 1}
+    limits: dict[str, object] = {
+        "MAX_VECTORS": MAX_VECTORS,
+        "MAX_TILES": _MAX_TILES,
+        "MAX_CHANNELS": _MAX_CHANNELS,
+        part: 1,
+    }
+    limits["EPSILON"] = "__FLT_EPSILON__" if type_ == "float" else "__DBL_EPSILON__"
     return vector_kernel("winograd.h", type_, lanes, contracts=False, **limits)
