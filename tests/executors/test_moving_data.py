@@ -93,7 +93,7 @@ def test_a_sort_that_is_indexed_by_data_is_whole():
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_cumulative_sums_across_many_lines(dtype, axis):
     sd, x = ad.Graph(executor="native"), (100 * normal(5, 37, 259)).astype(dtype)
-    given = sd.var("x", x)
+    given = sd.state("x", x)
     for view, array in (given, x), (given[:, ::-1, ::2], x[:, ::-1, ::2]):
         got = sd.cumsum(view, axis).eval()
         assert_allclose(got, np.cumsum(array, axis, "float64").astype(got.dtype), 1e-7)
