@@ -135,7 +135,7 @@ AD_INLINE REAL AD(log_in_parts)(REAL x, REAL *low) {
   return high + rest;
 }
 
-/* These three are within an ulp, and exact where the result is a small whole number. */
+/* These three are within about an ulp, and exact where the result is a small whole number. */
 #define LOG_IN_BASE(name, scale, scale_low) OF_ONE(name) { \
     REAL low, high = AD(log_in_parts)(x, &low); \
     return AD(log_or_limit)(x, FMA(high, scale, FMA(high, scale_low, low * scale))); \

@@ -52,10 +52,8 @@ class FusedLoopBuilder:
                 ).strides
                 offsets = tuple(zip(map(self.value, indices), strides, strict=True))
                 rows = self._locate(table)
-                self._numbers[tensor], self._gathered[rows] = (
-                    self.load(rows, offsets),
-                    as_if_in_order(rows, indices, strides),
-                )
+                self._numbers[tensor] = self.load(rows, offsets)
+                self._gathered[rows] = as_if_in_order(rows, indices, strides)
             else:
                 assert isinstance(tensor, t.Map)
                 operands = tuple(map(self.value, tensor.operands))

@@ -33,7 +33,7 @@ def microtile_rows(vectors: int, registers: int) -> int:
 
 
 @functools.cache
-def best_vectors(needed: int, registers: int) -> int:
+def _vectors(needed: int, registers: int) -> int:
     """The width of panel that keeps the multiply-add units busiest. The last panel may be narrower."""
 
     def cycles_a_row(vectors: int) -> float:
@@ -43,6 +43,11 @@ def best_vectors(needed: int, registers: int) -> int:
 
     widths = microtile_widths(registers)
     return min(widths, key=lambda v: needed // v * cycles_a_row(v) + 1.1 * cycles_a_row(needed % v) + 99 * (v > needed))
+
+
+def best_width(columns: int, itemsize: int, target: Target) -> int:
+    lanes = target.lanes(itemsize)
+    return lanes * _vectors(-(-columns // lanes), target.registers)
 
 
 def width_by_table(launch: ContractionLaunch, target: Target) -> int:
@@ -56,9 +61,8 @@ def width_by_table(launch: ContractionLaunch, target: Target) -> int:
 
 
 def panel_width(launch: ContractionLaunch, target: Target) -> int:
-    lanes = target.lanes(launch.reads[0].dtype.itemsize)
-    needed = -(-launch.typical_extent(launch.columns) // lanes)
-    return width_by_table(launch, target) or lanes * best_vectors(needed, target.registers)
+    columns, itemsize = launch.typical_extent(launch.columns), launch.reads[0].dtype.itemsize
+    return width_by_table(launch, target) or best_width(columns, itemsize, target)
 
 
 def _has_whole_vectors(launch: ContractionLaunch, target: Target) -> bool:

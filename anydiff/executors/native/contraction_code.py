@@ -33,6 +33,7 @@ from anydiff.executors.native.kernels import (
     Source,
     Table,
     Workspace,
+    table_of,
     vector_kernel,
     zips,
 )
@@ -127,20 +128,17 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     )
 
     def where(view: StridedView, *groups: range) -> list[Table]:
-        return [Table(*view.select(group)[2:]) for group in groups]
-
-    def side_by_side(view: StridedView, group: range) -> Table:
-        return Table(*view.select(group)[2:], lanes)
+        return [table_of(view, group) for group in groups]
 
     pointers: list[Any] = [a, b, c, c, *where(a, batch, rows, inner), *where(b, batch, inner, columns)]
-    pointers += [side_by_side(b, inner), side_by_side(b, columns)]
+    pointers += [table_of(b, inner, lanes), table_of(b, columns, lanes)]
     workspace = 0
     if inner_parts > 1:
         partial = dense(Buffer("arena", c.dtype, 0), (batches, m, panels * width))
         groups = range(1), range(1, 2), range(2, 3)
         pointers[3], workspace = Workspace(0), inner_parts * batches * m * panels * width * itemsize
-        pointers += [*where(partial, *groups), side_by_side(partial, groups[2])]
-    pointers += [*where(c, batch, rows, columns), side_by_side(c, columns)]
+        pointers += [*where(partial, *groups), table_of(partial, groups[2], lanes)]
+    pointers += [*where(c, batch, rows, columns), table_of(c, columns, lanes)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
     sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
     sizes += [bool(step) and not is_packed, len(prefetches), len(pointers)]

@@ -57,6 +57,10 @@ class Table(NamedTuple):
     lanes: int = 0
 
 
+def table_of(view: StridedView, dims: Sequence[int], lanes: int = 0) -> Table:
+    return Table(*view.select(dims)[2:], lanes)
+
+
 class KernelCall(NamedTuple):
     source: Source
     pointers: list[StridedView | Workspace | Table]

@@ -13,7 +13,7 @@ from anydiff.executors.compiler.extents import Extent, Number, divides, least, t
 from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.strides import memory_order
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.blocking import best_vectors
+from anydiff.executors.native.blocking import best_width
 from anydiff.executors.native.packing import PackedWeightCache
 
 # With fewer, the transforms cost more than the multiplies that they save.
@@ -51,8 +51,7 @@ class Convolution(NamedTuple):
         return math.prod(self.x.select(dims).shape)
 
     def panel_width(self, dims: range, target: Target) -> int:
-        lanes = target.lanes(self.x.dtype.itemsize)
-        return lanes * best_vectors(-(-typical(self.extent(dims)) // lanes), target.registers)
+        return best_width(typical(self.extent(dims)), self.x.dtype.itemsize, target)
 
 
 @dataclass(eq=False)

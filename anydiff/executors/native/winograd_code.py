@@ -15,8 +15,8 @@ from anydiff.executors.native.kernels import (
     SCRATCH_BYTES,
     KernelCall,
     Source,
-    Table,
     Workspace,
+    table_of,
     task_count,
     threads_for,
     vector_kernel,
@@ -37,7 +37,7 @@ def filter_transform_call(launch: FilterTransform, target: Target) -> KernelCall
     strides = weight.select([*found.taps, *found.filters]).strides
     return KernelCall(
         _source("FILTERS", found, target),
-        [weight, launch.writes[0], _table(weight, found.channels)],
+        [weight, launch.writes[0], table_of(weight, found.channels)],
         [channels, filters, width, shares, *strides],
         (filters + width - 1) // width * shares,
         work,
@@ -48,7 +48,7 @@ def winograd_call(launch: Winograd, target: Target) -> KernelCall:
     found = launch.convolution
     x, y, lanes = found.x, found.y, target.lanes(found.x.dtype.itemsize)
     channels, filters = found.extent(found.channels), found.extent(found.filters)
-    pointers: list[Any] = [x, y, _table(x, found.items), _table(y, found.items), _table(x, found.channels)]
+    pointers: list[Any] = [x, y, table_of(x, found.items), table_of(y, found.items), table_of(x, found.channels)]
     across_x, across_y = x.select(found.positions), y.select(found.positions)
     sizes = [found.extent(found.items), *across_x.shape, *across_x.strides, *across_y.strides, channels, filters]
     work = 8 * typical(found.tiles) * typical(channels) * typical(filters) / lanes
@@ -90,7 +90,7 @@ def _gradient(found: Convolution, target: Target) -> KernelCall:
     parts = 1 << max(most_parts.bit_length() - 1, 0)
     return KernelCall(
         _source("GRADIENT", found, target),
-        [weight, _table(weight, rows), _table(weight, columns), Workspace(0)],
+        [weight, table_of(weight, rows), table_of(weight, columns), Workspace(0)],
         [parts, high, wide, _GRADIENT_TILES, width, are_columns, *weight.select(found.taps).strides],
         parts * blocks,
         workspace_bytes=parts * 9 * m * n * itemsize if parts > 1 else 0,
@@ -100,10 +100,6 @@ def _gradient(found: Convolution, target: Target) -> KernelCall:
 
 def _even_block(length: Number, most: int, multiple: int) -> int:
     return -(-typical(length) // (-(-typical(length) // most) * multiple)) * multiple
-
-
-def _table(view: StridedView, dims: range) -> Table:
-    return Table(*view.select(dims)[2:])
 
 
 def _source(part: str, found: Convolution, target: Target) -> Source:
