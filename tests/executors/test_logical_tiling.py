@@ -30,11 +30,15 @@ def fused(sd, q, k, v):
     return sd.nn.dot_product_attention(q, k, v, is_causal=True)
 
 
+def with_dropout(sd, q, k, v):
+    return sd.nn.dot_product_attention(q, k, v, is_causal=True, dropout_p=0.1)
+
+
 def written_out(sd, q, k, v):
     return sd.nn.dropout(sd.nn.softmax(q @ k.mT / 8, -1), 0.1) @ v
 
 
-@pytest.mark.parametrize("attend", [fused, written_out])
+@pytest.mark.parametrize("attend", [fused, with_dropout, written_out])
 @pytest.mark.parametrize("shape", [(1, 4, 16384, 64), (5, "length", 64), (6, 4096, 64), (8191, 64)])
 def test_attention_needs_memory_in_proportion_to_its_length(attend, shape):
     sd = ad.Graph(0, "native")
@@ -55,7 +59,8 @@ def random_pairwise_model(seed, sd):
     q, k, v, gate = wrt = [sd.placeholder(name, shape, "float64") for name, shape in shapes.items()]
 
     def attention(q):
-        return sd.nn.dot_product_attention(q, k, v, choose([None, gate > -1, gate]), is_causal=choose([True, False]))
+        mask = choose([None, gate > -1, gate, sd.cumsum(q[..., :1] * gate, -1)])
+        return sd.nn.dot_product_attention(q, k, v, mask, is_causal=choose([True, False]), dropout_p=choose([0, 0.2]))
 
     def kernel_sums(q):
         weights = sd.math.exp(-((q[..., None, :] - k[..., None, :, :]) ** 2).sum(-1))
@@ -89,6 +94,7 @@ def test_random_pairwise_models_in_small_tiles(seed):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logical_tiling, "_MIN_ROWS", 4)
+        patch.setattr(logical_tiling, "_WHOLE_VECTORS", 2)
         patch.setattr(Target, "tile_bytes", 1 << 9 + seed % 5)
         patch.setattr(Target, "uncached_bytes", 2048)
         for actual, expected in zip(run("native"), run("numpy"), strict=True):
@@ -108,3 +114,19 @@ def test_tiles_on_every_executor(sd, monkeypatch):
     np.testing.assert_allclose(compiled()[y], weights @ v, atol=1e-12)
     np.testing.assert_allclose(compiled()[dv], weights.mT @ np.ones_like(v), atol=1e-12)
     assert sd.executor == "numpy" or ("trips" in compiled.explain() and "float64[722]" not in compiled.explain())
+
+
+@pytest.mark.parametrize("length", [768, 1000])
+def test_long_causal_attention_with_dropout(length):
+    """With the identity for values, the result is the weights, which shows the ones that were dropped."""
+    sd = ad.Graph(0, "native")
+    q, k, dy = np.random.default_rng(0).standard_normal((3, 4, length, 16))
+    picked = np.broadcast_to(np.eye(length)[:, -16:], dy.shape)
+    v = sd.var("v", picked, dtype="float64")
+    y = with_dropout(sd, sd.constant("q", q, "float64"), sd.constant("k", k, "float64"), v)
+    compiled = sd.compile(y, dv := sd.grad((y * dy).sum(), v), training=True)
+    found, weights = compiled(), np.tril(np.exp(q @ k.mT / 4))
+    weights = (weights / weights.sum(-1, keepdims=True) / 0.9)[..., -16:]
+    assert "tiles" in compiled.explain() and 0.8 < np.count_nonzero(found[y]) / np.count_nonzero(weights) < 0.97
+    np.testing.assert_allclose(found[y], weights * (found[y] != 0), atol=1e-14)
+    np.testing.assert_allclose(found[dv][:, -16:], found[y].mT @ dy, atol=1e-13)

@@ -35,6 +35,7 @@ from anydiff.ir import dtypes
 from anydiff.ir.forms import Combiner, IndexMap
 
 _MIN_ROWS = 96  # of a block, since each block reads all of a contraction's other operand
+_WHOLE_VECTORS = 16  # elements, on any CPU
 _MIN_TASKS = 8
 _MAX_BANDS = 8
 _LARGE_BYTES = 1 << 22  # of one array in a block. From here, memory matters more than the last tenth of the speed
@@ -138,8 +139,10 @@ def _chosen_tiles(
 def _row_spans(length: Number, shortest: int, wanted: int, parts: int | None) -> list[_Span]:
     """Blocks near the height `wanted`, in up to `parts` tiles. With None, each is a tile."""
     wanted = min(wanted, max(shortest // 2, 1))
-    nearby = sorted(range(wanted * 2 // 3 + 1, wanted * 3 // 2 + 1), key=lambda n: (bool(n % 16), abs(n - wanted)))
-    height = next((n for n in nearby if divides(n, length)), wanted - wanted % 16 * (wanted > 16))
+    nearby = range(wanted * 2 // 3 + 1, wanted * 3 // 2 + 1)
+    fitting = [n for n in nearby if divides(n, length) and (n % _WHOLE_VECTORS == 0 or shortest // n < _MIN_TASKS)]
+    rounded = wanted - wanted % _WHOLE_VECTORS or wanted
+    height = min(fitting, key=lambda n: (bool(n % _WHOLE_VECTORS), abs(n - wanted)), default=rounded)
     if parts is not None:
         blocks = max(shortest // height, 1)
         parts = next(
@@ -279,19 +282,40 @@ class _RegionTiler:
     def _computed(self, reads: Sequence[View], spans: _Spans) -> dict[Tensor, View]:
         """The sinks of one block."""
         algebra, given = self._algebra, dict(zip(self._reads, reads, strict=True))
-        made: dict[tuple[Tensor, Axes | None], View] = {}
+        made, innermost = dict[tuple[Tensor, Axes | None], View](), self._innermost_axis(spans)
         for key, axes in sorted(self._inside.items(), key=lambda item: item[0][0].serial):
             tensor, shape = key[0], _tile_shape(operand_shape(key[0]), axes, spans)
             operands = [
                 given.get((view, axes)) or made[view.base, axes_of_base(view, axes)].reindex(shape, view.axis_strides)
                 for view in tensor.operands
             ]
-            algebra.origin = tensor.origin
-            made[key] = algebra.like(tensor, operands)
+            order, algebra.origin = list(range(len(shape))), tensor.origin
+            if innermost in key[1] and not isinstance(tensor, t.Reduce) and tensor not in self._regions.component.sinks:
+                order.insert(len(tensor.shape) - 1, order.pop(axes.index(innermost)))
+            result = algebra.like(tensor, [view.select(order) for view in operands])
+            made[key] = result.select([order.index(dim) for dim in range(len(result.shape))])
         return {
             sink: algebra.combine("add", [made[term, self._result_axes(term)] for term in terms])
             for sink, terms in self._terms.items()
         }
+
+    def _innermost_axis(self, spans: _Spans) -> int:
+        """The rows, if a wide block is better stored transposed. Otherwise -1.
+
+        Its contractions then go through memory in order, and only their small operands are packed.
+        """
+        component, rows = self._regions.component, self._regions.tiled[-1]
+        block = [spans[axis].height if axis in spans else size for axis, size in enumerate(component.shape)]
+        is_wide = divides(_WHOLE_VECTORS, block[rows]) and typical_product(block) >= 2 * typical(block[rows]) ** 2
+        has_product = any(isinstance(x, t.Contraction) and x not in component.sinks for x in component.axes)
+        stored = (
+            [axis for axis, step in zip(axes, view.axis_strides, strict=True) if step]
+            for (tensor, _), axes in self._inside.items()
+            for view in tensor.operands
+            if isinstance(tensor, t.Map) and (view, axes) in self._reads and not isinstance(view.base, t.Iota)
+        )
+        reads_across = any(rows in axes[:-1] for axes in stored)  # a mask or a bias in memory
+        return rows if is_wide and has_product and not component.is_batch(rows) and not reads_across else -1
 
     def _gathered(self, loop: t.Tiles, sink: Tensor, output: View, spans: _Spans) -> View:
         """A sink's part, from what all of the tiles give."""

@@ -18,6 +18,7 @@ OPTIONAL = (
     "dead_results",
     "pruned_transforms",
     "partial_sorts",
+    "sparse_rows",
     "logical_tiling",
     "causal",
     "fusion",

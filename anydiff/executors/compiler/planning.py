@@ -22,6 +22,7 @@ from anydiff.executors.compiler.pruned_transforms import prune_transforms
 from anydiff.executors.compiler.ranges import require_fresh
 from anydiff.executors.compiler.reassociation import factor_contractions
 from anydiff.executors.compiler.report import report, tensors_report
+from anydiff.executors.compiler.sparse_rows import compact_sparse_rows
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.compiler.verifier import verify_plan, verify_tensors
 from anydiff.executors.program import Bindings
@@ -38,6 +39,7 @@ def make_plan(request: CompileRequest, sizes: Bindings, target: Target, own_pass
         Pass("dead_results", drop_dead_results),
         Pass("pruned_transforms", lambda block: prune_transforms(block, algebra)),
         Pass("partial_sorts", find_partial_sorts),
+        Pass("sparse_rows", lambda block: compact_sparse_rows(block, algebra, target)),
         Pass(
             "logical_tiling", lambda block: tile_logical_axes(block, algebra, target, "causal" not in pipeline.skipped)
         ),

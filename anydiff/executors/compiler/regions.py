@@ -145,9 +145,9 @@ def _with_summed_dims(tensor: Tensor, axes: Axes) -> Axes:
 
 
 class Regions:
-    """A component's sinks in the order of regions, if the axes `tiled` are."""
+    """A component's sinks in the order of regions, if the axes `tiled` are. The last of those is the rows."""
 
-    def __init__(self, tensors: Sequence[Tensor], component: Component, tiled: Collection[int]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], component: Component, tiled: Sequence[int]) -> None:
         self.component, self.tiled = component, tiled
         self.cut: int | None = None  # an axis of which tiles take only the beginning. Set it once they are known
         self.sinks: dict[int, list[Tensor]] = defaultdict(list)

@@ -77,7 +77,7 @@ def preferred_order(views: Sequence[StridedView], rank: int) -> list[int]:
     """The order in which most of the data lies."""
     votes: Counter[tuple[int, ...]] = Counter()
     for view in views:
-        if view.buffer.kind != "iota" and sum(map(bool, view.strides)) > 1:
+        if view.buffer.storage.kind != "iota" and sum(map(bool, view.strides)) > 1:
             votes[_order_of(view)] += typical_footprint(view)
     return list(votes.most_common(1)[0][0]) if votes else list(range(rank))
 

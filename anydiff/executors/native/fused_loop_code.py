@@ -130,15 +130,15 @@ class CLoopWriter:
         return f"(({stored_type(access.dtype)} *)a{number})[{' + '.join(terms)}]"
 
     def _values(self, level: int) -> None:
-        values = self._signature.values
-        for number, value in enumerate(values):
-            if self._levels[number] != level:
-                continue
-            if isinstance(value, Load):
-                text = self._element(value.read, value.offsets)
-            else:
-                text = c_text(value.expression, [f"v{operand}" for operand in value.operands])
-            self._lines.append(f"const {register_type(value.dtype)} v{number} = {text};")
+        self._lines += [self._plain_definition(number) for number, own in enumerate(self._levels) if own == level]
+
+    def _plain_definition(self, number: int) -> str:
+        value = self._signature.values[number]
+        if isinstance(value, Load):
+            text = self._element(value.read, value.offsets)
+        else:
+            text = c_text(value.expression, [f"v{operand}" for operand in value.operands])
+        return f"const {register_type(value.dtype)} v{number} = {text};"
 
     def _inner_loop(self, simd: bool = True) -> Any:
         self._lines += ['_Pragma("omp simd")'] * simd

@@ -1,11 +1,12 @@
 """Fused loops whose innermost loop is written in explicit vectors: contiguous ones of bool and one kind of float.
 
-Left to the compiler, such loops get longer forms of `exp`, scalar remainders and their sums in memory.
+Left to the compiler, such loops get longer forms of `exp`, scalar remainders and their sums in memory. Values with no
+such form, as those of a causal mask, of dropout and of a strided read, come from a plain loop that goes first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from anydiff.executors.compiler.expressions import combination, stored_type
@@ -17,31 +18,49 @@ from anydiff.ir.dtypes import DType
 
 _MAX_REPEATED_VALUES = 6
 _MAX_UNROLLED_VALUES = 64
+_MIN_COST = 3  # of what is left for the vectors, or a second loop would not pay
 _BOUNDS = {"max": "at_least", "min": "at_most"}
 
 
 def vector_dtype(signature: LoopSignature) -> DType | None:
-    """The one kind of float that its innermost loop holds, if that loop can be written in vectors."""
+    """The kind of float in whose vectors its innermost loop is written, if there is one."""
     if signature.extent == 1 or signature.scatters:
         return None
     return next((real for real in (dtypes.float32, dtypes.float64) if _suits(signature, real)), None)
 
 
-def _suits(signature: LoopSignature, real: DType) -> bool:
-    found = signature.levels()
+def _is_plain(access: Access, real: DType) -> bool:
+    return access.dtype in (real, dtypes.bool_) and access.step == 1
 
-    def is_plain(access: Access) -> bool:
-        return access.dtype in (real, dtypes.bool_) and access.step == 1
 
-    def suits(value: Load | Compute) -> bool:
+def _inputs(value: Load | Compute) -> Sequence[int]:
+    return value.operands if isinstance(value, Compute) else [index for index, _ in value.offsets]
+
+
+def _divided(signature: LoopSignature, real: DType) -> tuple[set[int], set[int]]:
+    """The values of a row that are computed in plain C beforehand, and those of them that the vectors then read."""
+    inner = {number for number, level in enumerate(signature.levels()) if level == INNER}
+    early, read = set[int](), {store.value for store in signature.stores}
+    for number in sorted(inner, reverse=True):
+        value = signature.values[number]
         if isinstance(value, Compute):
-            return has_vector_form(value.expression, real)
-        return is_plain(signature.accesses[value.read]) and all(found[index] != INNER for index, _ in value.offsets)
+            suits = has_vector_form(value.expression, real)
+        else:
+            suits = _is_plain(signature.accesses[value.read], real) and inner.isdisjoint(_inputs(value))
+        if number in early or not suits:
+            early.update([number], inner.intersection(_inputs(value)))
+        else:
+            read.update(_inputs(value))
+    return early, early & read
 
-    stores = zip(signature.accesses[signature.written(0) :], signature.stores, strict=True)
-    return all(suits(value) for value, level in zip(signature.values, found, strict=True) if level == INNER) and all(
-        access.dtype == real if store.combiner else is_plain(access) for access, store in stores
-    )
+
+def _suits(signature: LoopSignature, real: DType) -> bool:
+    stores = list(zip(signature.accesses[signature.written(0) :], signature.stores, strict=True))
+    if not all(access.dtype == real if store.combiner else _is_plain(access, real) for access, store in stores):
+        return False
+    early, levels = _divided(signature, real)[0], signature.levels()
+    rest = (value for number, value in enumerate(signature.values) if levels[number] == INNER and number not in early)
+    return not early or sum(value.expression.cost for value in rest if isinstance(value, Compute)) >= _MIN_COST
 
 
 class VectorLoopWriter(CLoopWriter):
@@ -49,7 +68,9 @@ class VectorLoopWriter(CLoopWriter):
         super().__init__(signature)
         self._real, self._lanes = real, vector_bytes // real.itemsize
         self._type, self._trips = vector_name("type", real), -(-signature.extent // self._lanes)
-        self._is_unrolled = 0 < self._trips <= 4 and self._trips * self._levels.count(INNER) <= _MAX_UNROLLED_VALUES
+        self._early, self._staged = _divided(signature, real)
+        self._count = self._levels.count(INNER) - len(self._early - self._staged)  # of vectors
+        self._is_unrolled = 0 < self._trips <= 4 and self._trips * self._count <= _MAX_UNROLLED_VALUES
 
     def _call(self, function: str, *arguments: object, dtype: DType | None = None) -> str:
         """With `dtype`, the version for masks if that is bool."""
@@ -71,7 +92,7 @@ class VectorLoopWriter(CLoopWriter):
             self._lines.append('_Pragma("GCC unroll 4")')  # a row's sums can then stay in registers
         is_even = self._trips and self._signature.extent % lanes == 0
         # In a short body, masking each vector would cost more than the work. A long one would take longer to compile.
-        has_tail = not (is_even or self._is_unrolled) and self._levels.count(INNER) <= _MAX_REPEATED_VALUES
+        has_tail = not (is_even or self._is_unrolled) and self._count <= _MAX_REPEATED_VALUES
         end = f"(length & -{lanes})" if has_tail else "length"
         with self._block(f"for (int64_t j = 0; j < {end}; j += {lanes})"):
             count = lanes if is_even or has_tail else f"ad_min(length - j, {lanes})"
@@ -84,16 +105,23 @@ class VectorLoopWriter(CLoopWriter):
                 self._lines += [f"const int64_t j = {end}, count = length - j;", *body]
 
     def _along_row(self) -> None:
-        signature = self._signature
+        signature, staged, type_ = self._signature, sorted(self._staged), stored_type(self._real)
+        if staged:
+            self._lines += [f"_Alignas(64) {type_} staged{number}[{self._capacity()}];" for number in staged]
+            with self._inner_loop():
+                self._lines += map(self._plain_definition, sorted(self._early))
+                self._lines += [f"staged{number}[j] = ({type_})v{number};" for number in staged]
         with self._each_vector():
             for number, value in enumerate(signature.values):
-                if self._levels[number] == INNER:
+                if self._levels[number] == INNER and (number in staged or number not in self._early):
                     self._lines.append(self._definition(number, value))
             for n, store in enumerate(signature.stores):
                 self._lines.append(self._storing(n, store))
 
     def _definition(self, number: int, value: Load | Compute) -> str:
-        if isinstance(value, Load):
+        if number in self._staged:
+            text = self._call("load", f"staged{number} + j", "count") + " != 0" * (value.dtype == dtypes.bool_)
+        elif isinstance(value, Load):
             text = self._call("load", f"&{self._element(value.read, value.offsets)}", "count", dtype=value.dtype)
         else:
             text = vector_text(value.expression, [*map(self._vector, value.operands)], self._real)
