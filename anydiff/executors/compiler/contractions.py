@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.extents import typical, typical_product
 from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
+from anydiff.ir.scalars import COMPARISONS, operand, select
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
 _MAX_TAPS = 49
@@ -118,6 +120,11 @@ def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> 
     first = len(windows.shape) - rank - 1
     if not _is_depthwise(windows.shape[first:-1], windows.shape[first - 1], windows.shape[-1]):
         return algebra.contraction(windows, filters, rank + 1)
+    order = [*range(first, first + rank), first - 2]  # a copy in which each tap's channels lie side by side
+    shape = [filters.shape[dim] for dim in order]
+    flat = algebra.reshape(filters.select(order), [math.prod(shape)])
+    steps: list[AxisStride] = [(0, math.prod(shape[position + 1 :])) for position in range(len(shape))]
+    filters = flat.reindex(shape, steps).spread(order, filters.shape)
     pairs = zip(_taps(windows, first, rank), _taps(filters, first, rank), strict=True)
     return algebra.combine("add", [algebra.contraction(x, weight, rank + 1) for x, weight in pairs])
 
@@ -224,12 +231,29 @@ def overlap_add(
         return summed.reindex(shape, same, [0] * lead + list(befores))
     axes = [list(_phases(*axis)) for axis in zip(shape[lead:], kernel, stride, befores, dilation, strict=True)]
     margins = list(map(_margins, axes, windows))
-    patches, pieces = algebra.pad(patches, [(0, 0)] * lead + margins + [(0, 0)] * rank), []
+    tap_of, pieces = _padded_taps(algebra, patches, [(0, 0)] * lead + margins + [(0, 0)] * rank), []
     for phases in itertools.product(*axes):
         counts, terms = (*shape[:lead], *(phase.length for phase in phases)), []
         for tap in itertools.product(*(range(phase.taps) for phase in phases)):
             at = [p.window + margin[0] - u * p.window_step for p, margin, u in zip(phases, margins, tap, strict=True)]
             which = [p.first_tap + u * p.tap_step for p, u in zip(phases, tap, strict=True)]
-            terms.append(patches.reindex(counts, same, [0] * lead + at + which))
+            terms.append(tap_of(counts, same, [0] * lead + at + which))
         pieces.append((algebra.combine("add", terms), _interleaved(phases, stride, lead)))
     return algebra.concat(shape, patches.dtype, pieces)
+
+
+def _padded_taps(
+    algebra: Algebra, view: View, widths: Sequence[tuple[int, int]], needs_zeros: bool = True
+) -> Callable[..., View]:
+    """`reindex` of the padded view. A pooling's gradient is the same for all taps but for a mask, and is not stored."""
+    base = view.base
+    if isinstance(base, t.Map) and base.expression.cost <= 1:
+        operands = [x.reindex(*view[1:]) for x in base.operands]
+        is_where = len(operands) == 3 and base.expression is select(*map(operand, range(3), (x.dtype for x in operands)))
+        is_masked = is_where and operands[2].scalar == 0
+        if (is_masked and not operands[1].axis_strides[-1]) or (not needs_zeros and base.expression.op in COMPARISONS):
+            parts = [_padded_taps(algebra, x, widths, is_masked and n == 1) for n, x in enumerate(operands)]
+            return lambda *where: algebra.like(base, [part(*where) for part in parts])
+    dims = [dim for dim, step in enumerate(view.axis_strides) if step or (needs_zeros and widths[dim] != (0, 0))]
+    shape = [size + sum(pair) for size, pair in zip(view.shape, widths, strict=True)]
+    return algebra.pad(view.select(dims), [widths[dim] for dim in dims]).spread(dims, shape).reindex

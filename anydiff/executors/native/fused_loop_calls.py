@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from anydiff.executors.native.vector_code import VectorLoopWriter, vector_dtype
 from anydiff.ir.dtypes import DType
 
 _MAX_PARTS = 16
+_MAX_ADDRESSES, _MIN_TAPS = 8, 4
 _LINE_BYTES, _MIN_IN_STRIPS = 64, 32_768
 _MAX_DIMS = 72  # no array has more than 63 that are longer than 1
 
@@ -38,12 +40,26 @@ def _access(view: StridedView, is_one_block: bool) -> Access:
     return Access(view.dtype, step if step in (0, 1) else None, moves, view.buffer.storage.kind == "iota")
 
 
+def _with_leaders(fused: FusedLoop, accesses: list[Access]) -> tuple[Access, ...]:
+    """The taps of a window share an address, since there are too few registers for one each."""
+    taps = defaultdict(list)
+    for value in fused.values if len(accesses) > _MAX_ADDRESSES else ():
+        if isinstance(value, Load) and not value.offsets and not accesses[value.read].is_iota:
+            view = fused.reads[value.read]
+            taps[view.buffer, view.strides].append(value.read)
+    for leader, *others in (reads for reads in taps.values() if len(reads) >= _MIN_TAPS):
+        for number in others:
+            if type(shift := fused.reads[number].offset - fused.reads[leader].offset) is int:
+                accesses[number] = accesses[number]._replace(leader=leader, shift=shift)
+    return tuple(accesses)
+
+
 def _signature(fused: FusedLoop, declared: Container[int]) -> tuple[LoopSignature, list[int]]:
     """Also the strides that it leaves open."""
     *outer, extent = fused.shape or (1,)
     is_declared = bool(outer) and extent in declared and 1 < extent <= BLOCK and not fused.combines_tiles
     views = fused.reads + fused.writes
-    accesses = tuple([_access(view, is_declared) for view in views])
+    accesses = _with_leaders(fused, [_access(view, is_declared) for view in views])
     strides = [view.strides[-1] for view, access in zip(views, accesses, strict=True) if access.step is None]
 
     def opened(item: Any) -> Any:

@@ -39,6 +39,9 @@ class Access(NamedTuple):
     step: int | None  # along the innermost dim: 0, 1, or left open
     moves: bool  # from row to row
     is_iota: bool
+    # If set, it is always `shift` elements past that access, and needs no address of its own.
+    leader: int | None = None
+    shift: int = 0
 
 
 class LoopSignature(NamedTuple):
@@ -87,7 +90,7 @@ class CLoopWriter:
                 lines.append(
                     f"{accumulator_type(dtype)} *const acc{n} = {self._shared(n, 'begin')}(pass, {reduction});"
                 )
-            lines += [f"intptr_t a{n} = pass->at[{n}];" for n in range(len(signature.accesses))]
+            lines += [f"intptr_t a{n} = pass->at[{n}];" for n, x in enumerate(signature.accesses) if x.leader is None]
             lines += [f"const int64_t stride{n} = pass->open[{n}];" for n in range(signature.open_strides)]
             lines.append("const int64_t *const table = pass->table, rows = pass->rows, acc_step = pass->acc_step;")
             lines.append("const int64_t usual_length = pass->length, last_length = pass->last_length;")
@@ -118,11 +121,15 @@ class CLoopWriter:
             yield
             self._lines.append(f"const int64_t *const moves = ad_next_row(pass, table, {len(accesses)}, &left);")
             self._lines += [
-                f"a{n} += moves[{n}];" for n, each in enumerate(accesses) if each.moves and n not in accumulators
+                f"a{n} += moves[{n}];"
+                for n, each in enumerate(accesses)
+                if each.moves and each.leader is None and n not in accumulators
             ]
 
     def _element(self, number: int, offsets: Offsets = ()) -> str:
         access = self._signature.accesses[number]
+        if access.leader is not None:
+            return f"(&{self._element(access.leader)})[{access.shift}]"
         terms = [f"j * stride{self._open.index(number)}" if access.step is None else "j" if access.step else "0"]
         terms += [f"v{value} * stride{stride}" for value, stride in offsets]
         if access.is_iota:  # it begins at address 0
