@@ -13,6 +13,8 @@ from anydiff.ops.common.families import composite, pointwise, special
 # B2, B4, ..., B20.
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
 SHIFT = 10  # from here on, the asymptotic series with those terms is exact to float64
+# Up to 1/2. Unlike `sin`, this needs no call for large angles, which would keep a float32 loop from being vectorised.
+_SINE_OF_PI_TIMES = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11)]
 _HIGHEST_ORDER = 100  # not far beyond, the coefficients overflow
 
 
@@ -63,7 +65,8 @@ def _cotangent_derivative(sd: Builder, n: int, x: Variable) -> Variable:
         slope = [-math.pi * power * coefficient for power, coefficient in enumerate(coefficients)][1:]
         coefficients = [a + b for a, b in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
     offset = x - sd.math.rint(x)
-    cotangent = sd.math.sin(math.pi * (0.5 - abs(offset))) / sd.math.sin(math.pi * offset)
+    cosine, sine = (turn * polynomial(sd, _SINE_OF_PI_TIMES, turn * turn) for turn in (0.5 - abs(offset), offset))
+    cotangent = cosine / sine
     return sd.where(offset == 0, -math.inf if n % 2 else math.nan, polynomial(sd, coefficients, cotangent))
 
 

@@ -1,5 +1,7 @@
 """Gathers, scatters, short sums and partial sorts, at sizes where the native executor treats them specially."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -97,3 +99,35 @@ def test_cumulative_sums_across_many_lines(dtype, axis):
     for view, array in (given, x), (given[:, ::-1, ::2], x[:, ::-1, ::2]):
         got = sd.cumsum(view, axis).eval()
         assert_allclose(got, np.cumsum(array, axis, "float64").astype(got.dtype), 1e-7)
+
+
+@pytest.mark.parametrize("row", [(24,), (3, 8)], ids=str)
+def test_an_embeddings_gradient_holds_only_the_rows_that_are_looked_up(row):
+    sd, table = ad.Graph(executor="native"), normal(20_000, *row)
+    given, words = sd.var("table", table), sd.placeholder("words", ("batch", 5), "int32")
+    loss = (given[words] ** 2).sum() + 3 * given[words[:, 0] // 2].sum() + given[-1].sum()
+    for total in loss, (given[words] ** 2).sum() + 3 * given[words[:, 0] // 2].sum():
+        function = sd.compile(y := given - sd.grad(total, given) / 4, norm := (sd.grad(total, given) ** 2).sum())
+        for batch in 40, 63, 1, 0:
+            fed, expected = RNG.integers(-30, 30, (batch, 5)) * 600, np.zeros(table.shape)
+            np.add.at(expected, fed, 2 * table[fed])
+            np.add.at(expected, fed[:, 0] // 2, 3)
+            expected[-1] += total is loss
+            found = function({words: fed})
+            assert_allclose(found[y], table - expected / 4, atol=1e-5)
+            assert_allclose(found[norm], (expected**2).sum(), 1e-5)
+    assert "float32[480000]" not in function.explain({words: np.zeros((40, 5), "int32")})
+
+
+@pytest.mark.parametrize("pool", ["max_pool2d", "avg_pool2d"])
+def test_a_poolings_gradient_is_not_stored_for_each_tap(pool):
+    sd, (x, dy) = ad.Graph(executor="native"), normal(2, 2, 6, 20, 20)
+    given = sd.var("x", x)
+    function = sd.compile(dx := sd.grad((getattr(sd.cnn, pool)(given, 5, 1, 2) * dy).sum(), given))
+    padded, expected = np.pad(x, [(0, 0), (0, 0), (2, 2), (2, 2)], constant_values=-np.inf), np.zeros((2, 6, 24, 24))
+    largest = np.lib.stride_tricks.sliding_window_view(padded, (5, 5), (2, 3)).max((4, 5))
+    for i, j in np.ndindex(5, 5):
+        tap = ..., slice(i, i + 20), slice(j, j + 20)
+        expected[tap] += dy * (padded[tap] == largest if pool == "max_pool2d" else 1 / 25)
+    assert_allclose(function()[dx], expected[..., 2:-2, 2:-2], atol=1e-5)
+    assert max(map(int, re.findall(r"float32\[(\d+)\]", function.explain()))) < 3 * x.size

@@ -128,3 +128,33 @@ def test_sizes_that_do_not_fit_are_refused_by_a_plan_for_their_range(size):
 def test_one_frequency_has_no_inverse_of_a_length_of_its_own(sd):
     with pytest.raises(ad.ShapeError, match="at least one point"):
         sd.fft.irfft(sd.placeholder("x", ("n",))).eval({"x": [1.0]})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(64, 64), (3, 97, 97), (9, 70, 70), (5, 131, 131), (301, 301)], ids=str)
+def test_lu_with_pivoting_at_any_size(shape, dtype):
+    """The matrices are orthogonal but for their columns' scales, so their inverses and determinants are known."""
+    turn, scales = np.linalg.qr(RNG.normal(size=shape))[0], RNG.uniform(0.7, 1.4, shape[-1])
+    a, tolerance = (turn * scales).astype(dtype), {"rtol": 0, "atol": 2e-6 if dtype == "float32" else 1e-12}
+    inverse, sign = (turn / scales).mT, np.round(scipy.linalg.det(turn))
+    np.testing.assert_allclose(compiled(lambda sd, a: sd.linalg.inv(a.mT), a)(a), inverse.mT, **tolerance)
+    for b in (RNG.normal(size=sides).astype(dtype) for sides in [shape[-1], (*shape[:-1], 37), (2, 1, shape[-1], 2)]):
+        np.testing.assert_allclose(
+            compiled(lambda sd, a, b: sd.linalg.solve(a, b), a, b)(a, b), inverse @ b, **tolerance
+        )
+    np.testing.assert_array_equal(compiled(lambda sd, a: sd.linalg.slogdet(a)[0], a)(a), sign)
+    np.testing.assert_allclose(compiled(lambda sd, a: sd.linalg.slogdet(a)[1], a)(a), np.log(scales).sum(), **tolerance)
+    np.testing.assert_allclose(compiled(lambda sd, a: sd.linalg.det(a), a)(a) / scales.prod(), sign, **tolerance)
+
+
+def test_a_large_matrix_that_is_singular_or_not_finite():
+    a = positive(3, 150)
+    invert, log = (
+        compiled(build, a) for build in (lambda sd, a: sd.linalg.inv(a), lambda sd, a: sd.linalg.slogdet(a)[1])
+    )
+    a[1, 140, 3] = np.nan
+    assert np.isnan(invert(a)[1]).all() and np.isfinite(invert(a)[::2]).all()
+    a[1, 140] = 0
+    assert log(a)[1] == -np.inf and np.isfinite(log(a)[::2]).all()
+    with pytest.raises(ad.Error, match="singular"):
+        invert(a)

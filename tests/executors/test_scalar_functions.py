@@ -9,6 +9,7 @@ import pytest
 import scipy.special
 
 import anydiff as ad
+from anydiff.executors.native import fused_loop_calls
 
 
 def everywhere(dtype):
@@ -26,8 +27,8 @@ def everywhere(dtype):
 
 EVERYWHERE = everywhere("float32")
 FUNCTIONS = ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "atan2"]
-FUNCTIONS += ["sinh", "cosh", "asinh", "acosh", "atanh", "log2", "log10", "power"]
-OF_TWO = ("atan2", "power")
+FUNCTIONS += ["sinh", "cosh", "asinh", "acosh", "atanh", "log2", "log10", "power", "hypot"]
+OF_TWO = ("atan2", "power", "hypot")
 MAX_ULPS = dict.fromkeys(FUNCTIONS, 3) | {"tan": 4, "log2": 1, "log10": 1, "power": 1}
 
 
@@ -48,7 +49,11 @@ def computed(dtype):
     for name in [*FUNCTIONS, "floor", "ceil", "trunc", "rint"]:
         count = 1 + (name in OF_TWO)
         outputs[name] = [getattr(sd.math, name)(*arguments[:count]) for arguments in ((x, y), sd.unstack(pairs, 1))]
-    forms = [sd.output(feeds, [pair[n] for pair in outputs.values()]).values() for n in (0, 1)]
+    forms = [sd.output(feeds, [pair[0] for pair in outputs.values()]).values()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused_loop_calls, "vector_dtype", lambda signature: None)
+        patch.setattr(fused_loop_calls, "_kernel", fused_loop_calls._kernel.__wrapped__)
+        forms.append(sd.output(feeds, [pair[1] for pair in outputs.values()]).values())
     return (first, second), dict(zip(outputs, zip(*forms, strict=True), strict=True))
 
 
@@ -101,6 +106,39 @@ def test_powers_over_the_whole_range_of_their_results(dtype):
     got = natively(lambda sd, pairs: pairs[: x.size] ** pairs[x.size :], np.concatenate([x, y]))
     np.testing.assert_allclose(got, np.power(x, y), 2 * facts.eps, facts.smallest_subnormal)
     assert (np.signbit(got) == np.signbit(np.power(x, y)))[~np.isnan(got)].all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@np.errstate(all="ignore")
+def test_lgamma_keeps_its_digits_beside_its_zeros(dtype):
+    facts, steps = np.finfo(dtype), np.geomspace(1e-17, 0.5, 200)
+    ends = np.array([0.25, 1, 1.25, 2, 2.25, 8.25])[:, None] * (1 + np.concatenate([steps, -steps]))
+    whole_range = np.geomspace(facts.smallest_subnormal, facts.max / 1000, 500)
+    x = np.concatenate([ends.ravel(), np.linspace(0.001, 12, 3000), whole_range, [-0.5, -7.25]]).astype(dtype)
+    got = natively(lambda sd, x: sd.math.lgamma(x), x)
+    with mpmath.workprec(120):
+        errors = [abs(mpmath.loggamma(a).real - b) for a, b in zip(x.tolist(), got.tolist(), strict=True)]
+    assert (np.array(errors, float) <= 6 * np.spacing(np.abs(got)).astype(float)).all()
+    special = np.array([1, 2, 0, -0.0, -3, np.inf, -np.inf, facts.max, np.nan], dtype)
+    np.testing.assert_array_equal(natively(lambda sd, x: sd.math.lgamma(x), special), [0, 0, *[np.inf] * 6, np.nan])
+
+
+@pytest.mark.parametrize("length", [5, 48, 1037])
+def test_rows_that_mix_dtypes_strides_and_masks(length):
+    """Their sweeps are in plain C and in vectors by turns."""
+    sd, given = ad.Graph(executor="native"), np.random.default_rng(0).normal(size=(7, 2 * length)).astype("float32")
+    x, state = sd.var("x", given), sd.state("state", given[:, :length])
+
+    def rows(math, x, state, where, places):
+        sine = math.sin(x[:, ::2] + state)
+        wide = sine.astype("float64") * 3 + places
+        again = where((places < 4) & (sine > 0), math.cos(wide.astype("float32")), state)
+        return wide, again, again.sum(1), math.exp(where(places != 2, state, -np.inf)).sum(1)
+
+    found = sd.output({}, rows(sd.math, x, state, sd.where, sd.arange(length)))
+    expected = rows(np, given, given[:, :length], np.where, np.arange(length))
+    for got, right in zip(found.values(), expected, strict=True):
+        np.testing.assert_allclose(got, right, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

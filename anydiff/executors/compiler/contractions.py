@@ -249,7 +249,9 @@ def _padded_taps(
     base = view.base
     if isinstance(base, t.Map) and base.expression.cost <= 1:
         operands = [x.reindex(*view[1:]) for x in base.operands]
-        is_where = len(operands) == 3 and base.expression is select(*map(operand, range(3), (x.dtype for x in operands)))
+        is_where = len(operands) == 3 and base.expression is select(
+            *map(operand, range(3), (x.dtype for x in operands))
+        )
         is_masked = is_where and operands[2].scalar == 0
         if (is_masked and not operands[1].axis_strides[-1]) or (not needs_zeros and base.expression.op in COMPARISONS):
             parts = [_padded_taps(algebra, x, widths, is_masked and n == 1) for n, x in enumerate(operands)]

@@ -19,8 +19,6 @@
 #define OF_TWO(name) AD_INLINE REAL AD(name)(REAL x, REAL y)
 
 OF_ONE(erfc) { return EACH(erfc, x); }
-OF_ONE(lgamma) { return EACH(lgamma, x); }
-OF_TWO(hypot) { return EACH_PAIR(hypot, x, y); }
 
 OF_ONE(rint) { return SELECT(AD(abs)(x) < UNIT, AD(copysign)(AD(abs)(x) + UNIT - UNIT, x), x); }
 OF_ONE(floor) { return SELECT(AD(rint)(x) > x, AD(rint)(x) - K(1), AD(rint)(x)); }
@@ -233,4 +231,24 @@ OF_TWO(atan2) {
   REAL angle = AD(slope)(AD(abs)(x), AD(abs)(y)), size = AD(abs)(x) + AD(abs)(y);
   angle = AD(copysign)(SELECT(y < K(0), K(2) * HALF_PI + (K(2) * HALF_PI_LOW - angle), angle), x);
   return UNLESS((size == K(0)) | (size + size == INFINITE), angle, EACH_PAIR(atan2, x, y));
+}
+
+OF_TWO(hypot) {
+  REAL size = AD(abs)(x) + AD(abs)(y), usual = AD(sqrt)(FMA(x, x, y * y));
+  return UNLESS((size > K(1e18)) | ((size < K(1e-12)) & (size > K(0))) | (size != size), usual, EACH_PAIR(hypot, x, y));
+}
+
+/* Stirling's series from 8.25 up. Below, the recurrence leads to lgamma(2 + t), with t from -0.75 to 0.25. */
+OF_ONE(lgamma) {
+  const MASK is_large = x >= K(8.25);
+  REAL t = SELECT(x < K(0.25), x, SELECT(x < K(1.25), x - K(1), x - K(2))), product = SELECT(x < K(0.25), FMA(x, x, x), K(1));
+  _Pragma("GCC unroll 6") for (int step = 0; step < 6; step++) {
+    const MASK goes_on = (t >= K(0.25)) & (x < K(8.25));
+    product *= SELECT(goes_on, t + K(1), K(1)), t -= SELECT(goes_on, K(1), K(0));
+  }
+  REAL logarithm = AD(log)(SELECT(is_large | ((x >= K(0.25)) & (x < K(1.25))), x, product));
+  REAL inverse = K(1) / CLAMP(x, K(1), K(1e15)), z = inverse * inverse, u = SELECT(is_large, K(0), t);
+  REAL large = FMA(x - K(0.5), logarithm - K(1), FMA(inverse, STIRLING(z), K(0.41893853320467274)));
+  REAL usual = SELECT(is_large, large, FMA(u, LGAMMA(u), SELECT(x < K(1.25), -logarithm, logarithm)));
+  return UNLESS(x < K(0), usual, EACH(lgamma, x));
 }

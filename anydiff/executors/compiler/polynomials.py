@@ -10,6 +10,7 @@ from __future__ import annotations
 from fractions import Fraction
 
 from anydiff.ir import dtypes
+from anydiff.ops.special import BERNOULLI
 
 # fmt: off
 POLYNOMIALS = {
@@ -27,6 +28,10 @@ POLYNOMIALS = {
         "LOG_ERFC": (
             -1.95856737e-05, 0.000278634543, -0.00199137093, 0.0100285383, -0.0415560901, -0.843108416, -2.63896751,
             -1.84960556,
+        ),
+        "LGAMMA": (
+            0.00039556142, 0.00011751679, 0.0006308239, -0.0012097348, 0.0028736014, -0.007386512, 0.020581452,
+            -0.06735226, 0.32246703, 0.42278433,
         ),
     },
     dtypes.float64: {
@@ -68,6 +73,13 @@ POLYNOMIALS = {
             -2.7291840844427346e-05, 2.6344513384873395e-05, 0.00023729886634167143, -0.0019778968714986487,
             0.010033824488733472, -0.04156109796028433, -0.8431072563625238, -2.6389675142347184, -1.8496055099332485,
         ),
+        "LGAMMA": (
+            8.890412707767941e-07, 2.587639599140342e-06, 4.0474418103740026e-06, 2.38315161972012e-06,
+            1.835974331909744e-06, -2.2229717989143425e-06, 4.142020218582708e-06, -9.487744234183549e-06,
+            2.0520537237032635e-05, -4.491964675027983e-05, 9.945759080348082e-05, -0.00022315508597182897,
+            0.0005096694948407155, -0.0011927539039352816, 0.0028905103316956816, -0.0073855510287626795,
+            0.020580808427773923, -0.06735230105319767, 0.32246703342411326, 0.42278433509846713,
+        ),
     },
 }
 CONSTANTS = {
@@ -94,6 +106,7 @@ _IN_TWO_PARTS = {
 for _dtype, _terms in ((dtypes.float32, 4), (dtypes.float64, 10)):
     # The Taylor series of 2 atanh(s) from s ** 5 on, in s ** 2.
     POLYNOMIALS[_dtype]["ATANH"] = tuple(2 / (2 * n + 5) for n in reversed(range(_terms)))
+    POLYNOMIALS[_dtype]["STIRLING"] = tuple(BERNOULLI[n] / ((2 * n + 2) * (2 * n + 1)) for n in range(_terms - 1))[::-1]
     for _name, _value in _IN_TWO_PARTS.items():
         _high = float(_dtype.type(_value))
         CONSTANTS[_dtype] |= {_name: _high, f"{_name}_LOW": float(_value - Fraction(_high))}

@@ -139,13 +139,20 @@ class CLoopWriter:
     def _values(self, level: int) -> None:
         self._lines += [self._plain_definition(number) for number, own in enumerate(self._levels) if own == level]
 
-    def _plain_definition(self, number: int) -> str:
+    def _plain_definition(self, number: int, given: str = "") -> str:
         value = self._signature.values[number]
         if isinstance(value, Load):
             text = self._element(value.read, value.offsets)
         else:
             text = c_text(value.expression, [f"v{operand}" for operand in value.operands])
-        return f"const {register_type(value.dtype)} v{number} = {text};"
+        return f"const {register_type(value.dtype)} v{number} = {given or text};"
+
+    def _plain_store(self, n: int) -> str:
+        signature, store = self._signature, self._signature.stores[n]
+        target, value = self._element(signature.written(n), store.offsets), f"v{store.value}"
+        if n in self._reductions:
+            return f"partial{n}[j] = {value if signature.along else self._combined(n, f'partial{n}[j]', value)};"
+        return f"{target} = {self._combined(n, target, value)};"
 
     def _inner_loop(self, simd: bool = True) -> Any:
         self._lines += ['_Pragma("omp simd")'] * simd
@@ -161,15 +168,7 @@ class CLoopWriter:
         simd = not signature.scatters or signature.accesses[-1].step != 0
         with self._inner_loop(simd):
             self._values(INNER)
-            for n, store in enumerate(signature.stores):
-                value = f"v{store.value}"
-                if n in self._reductions:
-                    self._lines.append(
-                        f"partial{n}[j] = {value if signature.along else self._combined(n, f'partial{n}[j]', value)};"
-                    )
-                else:
-                    target = self._element(signature.written(n), store.offsets)
-                    self._lines.append(f"{target} = {self._combined(n, target, value)};")
+            self._lines += map(self._plain_store, range(len(signature.stores)))
 
     def _combined(self, n: int, old: str, new: str) -> str:
         signature = self._signature

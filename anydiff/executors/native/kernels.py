@@ -21,10 +21,12 @@ class Source(NamedTuple):
     needs: tuple[str, ...] = ()  # functions that it shares with other kernels
 
 
-def from_file(name: str, macros: Mapping[str, object], contracts: bool = False) -> Source:
+def from_file(names: str, macros: Mapping[str, object], contracts: bool = False) -> Source:
+    """Several names are separated by spaces."""
     defines = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
     undefines = "".join(f"#undef {macro.partition('(')[0]}\n" for macro in macros)
-    return Source(defines + Path(__file__).with_name(name).read_text() + undefines, contracts)
+    text = "".join(Path(__file__).with_name(name).read_text() for name in names.split())
+    return Source(defines + text + undefines, contracts)
 
 
 def vector_kernel(name: str, type_: str, lanes: int, *, contracts: bool, **macros: object) -> Source:

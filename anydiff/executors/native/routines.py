@@ -13,15 +13,16 @@ from anydiff.executors.compiler.plan import Interpret, StridedView, dense
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.fourier import fourier_call
 from anydiff.executors.native.kernels import NAME, SCRATCH_BYTES, KernelCall, Source, Table, from_file
-from anydiff.executors.native.triangles import triangle_call
+from anydiff.executors.native.triangles import LU_OPS, as_matrices, lu_call, triangle_call
 from anydiff.ir import dtypes
 from anydiff.ir.record import spec
 from anydiff.ops.spectra import NEAR_TIE
 
 _FLAGS = {"LOWER": 1, "UNIT": 2, "TRANSPOSED": 4, "FLOATS": 8, "SIGNED": 16}
 _MAX_SIDE = 127  # so that a matrix and one result fit the scratch memory
-_MAX_TRIANGLE = 63  # beyond, `triangles.h` is quicker
 _MAX_SIDE_IN_LAPACK = 63  # the same, with its workspace
+_MAX_WITHOUT_PANELS = 63  # beyond, `triangles.h` and `lu.h` are quicker
+_MANY_ITEMS = 8  # which threads had better share out than the panels of each
 _MAX_WORK = 4_000_000  # multiply-adds for one matrix: beyond, LAPACK's blocks gain more than Python costs
 _MAX_SORTED = SCRATCH_BYTES // 32
 
@@ -55,9 +56,15 @@ def routine_call(launch: Interpret, target: Target) -> KernelCall | None:
         return fourier_call(views[0], views[1], node.attributes["kind"], target)
     if node.op.name == "stable_order":
         return _sorting(views, node.attributes["axis"], launch.wanted)
-    call = _factorising(node.op.name, views, node.attributes) if node.op.name in _ROUTINES else None
-    is_large_triangle = node.op.name in ("cholesky", "triangular_solve") and most(views[0].shape[-1]) > _MAX_TRIANGLE
-    return triangle_call(views, node.attributes, target) if is_large_triangle else call
+    if node.op.name not in _ROUTINES:
+        return None
+    is_large = most(views[0].shape[-1]) > _MAX_WITHOUT_PANELS
+    if is_large and node.op.name in ("cholesky", "triangular_solve"):
+        return triangle_call(views, node.attributes, target)
+    call = _factorising(node.op.name, views, node.attributes)
+    if is_large and node.op.name in LU_OPS and (call is None or typical(call.tasks) < _MANY_ITEMS):
+        return lu_call(node.op.name, views, target)
+    return call
 
 
 def _sorting(views: Sequence[StridedView], axis: int, wanted: int) -> KernelCall | None:
@@ -75,8 +82,7 @@ def _factorising(name: str, views: Sequence[StridedView], attributes: Any) -> Ke
     (ranks, lapack), (rows, columns), width = _ROUTINES[name], views[0].shape[-2:], 0
     arrays = list(zip(views, (2,) * (len(views) - len(ranks)) + ranks, strict=True))
     if name.endswith("solve"):
-        if len(views[1].shape) == 1:
-            arrays[1:] = [(x._replace(shape=(*x.shape, 1), strides=(*x.strides, 0)), 2) for x in views[1:]]
+        arrays[1:] = [(x, 2) for x in as_matrices(*views[1:])]
         width = arrays[1][0].shape[-1]
     is_transposed = attributes.get("trans", False)
     is_lower = attributes.get("lower", not attributes.get("upper") and attributes.get("UPLO") != "U")

@@ -1,24 +1,26 @@
 """Fused loops whose innermost loop is written in explicit vectors: contiguous ones of bool and one kind of float.
 
-Left to the compiler, such loops get longer forms of `exp`, scalar remainders and their sums in memory. Values with no
-such form, as those of a causal mask, of dropout and of a strided read, come from a plain loop that goes first.
+Left to the compiler, such loops get longer forms of `exp`, scalar remainders and their sums in memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from anydiff.executors.compiler.expressions import combination, stored_type
 from anydiff.executors.compiler.plan import Compute, Load, Store
-from anydiff.executors.native.fused_loop_code import INNER, Access, CLoopWriter, LoopSignature
-from anydiff.executors.native.vector_expressions import has_vector_form, vector_name, vector_text
+from anydiff.executors.native.fused_loop_code import INNER, CLoopWriter, LoopSignature
+from anydiff.executors.native.sweeps import Sweeps, is_in_vectors, needs_vectors
+from anydiff.executors.native.vector_expressions import vector_name, vector_text
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
+from anydiff.ir.scalars import operand
 
 _MAX_REPEATED_VALUES = 6
 _MAX_UNROLLED_VALUES = 64
 _MIN_COST = 3  # of what is left for the vectors, or a second loop would not pay
+_MAX_STAGED = 8  # each takes a row of the stack
 _BOUNDS = {"max": "at_least", "min": "at_most"}
 
 
@@ -29,38 +31,16 @@ def vector_dtype(signature: LoopSignature) -> DType | None:
     return next((real for real in (dtypes.float32, dtypes.float64) if _suits(signature, real)), None)
 
 
-def _is_plain(access: Access, real: DType) -> bool:
-    return access.dtype in (real, dtypes.bool_) and access.step == 1
-
-
-def _inputs(value: Load | Compute) -> Sequence[int]:
-    return value.operands if isinstance(value, Compute) else [index for index, _ in value.offsets]
-
-
-def _divided(signature: LoopSignature, real: DType) -> tuple[set[int], set[int]]:
-    """The values of a row that are computed in plain C beforehand, and those of them that the vectors then read."""
-    inner = {number for number, level in enumerate(signature.levels()) if level == INNER}
-    early, read = set[int](), {store.value for store in signature.stores}
-    for number in sorted(inner, reverse=True):
-        value = signature.values[number]
-        if isinstance(value, Compute):
-            suits = has_vector_form(value.expression, real)
-        else:
-            suits = _is_plain(signature.accesses[value.read], real) and inner.isdisjoint(_inputs(value))
-        if number in early or not suits:
-            early.update([number], inner.intersection(_inputs(value)))
-        else:
-            read.update(_inputs(value))
-    return early, early & read
-
-
 def _suits(signature: LoopSignature, real: DType) -> bool:
-    stores = list(zip(signature.accesses[signature.written(0) :], signature.stores, strict=True))
-    if not all(access.dtype == real if store.combiner else _is_plain(access, real) for access, store in stores):
+    if any(signature.accesses[signature.written(n)].dtype != real for n in signature.reductions):
         return False
-    early, levels = _divided(signature, real)[0], signature.levels()
-    rest = (value for number, value in enumerate(signature.values) if levels[number] == INNER and number not in early)
-    return not early or sum(value.expression.cost for value in rest if isinstance(value, Compute)) >= _MIN_COST
+    sweeps = Sweeps(signature, real)
+    rest = [signature.values[number] for number, sweep in sweeps.of_values.items() if is_in_vectors(sweep)]
+    if not sweeps.staged and sweeps.count == 2:
+        return True
+    cost = sum(value.expression.cost for value in rest if isinstance(value, Compute))
+    pays = cost >= _MIN_COST if sweeps.count == 2 else any(map(needs_vectors, rest))
+    return pays and len(sweeps.staged) <= _MAX_STAGED
 
 
 class VectorLoopWriter(CLoopWriter):
@@ -68,8 +48,8 @@ class VectorLoopWriter(CLoopWriter):
         super().__init__(signature)
         self._real, self._lanes = real, vector_bytes // real.itemsize
         self._type, self._trips = vector_name("type", real), -(-signature.extent // self._lanes)
-        self._early, self._staged = _divided(signature, real)
-        self._count = self._levels.count(INNER) - len(self._early - self._staged)  # of vectors
+        self._sweeps = Sweeps(signature, real)
+        self._count = sum(map(is_in_vectors, self._sweeps.of_values.values())) + len(self._sweeps.staged)  # of vectors
         self._is_unrolled = 0 < self._trips <= 4 and self._trips * self._count <= _MAX_UNROLLED_VALUES
 
     def _call(self, function: str, *arguments: object, dtype: DType | None = None) -> str:
@@ -105,21 +85,35 @@ class VectorLoopWriter(CLoopWriter):
                 self._lines += [f"const int64_t j = {end}, count = length - j;", *body]
 
     def _along_row(self) -> None:
-        signature, staged, type_ = self._signature, sorted(self._staged), stored_type(self._real)
-        if staged:
-            self._lines += [f"_Alignas(64) {type_} staged{number}[{self._capacity()}];" for number in staged]
-            with self._inner_loop():
-                self._lines += map(self._plain_definition, sorted(self._early))
-                self._lines += [f"staged{number}[j] = ({type_})v{number};" for number in staged]
-        with self._each_vector():
-            for number, value in enumerate(signature.values):
-                if self._levels[number] == INNER and (number in staged or number not in self._early):
-                    self._lines.append(self._definition(number, value))
-            for n, store in enumerate(signature.stores):
-                self._lines.append(self._storing(n, store))
+        sweeps, lines, stores = self._sweeps, self._lines, self._signature.stores
+        lines += [f"_Alignas(64) {self._staged_type(n)} staged{n}[{self._capacity()}];" for n in sorted(sweeps.staged)]
+        for sweep in range(sweeps.count):
+            own = [number for number, each in sweeps.of_values.items() if each == sweep]
+            storing = [n for n, each in enumerate(sweeps.of_stores) if each == sweep]
+            taken, given = sorted(sweeps.taken[sweep]), sorted(sweeps.staged.intersection(own))
+            if not (own or storing):
+                continue
+            with self._each_vector() if is_in_vectors(sweep) else self._inner_loop():
+                if is_in_vectors(sweep):
+                    lines += [self._definition(number, is_staged=True) for number in taken]
+                    lines += [*map(self._definition, own), *map(self._staging, given)]
+                    lines += [self._storing(n, stores[n]) for n in storing]
+                else:
+                    lines += [self._plain_definition(number, f"staged{number}[j]") for number in taken]
+                    lines += [*map(self._plain_definition, own), *(f"staged{n}[j] = v{n};" for n in given)]
+                    lines += map(self._plain_store, storing)
 
-    def _definition(self, number: int, value: Load | Compute) -> str:
-        if number in self._staged:
+    def _staged_type(self, number: int) -> str:
+        dtype = self._signature.values[number].dtype
+        return stored_type(self._real if dtype == dtypes.bool_ else dtype)
+
+    def _staging(self, number: int) -> str:
+        value = operand(0, self._signature.values[number].dtype).astype(self._real)
+        return self._call("store", f"staged{number} + j", vector_text(value, [f"v{number}"], self._real), "count") + ";"
+
+    def _definition(self, number: int, is_staged: bool = False) -> str:
+        value = self._signature.values[number]
+        if is_staged:
             text = self._call("load", f"staged{number} + j", "count") + " != 0" * (value.dtype == dtypes.bool_)
         elif isinstance(value, Load):
             text = self._call("load", f"&{self._element(value.read, value.offsets)}", "count", dtype=value.dtype)
