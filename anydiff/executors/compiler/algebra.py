@@ -23,6 +23,7 @@ Made = TypeVar("Made", bound=Tensor)
 _ORDERED = (t.Map, t.Gather, t.Contraction, t.Concat)
 _FEW = 4  # terms, for which a reduction's accumulators cost more than the sum
 _MAX_UNROLLED, _MAX_REPEATED = 16, 6  # taps, and tensors that are computed for each
+_MAX_TINY = 32  # multiply-adds of a matrix product that takes less time than calling the microkernel does
 _MAX_BYTES_COMPARED = 4096
 
 
@@ -210,7 +211,10 @@ class Algebra:
         dims = [dim for dim in range(rank) if a.axis_strides[dim] or b.axis_strides[dim]]
         inner = [dim for dim in long_dims(a.shape) if dim >= rank]
         sides = {(a.axis_strides[dim] is None, b.axis_strides[dim] is None) for dim in dims}
-        if not (dtypes.is_float(a.dtype) and a.size and inner and sides >= {(True, False), (False, True)}):
+        own = math.prod(a.shape[dim] for dim in dims if not (a.axis_strides[dim] and b.axis_strides[dim]))
+        each = own * math.prod(a.shape[rank:])  # multiply-adds for an item of the batch
+        is_tiny = type(each) is int and each <= _MAX_TINY and each <= _FEW * own
+        if is_tiny or not (dtypes.is_float(a.dtype) and a.size and inner and sides >= {(True, False), (False, True)}):
             terms = self.combine("mul", [self.convert(a, dtype), self.convert(b, dtype)])
             return self.reduce("add", terms, range(rank, len(a.shape)))
         operands = a.select(dims + inner), b.select(dims + inner)
