@@ -18,7 +18,7 @@ MAX_VECTORS = 4
 _MAX_INNER_PARTS = 8
 _MAX_DEPTH, MAX_DEPTH_PACKED, _MAX_DEPTH_ACROSS = 512, 256, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
-MAX_BLOCK_BYTES = 1 << 18  # of B, packed
+MAX_BLOCK_BYTES = 1 << 19  # of B, packed
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
 _MAX_STREAMS = 32
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
@@ -135,9 +135,7 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, step: int, 
         is_across and panels > (1 if is_aliased else 3) and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
     )
     packed_rows = min(math.lcm(rows, lanes, 32 // itemsize * (1 + (rows <= 4))), BLOCK_ROWS)
-    max_depth = _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
-    if packs_a and packed_rows * MAX_DEPTH_PACKED * itemsize < target.first_cache:
-        max_depth = MAX_DEPTH_PACKED
+    max_depth = MAX_DEPTH_PACKED if packs_a else _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     block_bytes = min(MAX_BLOCK_BYTES, target.second_cache // 2)
     if packs_a and (fitting := block_bytes // (panels * width * itemsize * lanes) * lanes) > max_depth // 2:
         max_depth = min(max_depth, fitting)  # so that A is copied once

@@ -5,8 +5,7 @@
    of it at a time is packed. With no rows, that is all that is done, into the array that is given as C.
 
    The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MAX_VECTORS, MAX_PREFETCHES, and what AD_TRANSPOSE
-   needs. A copy of a block of A is up to PACKED_DEPTH
-   deep, and its table of rows is PACKED_ROWS. */
+   needs. In the scratch memory, a block of B takes up to MAX_BLOCK_BYTES. One of A follows, up to PACKED_DEPTH deep. */
 
 #define V NAME(vector)
 typedef T V __attribute__((vector_size(LANES * sizeof(T))));
@@ -83,13 +82,21 @@ static __attribute__((noinline)) void NAME(scatter)(void (*microkernel)(const ad
   }
 }
 
-/* Copies the panel's block of A, whose rows lie side by side, and has it read the copy. */
-static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const int64_t *steps, const T *a, const int64_t *inner) {
-  static const int64_t rows[] = {PACKED_ROWS};
+/* Copies the panel's block of A, whose rows lie side by side, and has it read the copy. That is in strips of whole
+   microtiles, so that each microtile goes through memory in order. */
+static __attribute__((noinline)) void NAME(pack_rows)(ad_panel *panel, T *restrict copy, const int64_t *rows, const int64_t *steps, int64_t strip,
+                                                       const T *a, const int64_t *inner) {
   const int64_t depth = panel->depth, height = panel->height;
-  for (int64_t k = 0; k < depth; k++) {
-    __builtin_prefetch(a + inner[k] + 2 * height - 1, 0, 2); /* the next block's: each k is in a page of its own */
-    for (int64_t i = 0; i < height; i += LANES) NAME(store)(copy + steps[k] + i, NAME(load)(a + inner[k] + i, ad_min(height - i, LANES)), LANES);
+  int64_t from[BLOCK_ROWS], to[BLOCK_ROWS], count = 0, whole = 0; /* the vectors of one k, and those that end inside the block */
+  for (int64_t top = 0; top < height; top += strip)
+    for (int64_t i = top; i < ad_min(top + strip, height); i += LANES) from[count] = i, to[count++] = rows[i], whole += i + LANES <= height;
+  for (int64_t first = 0; first < depth; first += 8) {
+    const int64_t end = ad_min(first + 8, depth);
+    for (int64_t k = first; k < end; k++) __builtin_prefetch(a + inner[k] + 2 * height - 1, 0, 2); /* the next block's: each k is in a page of its own */
+    for (int64_t v = 0; v < whole; v++)
+      for (int64_t k = first; k < end; k++) NAME(store)(copy + to[v] + steps[k], NAME(load)(a + from[v] + inner[k], LANES), LANES);
+    for (int64_t v = whole; v < count; v++)
+      for (int64_t k = first; k < end; k++) NAME(store)(copy + to[v] + steps[k], NAME(load)(a + from[v] + inner[k], height - from[v]), LANES);
   }
   panel->a = copy, panel->a_rows = rows, panel->a_inner = steps;
 }
@@ -110,9 +117,12 @@ AD_KERNEL(KERNEL) {
   char *const *tables = p + (first < 0 ? 16 : 12);
   const int64_t *c_batch = (int64_t *)tables[0], *c_rows = (int64_t *)tables[1], *c_columns = (int64_t *)tables[2];
   const uint8_t *c_along = (uint8_t *)tables[3];
-  _Alignas(64) T packed_a[BLOCK_ROWS * PACKED_DEPTH];
-  int64_t packed_steps[PACKED_DEPTH];
-  for (int64_t k = 0; packs_a && k < ad_min(block_depth, K); k++) packed_steps[k] = k * block_height;
+  T *const packed_a = (T *)(scratch + MAX_BLOCK_BYTES);
+  int64_t packed_rows[BLOCK_ROWS], packed_steps[PACKED_DEPTH];
+  /* A vector may reach into the next k, which is written after it, and at the end of a strip into a gap. */
+  const int strip = rows > LANES ? rows : LANES / (int)rows * rows, step = rows > LANES ? (strip + LANES - 1) / LANES * LANES : strip;
+  for (int i = 0; packs_a && i < BLOCK_ROWS; i++) packed_rows[i] = i / strip * (PACKED_DEPTH + 3) * step + i % strip;
+  for (int64_t k = 0; packs_a && k < ad_min(block_depth, K); k++) packed_steps[k] = k * step;
   /* A last vector that is not whole would reach past the end of B, so its panel is always packed. */
   const int64_t packed_from = b_in_place && N % LANES ? (panels - 1) * width : N;
   /* The last pointers are the ranges to prefetch, and the last sizes their lengths and each microtile's share. */
@@ -160,7 +170,7 @@ AD_KERNEL(KERNEL) {
         for (int64_t m = m0; m < m1; m += block_height) {
           panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_min(block_height, m1 - m);
           panel.b = block, panel.b_step = b_gap ? b_step : width;
-          if (packs_a) NAME(pack_rows)(&panel, packed_a, packed_steps, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
+          if (packs_a) NAME(pack_rows)(&panel, packed_a, packed_rows, packed_steps, strip, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_min(right - j, width);
             void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[(columns - 1) / LANES];

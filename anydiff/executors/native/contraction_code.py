@@ -41,6 +41,7 @@ from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
 from anydiff.ir.dtypes import DType
 
 _LINE_BYTES = 64
+_MIN_BYTES_AHEAD = 1 << 18  # of a packed B, from which it is unlikely to be in the cache
 FEW_ROWS = 128  # up to here, fetching B from memory takes much of a contraction's time
 
 
@@ -64,10 +65,8 @@ class UnpackedContraction(ContractionLaunch):
 @functools.cache
 def _driver(type_: str, lanes: int) -> Source:
     macros = zips(lanes) | {"BLOCK_ROWS": BLOCK_ROWS, "MAX_VECTORS": MAX_VECTORS, "MAX_PREFETCHES": MAX_PREFETCHES}
-    rows = ", ".join(map(str, range(BLOCK_ROWS)))
-    return vector_kernel(
-        "contraction.h", type_, lanes, contracts=True, **macros, PACKED_DEPTH=MAX_DEPTH_PACKED, PACKED_ROWS=rows
-    )
+    macros |= {"PACKED_DEPTH": MAX_DEPTH_PACKED, "MAX_BLOCK_BYTES": MAX_BLOCK_BYTES}
+    return vector_kernel("contraction.h", type_, lanes, contracts=True, **macros)
 
 
 @functools.cache
@@ -117,7 +116,7 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     work = items * -(-wide // lanes) * deep * (high / 2 if m else lanes / 2)
     inner_parts = inner_parts_of(items, high, wide, deep, work) if m and not launch.is_in_one_part else 1
     inner_parts = min(inner_parts, max(least(k) // lanes, 1))  # none may be empty
-    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > MAX_BLOCK_BYTES
+    looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > _MIN_BYTES_AHEAD
     own_step = step if type(launch) is ContractionLaunch else 0
     blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
     if isinstance(given, Packing) and is_interleaved(launch):
