@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anydiff.executors.compiler.extents import Extent, Number, maximum, typical
-from anydiff.executors.compiler.overwriting import reads_before_writing
-from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Loop, Plan, TileLoop, all_launches, count_uses
+from anydiff.executors.compiler.overwriting import reads_before_writing, tiles_read_before_writing
+from anydiff.executors.compiler.plan import Buffer, Launch, Loop, Plan, TileLoop, all_launches, count_uses
 
 ALIGNMENT = 64
 _START = operator.attrgetter("start")
@@ -26,7 +26,7 @@ def allocate(plan: Plan) -> None:
                 buffer.kind = "private"
         for body in loop.blocks:
             plan.private_bytes = maximum(plan.private_bytes, _allocate(body, "private")[1])
-        # Tiles run in parallel, so every shared buffer is live throughout.
+        # Tiles run in parallel, so every shared buffer is live throughout, unless each tile keeps to a part of its own.
         inner = list(all_launches(loop.body))
         loop.reads = [view for launch in inner for view in launch.reads if view.buffer.storage.kind != "private"]
         loop.writes = [view for launch in inner for view in launch.writes if view.buffer.storage.kind != "private"]
@@ -44,12 +44,13 @@ def _allocate(launches: Sequence[Launch], kind: str) -> tuple[list[Buffer], int]
             for finished in ending.pop(moment, ()):
                 arena.free(regions[finished])
         freed_before = first
-        old = next((old for old in ending[first] if _can_replace(lives.launches[first], buffer, old)), None)
+        launch, end = lives.launches[first]
+        old = next((old for old in ending[end] if _can_replace(launch, buffer, old)), None)
         if old is None:
             regions[buffer] = arena.take(_rounded(buffer))
         else:  # it is in the cache already
             regions[buffer] = regions[old]
-            ending[first].remove(old)
+            ending[end].remove(old)
         ending[last].append(buffer)
     size = arena.settle()
     for buffer, region in regions.items():
@@ -58,9 +59,12 @@ def _allocate(launches: Sequence[Launch], kind: str) -> tuple[list[Buffer], int]
 
 
 def _can_replace(launch: Launch, new: Buffer, old: Buffer) -> bool:
-    is_alike = isinstance(launch, FusedLoop) and (new.dtype, new.size) == (old.dtype, old.size)
+    if (new.dtype, new.size) != (old.dtype, old.size):
+        return False
+    if isinstance(launch, TileLoop):
+        return tiles_read_before_writing(launch, new, old)
     sides = {view.buffer.storage for view in launch.reads}, {view.buffer.storage for view in launch.writes}
-    return is_alike and old in sides[0] - sides[1] and new not in sides[0] and reads_before_writing(launch, new, old)
+    return old in sides[0] - sides[1] and new not in sides[0] and reads_before_writing(launch, new, old)
 
 
 def _rounded(buffer: Buffer) -> int:
@@ -73,7 +77,7 @@ class _LiveRanges:
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self.spans: dict[Buffer, tuple[int, int]] = {}
-        self.launches: dict[int, Launch] = {}  # by the moment when they begin
+        self.launches: dict[int, tuple[Launch, int]] = {}  # by the moment when they begin, with that when they end
         self._now = 0
 
     def visit(self, launches: Sequence[Launch]) -> set[Buffer]:
@@ -81,12 +85,12 @@ class _LiveRanges:
         used: set[Buffer] = set()
         for launch in launches:
             began = self._now = self._now + 1
-            self.launches[began] = launch
             views = launch.reads + launch.writes
             own = [view.buffer.storage for view in views if view.buffer.storage.kind == self._kind]
             self._touch(own)
             inner = set().union(*map(self.visit, launch.blocks))
             self._now += bool(launch.blocks)  # what it uses outlasts the last launch inside it
+            self.launches[began] = launch, self._now
             if isinstance(launch, Loop):  # what comes from before a loop is needed again on its next trip
                 self._touch([buffer for buffer in inner if self.spans[buffer][0] <= began])
             self._touch(own)

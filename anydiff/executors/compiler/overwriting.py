@@ -1,4 +1,4 @@
-"""Storing a block's updates (new weights, a loop's next carries) over the old values."""
+"""Storing new values, such as updated weights and a loop's next carries, over old ones."""
 
 from __future__ import annotations
 
@@ -6,7 +6,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from anydiff.executors.compiler import fused_loops
-from anydiff.executors.compiler.plan import Buffer, FusedLoop, Launch, Load, StridedView, all_launches
+from anydiff.executors.compiler.extents import least, surely_less
+from anydiff.executors.compiler.plan import (
+    Buffer,
+    ContractionLaunch,
+    FusedLoop,
+    Launch,
+    Load,
+    StridedView,
+    TileLoop,
+    all_launches,
+)
 from anydiff.executors.compiler.tensors import Tensor
 
 
@@ -50,3 +60,36 @@ def reads_before_writing(launch: Launch, new: Buffer, old: Buffer) -> bool:
             if view.buffer.storage is old.storage and view.buffer is not new
         )
     )
+
+
+def tiles_read_before_writing(loop: TileLoop, new: Buffer, old: Buffer) -> bool:
+    """Whether each tile keeps to the same stretch of both, and is done with the old when it writes the new."""
+    news, olds = ([window for window in loop.windows if window.buffer.storage is buffer] for buffer in (new, old))
+    if not len(loop.axes) == len(news) == len(olds) == 1 or news[0][1:] != olds[0][1:]:
+        return False
+    (to, _, stride), (source, _, _) = *news, *olds
+    for body in loop.blocks:
+        is_begun = False
+        for launch in body:
+            views = [view for x in all_launches([launch]) for view in x.reads + x.writes]
+            own = [view for view in views if view.buffer.storage in (new, old)]
+            if not all(view.buffer in (to, source) and _is_within(launch, view, stride) for view in own):
+                return False
+            used = {view.buffer for view in own}
+            is_written = any(view.buffer is source for view in launch.writes)
+            if source in used and (
+                is_begun or (to in used and (is_written or not reads_before_writing(launch, to, source)))
+            ):
+                return False
+            is_begun |= to in used
+    return True
+
+
+def _is_within(launch: Launch, view: StridedView, length: int) -> bool:
+    if isinstance(launch, FusedLoop):
+        gathered = (launch.reads[value.read] for value in launch.values if isinstance(value, Load) and value.offsets)
+        is_plain = not launch.scatters and view not in gathered
+    else:
+        is_plain = isinstance(launch, ContractionLaunch)
+    last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+    return is_plain and all(least(x) >= 0 for x in (view.offset, *view.strides)) and surely_less(last, length)

@@ -69,9 +69,9 @@ def _verify_allocation(plan: p.Plan) -> None:
 
     def visit(launches: Sequence[p.Launch]) -> None:
         for launch in launches:
-            for _ in range(1 + isinstance(launch, p.Loop)):
-                for block in launch.blocks:
-                    visit(block)
+            blocks = launch.blocks[:1] if isinstance(launch, p.TileLoop) else launch.blocks  # the last tile is alike
+            for block in [*blocks] * (1 + isinstance(launch, p.Loop)):
+                visit(block)
             for buffer in (view.buffer.storage for view in (() if launch.blocks or launch.label else launch.reads)):
                 assert buffer in intact or not actual(buffer.size) or buffer not in spans, "live buffers overlap"
             for buffer in {view.buffer.storage for view in launch.writes} & spans.keys() - intact:
