@@ -5,11 +5,8 @@
    of it at a time is packed. With no rows, that is all that is done, into the array that is given as C.
 
    The includer defines KERNEL, NAME(x), T, LANES, BLOCK_ROWS, MAX_VECTORS, MAX_PREFETCHES, and what AD_TRANSPOSE
-   needs. In the scratch memory, a block of B takes up to MAX_BLOCK_BYTES. One of A follows, up to PACKED_DEPTH deep. */
-
-#define V NAME(vector)
-typedef T V __attribute__((vector_size(LANES * sizeof(T))));
-AD_PARTIAL_ACCESS(NAME(load), NAME(store), T, V)
+   needs. In the scratch memory, a block of B takes up to MAX_BLOCK_BYTES. One of A follows, up to PACKED_DEPTH deep.
+   The lists of zero_rows.h, for up to MAX_LISTED rows, are at its end. */
 
 /* One vector's worth of columns, for `depth` values of k. `along` says that the columns lie side by side,
    and `across[i]` that the i-th LANES values of k do, or the last LANES if fewer are left.
@@ -108,7 +105,7 @@ AD_KERNEL(KERNEL) {
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
   const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15], packs_a = n[16], b_by_table = n[17];
-  const int64_t b_in_place = n[18], width = vectors * LANES, panels = (N + width - 1) / width;
+  const int64_t b_in_place = n[18], skips_rows = n[19], skips_inner = n[20], width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
   const uint8_t *b_across = (uint8_t *)p[10], *b_along = (uint8_t *)p[11];
@@ -126,12 +123,13 @@ AD_KERNEL(KERNEL) {
   /* A last vector that is not whole would reach past the end of B, so its panel is always packed. */
   const int64_t packed_from = b_in_place && N % LANES ? (panels - 1) * width : N;
   /* The last pointers are the ranges to prefetch, and the last sizes their lengths and each microtile's share. */
-  const int64_t prefetch_count = n[19];
+  const int64_t prefetch_count = n[21];
   ad_prefetch prefetches[MAX_PREFETCHES];
   for (int64_t i = 0; i < prefetch_count; i++) {
-    const intptr_t start = (intptr_t)p[n[20] + i];
-    prefetches[i] = (ad_prefetch){start, start + n[21 + 2 * i], n[22 + 2 * i]};
+    const intptr_t start = (intptr_t)p[n[22] + i];
+    prefetches[i] = (ad_prefetch){start, start + n[23 + 2 * i], n[24 + 2 * i]};
   }
+  int64_t *const a_kept = (int64_t *)(scratch + SCRATCH_BYTES) - 2 * MAX_LISTED, *const c_kept = a_kept + MAX_LISTED;
   const int64_t part_size = batches * M * panels * width;
 
   for (int64_t row = 0; first < 0 && row < batches * M; row++) {
@@ -155,22 +153,32 @@ AD_KERNEL(KERNEL) {
     const T *b = (T *)p[1] + b_batch[batch];
     ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
     panel.prefetches = prefetches, panel.prefetches_end = prefetches + prefetch_count;
+    const int64_t *own_a = a_rows + m0, *own_c = c_rows + m0;
+    int64_t height = m1 - m0;
+    if (skips_rows && height <= MAX_LISTED) {
+      height = NAME(rows_needed)(a_kept, c_kept, (const T *)panel.a + k0, own_a, own_c, height, k1 - k0);
+      own_a = a_kept, own_c = c_kept;
+    }
     for (int64_t left = n0; left < n1; left += block_width) {
       const int64_t right = ad_min(left + block_width, n1);
       for (int64_t k = k0; k < k1; k += block_depth) {
         panel.depth = ad_min(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.b_inner = b_inner + k;
         panel.adds = k > k0 || (adds && inner_parts == 1);
-        const int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
+        int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
         T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
         if (!b_gap && !b_by_table)
           NAME(pack_block)(block, gap, vectors, b, b_columns + left, b_along + left / LANES, right - left, b_inner + k, b_across + k / LANES, panel.depth);
         if (right > packed_from)
           NAME(pack_block)((T *)scratch, 0, vectors, b, b_columns + packed_from, b_along + packed_from / LANES, N - packed_from, b_inner + k, b_across + k / LANES, panel.depth);
+        const int64_t dense_gap = panel.depth * width;
+        if (skips_inner && NAME(drop_inner)(&panel, a_kept, (T *)scratch, block, gap, (T *)p[0] + a_batch[batch] + *own_a, height, width, right - left))
+          block = (T *)scratch, gap = dense_gap;
+        const int64_t *const own_inner = panel.a_inner;
         panel.ahead = (const char *)(block + looks_ahead * panel.depth * width), panel.ahead_step = 64 * looks_ahead;
-        for (int64_t m = m0; m < m1; m += block_height) {
-          panel.a_rows = a_rows + m, panel.c_rows = c_rows + m, panel.height = ad_min(block_height, m1 - m);
+        for (int64_t m = 0; m < height; m += block_height) {
+          panel.a_rows = own_a + m, panel.c_rows = own_c + m, panel.height = ad_min(block_height, height - m);
           panel.b = block, panel.b_step = b_gap ? b_step : width;
-          if (packs_a) NAME(pack_rows)(&panel, packed_a, packed_rows, packed_steps, strip, (T *)p[0] + a_batch[batch] + a_rows[m], a_inner + k);
+          if (packs_a) NAME(pack_rows)(&panel, packed_a, packed_rows, packed_steps, strip, (T *)p[0] + a_batch[batch] + own_a[m], own_inner);
           for (int64_t j = left; j < right; j += width, panel.b = (const T *)panel.b + gap) {
             const int64_t columns = ad_min(right - j, width);
             void (*multiply)(const ad_panel *) = (void (*)(const ad_panel *))(intptr_t)microkernels[(columns - 1) / LANES];
@@ -184,6 +192,10 @@ AD_KERNEL(KERNEL) {
           }
         }
       }
+    }
+    for (int64_t m = height; m < m1 - m0 && n0 < n1; m++) {
+      T *const c = (T *)panel.c + c_columns[n0];
+      __builtin_memcpy(c + c_kept[m], c + a_kept[height], (n1 - n0) * sizeof(T));
     }
   }
 }

@@ -11,6 +11,7 @@ from typing import Any
 from anydiff.executors.compiler.expressions import stored_type
 from anydiff.executors.compiler.extents import Number, least, most, typical
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
+from anydiff.executors.compiler.strides import coalesce
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
@@ -29,6 +30,7 @@ from anydiff.executors.native.blocking import (
     width_by_table,
 )
 from anydiff.executors.native.kernels import (
+    SCRATCH_BYTES,
     KernelCall,
     Source,
     Table,
@@ -41,6 +43,8 @@ from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
 from anydiff.ir.dtypes import DType
 
 _LINE_BYTES = 64
+_MAX_LISTED = 16_384
+_MIN_SKIPPED = 8192  # multiply-adds for a row of zeros, or looking for those would slow the rest
 _MIN_BYTES_AHEAD = 1 << 18  # of a packed B, from which it is unlikely to be in the cache
 FEW_ROWS = 128  # up to here, fetching B from memory takes much of a contraction's time
 
@@ -66,7 +70,8 @@ class UnpackedContraction(ContractionLaunch):
 def _driver(type_: str, lanes: int) -> Source:
     macros = zips(lanes) | {"BLOCK_ROWS": BLOCK_ROWS, "MAX_VECTORS": MAX_VECTORS, "MAX_PREFETCHES": MAX_PREFETCHES}
     macros |= {"PACKED_DEPTH": MAX_DEPTH_PACKED, "MAX_BLOCK_BYTES": MAX_BLOCK_BYTES}
-    return vector_kernel("contraction.h", type_, lanes, contracts=True, **macros)
+    macros |= {"SCRATCH_BYTES": SCRATCH_BYTES, "MAX_LISTED": _MAX_LISTED}
+    return vector_kernel("zero_rows.h contraction.h", type_, lanes, contracts=True, **macros)
 
 
 @functools.cache
@@ -97,6 +102,10 @@ def spare_microkernels(dtype: DType, target: Target) -> list[Source]:
         microkernel(stored_type(dtype), lanes, target.registers, vectors)
         for vectors in microtile_widths(target.registers)
     ]
+
+
+def _is_run(view: StridedView, dims: range) -> bool:
+    return coalesce([view.select(dims)])[0][0].strides == (1,)
 
 
 def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetches: Sequence[Prefetch]) -> KernelCall:
@@ -140,7 +149,10 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     pointers += [*where(c, batch, rows, columns), table_of(c, columns, lanes)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
     sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
-    sizes += [bool(step) and not is_packed, len(prefetches), len(pointers)]
+    skips_rows = _is_run(a, inner) and (inner_parts > 1 or (_is_run(c, columns) and not launch.adds))
+    skips_inner = _is_run(a, rows) and (is_packed or not needs_no_packing) and not skips_rows
+    sizes += [bool(step) and not is_packed, skips_rows and high > height and wide * deep >= _MIN_SKIPPED]
+    sizes += [skips_inner and high * wide >= _MIN_SKIPPED, len(prefetches), len(pointers)]
     microtile_count = items * -(-high // height) * typical(panels) * -(-deep // blocks.depth)
     for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)
