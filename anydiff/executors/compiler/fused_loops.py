@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Container, Sequence
+
+import numpy as np
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.extents import typical
-from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Offsets, Store, StridedView
-from anydiff.executors.compiler.strides import coalesce, with_long_inner_dim, with_long_run_of_rows
+from anydiff.executors.compiler.plan import Buffer, Compute, FusedLoop, Load, Offsets, Store, StridedView
+from anydiff.executors.compiler.strides import coalesce, memory_order, with_long_inner_dim, with_long_run_of_rows
 from anydiff.executors.compiler.tensors import Tensor, View
 from anydiff.executors.program import Instruction
 
@@ -107,3 +110,10 @@ def copy(source: StridedView, target: StridedView, order: Sequence[int], owner: 
     builder.note(owner)
     builder.store(target, Store(builder.load(source)))
     return builder.finish(order)
+
+
+def zeroing(target: StridedView, origins: list[Instruction]) -> FusedLoop:
+    zero = Buffer("constant", target.dtype, 1, array=np.zeros((), target.dtype))
+    builder = FusedLoopBuilder(lambda view: target, ())
+    builder.store(target, Store(builder.load(StridedView(zero, 0, target.shape, (0,) * len(target.shape)))))
+    return dataclasses.replace(builder.finish(memory_order(target)), origins=origins)

@@ -11,8 +11,6 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from functools import singledispatchmethod
 
-import numpy as np
-
 from anydiff.executors.compiler import fused_loops
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler import tensors as t
@@ -153,13 +151,9 @@ class _Layout:
 
     def _clear_gaps(self, concat: t.Concat) -> None:
         strided = self.strided_views[concat]
-        zero = Buffer("constant", concat.dtype, 1, array=np.zeros((), concat.dtype))
-        whole = concat.whole.axis_strides
         for shape, starts in _gaps(concat, memory_order(strided)):
-            source = StridedView(zero, 0, shape, (0,) * len(shape))
-            self._launches.append(
-                fused_loops.copy(source, through(strided, shape, whole, starts), memory_order(strided), concat)
-            )
+            gap = through(strided, shape, concat.whole.axis_strides, starts)
+            self._launches.append(fused_loops.zeroing(gap, [] if concat.origin is None else [concat.origin]))
 
     def _add(
         self, kind: type[Launch], owner: Tensor, reads: list[StridedView], writes: list[StridedView], *more: object

@@ -65,7 +65,11 @@ def reads_before_writing(launch: Launch, new: Buffer, old: Buffer) -> bool:
 def tiles_read_before_writing(loop: TileLoop, new: Buffer, old: Buffer) -> bool:
     """Whether each tile keeps to the same stretch of both, and is done with the old when it writes the new."""
     news, olds = ([window for window in loop.windows if window.buffer.storage is buffer] for buffer in (new, old))
-    if not len(loop.axes) == len(news) == len(olds) == 1 or news[0][1:] != olds[0][1:]:
+    if (
+        not len(loop.axes) == len(news) == len(olds) == 1
+        or {*news, *olds} & {*loop.run_windows}
+        or news[0][1:] != olds[0][1:]
+    ):
         return False
     (to, _, stride), (source, _, _) = *news, *olds
     for body in loop.blocks:

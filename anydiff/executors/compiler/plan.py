@@ -231,6 +231,8 @@ class TileLoop(Launch):
     axes: list[TileAxis]  # outermost first
     body: list[Launch]
     last: list[Launch]
+    run: int = 1  # consecutive tiles that one thread does in order
+    run_windows: list[Window] = field(default_factory=list)  # which move once for each run
 
     @property
     def count(self) -> int:
@@ -238,7 +240,7 @@ class TileLoop(Launch):
 
     @property
     def windows(self) -> list[Window]:
-        return [window for axis in self.axes for window in axis.windows]
+        return [window for axis in self.axes for window in axis.windows] + self.run_windows
 
     @property
     def blocks(self) -> Sequence[list[Launch]]:

@@ -10,6 +10,7 @@ from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler.algebra import is_sum
 from anydiff.executors.compiler.expressions import combination
 from anydiff.executors.compiler.extents import typical
+from anydiff.executors.compiler.fused_loops import zeroing
 from anydiff.executors.compiler.plan import (
     Buffer,
     Compute,
@@ -23,6 +24,7 @@ from anydiff.executors.compiler.plan import (
 from anydiff.executors.compiler.strides import typical_footprint
 from anydiff.ir import dtypes
 
+_MIN_RUNS, _MIN_PARTIAL = 16, 1024  # for the threads to share, and elements that are worth it
 _MIN_REUSE = 8  # how often a contraction must use each element of an operand, for adding first to be cheaper
 
 
@@ -35,13 +37,14 @@ def _factored(launches: Sequence[Launch], side: int) -> list[Launch]:
     makers = {x.writes[0].buffer: x for x in launches if isinstance(x, ContractionLaunch)}
     order, dropped = {launch: n for n, launch in enumerate(launches)}, set[Launch]()
     before: dict[Launch, list[Launch]] = {}
-    for fused, results in _alike_terms(launches, makers, functools.partial(_common_factor, makers, side)):
+    for sums, results in _alike_terms(launches, makers, functools.partial(_common_factor, makers, side)):
         *others, last = contractions = sorted((makers[result] for result in results), key=order.__getitem__)
         adding = _adding([contraction.reads[side].buffer for contraction in contractions], last)
         before[last] = [adding]
         last.reads[side] = last.reads[side]._replace(buffer=adding.writes[0].buffer)
         dropped.update(others)
-        _drop_terms(fused, {contraction.writes[0].buffer for contraction in others})
+        for fused in sums:
+            _drop_terms(fused, {contraction.writes[0].buffer for contraction in others})
     return [x for launch in launches for x in (*before.get(launch, ()), launch) if x not in dropped]
 
 
@@ -76,12 +79,13 @@ def accumulate_contractions(plan: p.Plan) -> None:
     # Whether a launch with `is_in_one_part` is tiled depends on the threads, and the rounding must not.
     makers = {x.writes[0].buffer: x for x in launches if isinstance(x, ContractionLaunch) and not x.is_in_one_part}
     order = {buffer: n for n, buffer in enumerate(makers)}
-    for fused, results in _alike_terms(launches, makers, lambda result: result.size):
+    for sums, results in _alike_terms(launches, makers, lambda result: result.size):
         first, *others = sorted(results, key=order.__getitem__)
         for result in others:
             _add_onto(makers[result], first)
-        _drop_terms(fused, others)
-    plan.launches = _sharing_partials(launches)
+        for fused in sums:
+            _drop_terms(fused, others)
+    plan.launches = _in_runs(_sharing_partials(launches))
 
 
 def accumulate_in_carries(plan: p.Plan) -> None:
@@ -130,7 +134,7 @@ def _sharing_partials(launches: Sequence[Launch]) -> list[Launch]:
         return partials[parts.buffer][0], parts[1:], target[1:]
 
     dropped = set[Launch]()
-    for fused, results in _alike_terms(launches, combining, layout):
+    for sums, results in _alike_terms(launches, combining, layout):
         kept, *others = sorted(results, key=lambda result: partials[combining[result].reads[0].buffer][1])
         window = partials[combining[kept].reads[0].buffer][2].writes[0].buffer
         for result in others:
@@ -140,26 +144,57 @@ def _sharing_partials(launches: Sequence[Launch]) -> list[Launch]:
                 _add_onto(body[position], window)
             tile_loop.axes[0].windows[:] = [each for each in tile_loop.windows if each.buffer is not unused]
             dropped.add(combining[result])
-        _drop_terms(fused, others)
+        for fused in sums:
+            _drop_terms(fused, others)
     return [launch for launch in launches if launch not in dropped]
+
+
+def _in_runs(launches: Sequence[Launch]) -> list[Launch]:
+    """Has each run of consecutive tiles add into one partial reduction of a contraction, which stays in the cache."""
+    combining = {x.reads[0].buffer: x for x in launches if isinstance(x, FusedLoop) and x.combines_tiles}
+    result: list[Launch] = []
+    for loop in launches:
+        if isinstance(loop, p.TileLoop) and (run := typical(loop.count) // _MIN_RUNS) > 1:
+            contractions = [x for body in loop.blocks for x in body if isinstance(x, ContractionLaunch)]
+            for window in list(loop.axes[0].windows):
+                partials, makers = (
+                    window.buffer.storage,
+                    [x for x in contractions if x.writes[0].buffer is window.buffer],
+                )
+                if makers and partials in combining and typical(window.stride) >= _MIN_PARTIAL:
+                    loop.run, count = run, (loop.count + run - 1) // run
+                    loop.axes[0].windows.remove(window)
+                    loop.run_windows.append(window)
+                    for maker in makers:
+                        maker.adds = True
+                    partials.size = count * window.stride
+                    _shorten(combining[partials], count)
+                    result.append(zeroing(dense(partials, (partials.size,)), loop.origins))
+        result.append(loop)
+    return result
+
+
+def _shorten(reduction: FusedLoop, count: int) -> None:
+    reduction.shape = tuple(count if flag else n for n, flag in zip(reduction.shape, reduction.reduced, strict=True))
+    for views in (reduction.reads, reduction.writes):
+        views[:] = [view._replace(shape=reduction.shape) for view in views]
 
 
 def _alike_terms(
     launches: Sequence[Launch], candidates: Container[Buffer], kind_of: Callable[[Buffer], Hashable]
-) -> Iterator[tuple[FusedLoop, list[Buffer]]]:
-    """Candidates of one kind that a fused loop adds together, element by element, and that nothing else uses."""
-    uses: Counter[Buffer] | None = None
+) -> Iterator[tuple[list[FusedLoop], list[Buffer]]]:
+    """Candidates of one kind that are only added together, element by element, with the fused loops that do so."""
+    places: dict[Buffer, list[tuple[FusedLoop, int, object]]] = defaultdict(list)
     for fused in (x for x in launches if isinstance(x, FusedLoop) and not x.is_in_one_part):  # as above
-        if sum(view.buffer in candidates for view in fused.reads) < 2:
-            continue
-        uses = uses or p.count_uses(launches)
-        groups: dict[Hashable, list[Buffer]] = defaultdict(list)
-        for sum_number, view in _terms(fused):
-            buffer = view.buffer
-            is_own = buffer in candidates and buffer.kind == "arena" and buffer.parent is None and uses[buffer] == 2
-            if is_own and (kind := kind_of(buffer)) is not None:
-                groups[sum_number, view[1:], kind].append(buffer)
-        yield from ((fused, group) for group in groups.values() if len(group) > 1)
+        for sum_number, view in _terms(fused) if sum(view.buffer in candidates for view in fused.reads) > 1 else ():
+            places[view.buffer].append((fused, sum_number, view[1:]))
+    uses, groups = p.count_uses(launches if places else ()), defaultdict[Hashable, list[Buffer]](list)
+    for buffer, own in places.items():
+        is_own = buffer in candidates and buffer.kind == "arena" and buffer.parent is None
+        if is_own and uses[buffer] == 1 + len(own) and (kind := kind_of(buffer)) is not None:
+            groups[kind, *own].append(buffer)
+    for group in (group for group in groups.values() if len(group) > 1):
+        yield list(dict.fromkeys(fused for fused, _, _ in places[group[0]])), group
 
 
 def _terms(fused: FusedLoop) -> Iterator[tuple[int, StridedView]]:

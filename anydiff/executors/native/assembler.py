@@ -212,8 +212,9 @@ class Assembler:
 
     def _tile_loop(self, tile_loop: p.TileLoop) -> None:
         outer, first_slot, windows = self._target, self._slot_count, list[int]()
-        for position, (tiles, own) in enumerate(tile_loop.axes):
-            inner_tiles = math.prod(axis.tiles for axis in tile_loop.axes[position + 1 :])
+        periods = [math.prod(axis.tiles for axis in tile_loop.axes[n + 1 :]) for n in range(len(tile_loop.axes))]
+        runs = p.TileAxis((tile_loop.count + tile_loop.run - 1) // tile_loop.run, tile_loop.run_windows)
+        for (tiles, own), inner_tiles in zip([*tile_loop.axes, runs], [*periods, tile_loop.run], strict=True):
             for buffer, offset, stride in own:
                 assert buffer.parent is not None
                 self._windows[buffer] = self._new_slot()
@@ -221,13 +222,13 @@ class Assembler:
                 windows += [*start, stride * buffer.dtype.itemsize, inner_tiles, tiles]
         # With too few tiles for the threads, they share out each launch instead, but not a loop's short ones.
         has_loop = any(launch.blocks for launch in tile_loop.body)
-        is_shared = 2 * typical(tile_loop.count) > outer.threads or has_loop
-        threads = minimum(outer.threads, tile_loop.count) if is_shared else 1
-        at = self._command(Opcode.TILES, 0, 0, 0, tile_loop.count, threads, first_slot, *windows)
+        is_shared = 2 * typical(runs.tiles) > outer.threads or has_loop
+        threads = minimum(outer.threads, runs.tiles) if is_shared else 1
+        at = self._command(Opcode.TILES, 0, 0, 0, tile_loop.count, threads, first_slot, tile_loop.run, *windows)
         self._target = outer._replace(threads=1) if is_shared else outer
         self._prefetches = plan_prefetches(tile_loop)
         self._block(tile_loop.body)
-        self._words[at + 1] = self._command(Opcode.END) if tile_loop.last else at + 6 + len(windows)
+        self._words[at + 1] = self._command(Opcode.END) if tile_loop.last else at + 7 + len(windows)
         self._block(tile_loop.last)
         self._command(Opcode.END)
         self._land(at)

@@ -142,9 +142,10 @@ static void share_out(Kernel kernel, char *const *pointers, const int64_t *sizes
 
 static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, double *spent);
 
-/* A kernel whose tasks are the tiles of the TILES `command`. Its arguments are: where the next command is, where the
-   last tile's commands are, how many slots they use, the tiles, the threads, the slot of the first window, and for
-   each window an address, a stride, the tiles between its moves, and its moves. The other tiles' commands follow it. */
+/* A kernel whose tasks are the runs of tiles of the TILES `command`. Its arguments are: where the next command is, where
+   the last tile's commands are, how many slots they use, the tiles, the threads, the slot of the first window, the tiles
+   in a run, and for each window an address, a stride, the tiles between its moves, and its moves. The other tiles'
+   commands follow it. */
 static void run_tiles(char *const *given, const int64_t *command, int64_t first, int64_t last, char *scratch) {
   const int64_t *code = (int64_t *)given[0], *outer = (int64_t *)given[1], *arguments = command + 2;
   const int64_t *end = command + command[1];
@@ -152,9 +153,9 @@ static void run_tiles(char *const *given, const int64_t *command, int64_t first,
   for (int64_t slot = 0; slot < arguments[5]; slot++) slots[slot] = outer[slot];
   slots[SCRATCH_SLOT] = (int64_t)(intptr_t)scratch;
   if (slots[SCRATCH_SLOT] != outer[SCRATCH_SLOT]) slots[PRIVATE_SLOT] += *(int64_t *)(scratch + SCRATCH_BYTES) * slots[PRIVATE_SLOT + 1];
-  for (int64_t tile = first; tile < last; tile++) {
+  for (int64_t tile = first * arguments[6]; tile < ad_min(last * arguments[6], arguments[3]); tile++) {
     int64_t *slot = slots + arguments[5];
-    for (const int64_t *window = arguments + 6; window < end; window += 5)
+    for (const int64_t *window = arguments + 7; window < end; window += 5)
       *slot++ = slots[window[0]] + window[1] + tile / window[3] % window[4] * window[2];
     double *spent = slots[SCRATCH_SLOT] == outer[SCRATCH_SLOT] ? (double *)given[2] : NULL; /* the caller's times stand for all */
     interpret(code, slots, tile + 1 < arguments[3] ? end - code : arguments[1], spent);
@@ -188,7 +189,7 @@ static int64_t interpret(const int64_t *code, int64_t *slots, int64_t position, 
       }
       case TILES:
         pointers[0] = (char *)code, pointers[1] = (char *)slots, pointers[2] = (char *)spent;
-        share_out(run_tiles, pointers, code + position, arguments[3], arguments[4], (char *)(intptr_t)slots[SCRATCH_SLOT]);
+        share_out(run_tiles, pointers, code + position, (arguments[3] + arguments[6] - 1) / arguments[6], arguments[4], (char *)(intptr_t)slots[SCRATCH_SLOT]);
         next = arguments[0];
         break;
       case CHECK: { /* address of the least index, of the greatest, the lowest allowed, the limit */
