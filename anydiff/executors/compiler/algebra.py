@@ -233,6 +233,12 @@ class Algebra:
             return self.iota(shape)
         return shaped(self._merged(t.Reshaped, squeeze(shape), view.dtype, (view,)), shape)
 
+    def dense(self, view: View, order: Sequence[int]) -> View:
+        """The same values, which lie without gaps along the dims that it moves along, in this order."""
+        dims = [dim for dim in order if view.axis_strides[dim]]
+        core = view.select(dims)
+        return self._merged(t.Reshaped, core.shape, view.dtype, (core,), True).whole.spread(dims, view.shape)
+
     def barrier(self, view: View, *after: View) -> View:
         if isinstance(view.base, t.Constant | t.Iota):
             return view

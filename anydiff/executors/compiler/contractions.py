@@ -120,11 +120,7 @@ def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> 
     first = len(windows.shape) - rank - 1
     if not _is_depthwise(windows.shape[first:-1], windows.shape[first - 1], windows.shape[-1]):
         return algebra.contraction(windows, filters, rank + 1)
-    order = [*range(first, first + rank), first - 2]  # a copy in which each tap's channels lie side by side
-    shape = [filters.shape[dim] for dim in order]
-    flat = algebra.reshape(filters.select(order), [math.prod(shape)])
-    steps: list[AxisStride] = [(0, math.prod(shape[position + 1 :])) for position in range(len(shape))]
-    filters = flat.reindex(shape, steps).spread(order, filters.shape)
+    filters = algebra.dense(filters, [*range(first, first + rank), first - 2])  # each tap's channels side by side
     pairs = zip(_taps(windows, first, rank), _taps(filters, first, rank), strict=True)
     return algebra.combine("add", [algebra.contraction(x, weight, rank + 1) for x, weight in pairs])
 

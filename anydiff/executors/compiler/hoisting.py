@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra, is_widening_sum
+from anydiff.executors.compiler.expressions import combination
 from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.tensors import Tensor, View
+from anydiff.ir import dtypes
 
 _MAX_TERMS = 16
 _MAX_GROWTH = 4  # the largest operand that may be stacked, over what a trip reads and stacks already
@@ -47,10 +49,15 @@ def _terms(result: View, carry: View) -> list[View]:
     if pending or terms.count(carry) != 1:
         return []
     terms.remove(carry)
-    sums = (
-        isinstance(v.base, t.Contraction) or (isinstance(v.base, t.Reduce) and v.base.combiner == "add") for v in terms
-    )
-    return terms if all(sums) and all(term.base.scope is scope for term in terms) else []
+    return terms if all(_is_sum(term.base) and term.base.scope is scope for term in terms) else []
+
+
+def _is_sum(tensor: Tensor) -> bool:
+    """An outer product is a weight's gradient for a batch of one."""
+    if isinstance(tensor, t.Map):
+        is_product = tensor.expression is combination("mul", tensor.dtype) and dtypes.is_float(tensor.dtype)
+        return is_product and not any(all(view.axis_strides) for view in tensor.operands)
+    return isinstance(tensor, t.Contraction) or (isinstance(tensor, t.Reduce) and tensor.combiner == "add")
 
 
 def over_trips(algebra: Algebra, term: View, stack_of: Callable[[Tensor], View]) -> View:

@@ -193,7 +193,10 @@ class _Layout:
 
     @_emit.register
     def _reshaped(self, tensor: t.Reshaped) -> None:
-        self.strided_views[tensor] = self._reshape(self._locate(tensor.operands[0]), tensor.shape, tensor)
+        source = self._locate(tensor.operands[0])
+        if tensor.is_dense and source.strides != dense(source.buffer, source.shape).strides:
+            source = self._dense_copy(source, tensor)
+        self.strided_views[tensor] = self._reshape(source, tensor.shape, tensor)
 
     @_emit.register
     def _barrier(self, tensor: t.Barrier) -> None:

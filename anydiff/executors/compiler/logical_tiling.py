@@ -140,7 +140,7 @@ def _row_spans(length: Number, shortest: int, wanted: int, parts: int | None) ->
     """Blocks near the height `wanted`, in up to `parts` tiles. With None, each is a tile."""
     wanted = min(wanted, max(shortest // 2, 1))
     nearby = range(wanted * 2 // 3 + 1, wanted * 3 // 2 + 1)
-    fitting = [n for n in nearby if divides(n, length) and (n % _WHOLE_VECTORS == 0 or shortest // n < _MIN_TASKS)]
+    fitting = [n for n in nearby if divides(n, length) and (n % _WHOLE_VECTORS == 0 or shortest // n < _MIN_TASKS // 2)]
     rounded = wanted - wanted % _WHOLE_VECTORS or wanted
     height = min(fitting, key=lambda n: (bool(n % _WHOLE_VECTORS), abs(n - wanted)), default=rounded)
     if parts is not None:
@@ -164,7 +164,7 @@ class _RegionTiler:
         self._algebra, self._regions, self._sinks = algebra, regions, regions.sinks[number]
         # What a tile computes, with the axes of its operands, in order; and what it reads from outside.
         self._inside: dict[tuple[Tensor, Axes], Axes] = {}
-        self._reads: dict[tuple[View, Axes], None] = {}
+        self._reads: dict[tuple[View, Axes], View] = {}
         pending = [(sink, regions.axes_of(sink)) for sink in self._sinks]
         for tensor, axes in pending:
             key = tensor, tuple(axes[dim] for dim in kept_dims(tensor))
@@ -178,7 +178,7 @@ class _RegionTiler:
                 if own is not None and (is_member or is_cheap or regions.waits_for.get(base, -1) >= number):
                     pending.append((base, regions.axes_of(base) if base in regions.component.axes else own))
                 else:
-                    self._reads[view, axes] = None
+                    self._reads[view, axes] = self._compact(view, tensor)
         # Sinks that are only added together are added in the tile, and the first of them stands for all.
         self._terms: dict[Tensor, list[Tensor]] = {}
         firsts, inside = dict[Hashable, Tensor](), {tensor for tensor, _ in self._inside}
@@ -186,6 +186,15 @@ class _RegionTiler:
             alike = total if _combiner(sink) == "add" else sink, self._result_axes(sink), self._is_accumulated(sink)
             self._terms.setdefault(firsts.setdefault(alike, sink), []).append(sink)
         self._sinks = list(self._terms)
+
+    def _compact(self, view: View, reader: Tensor) -> View:
+        """Every block goes through all of the keys and values, which a copy spares from lying among other heads'."""
+        axes, tiled = self._regions.component.axes.get(reader, ()), self._regions.tiled
+        moving = [axis for axis, step in zip(axes, view.axis_strides, strict=False) if step]
+        if not isinstance(reader, t.Contraction) or tiled[-1] in moving or tiled[-1] not in axes or not moving:
+            return view
+        self._algebra.origin = reader.origin
+        return self._algebra.dense(view, sorted(range(len(axes)), key=lambda d: (axes[d] is None, axes[d] not in tiled)))
 
     def results(self, all_spans: Sequence[_Spans]) -> dict[Tensor, View]:
         algebra, totals, pieces = self._algebra, dict[Tensor, View](), {sink: list[View]() for sink in self._sinks}
@@ -218,7 +227,7 @@ class _RegionTiler:
         """Each sink's part that these spans cover."""
         algebra, counts = self._algebra, tuple(span.count for span in spans.values())
         trips = math.prod(span.trips for span in spans.values())
-        sliced = [_sliced(view, axes, spans) for view, axes in self._reads]
+        sliced = [_sliced(view, axes, spans) for (_, axes), view in self._reads.items()]
         outer, algebra.scope = algebra.scope, Scope(algebra.scope.depth + 1)
         items, reads = dict[View, t.Input](), []
         for view in sliced:

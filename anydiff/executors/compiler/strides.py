@@ -112,6 +112,10 @@ def with_long_inner_dim(views: Sequence[StridedView]) -> list[int]:
             dim for dim in order if shape[dim] >= _LONG and all(abs(typical(p.strides[dim])) <= _LONG for p in views)
         ]
         order += [order.pop(dim) for dim in long[-1:]]
+    elif shape and shape[-1] < _LONG:  # a wide window's taps, which go the same way as its positions
+        long = [dim for dim in order if shape[dim] >= _LONG and all(view.strides[dim] in (0, 1) for view in views)]
+        is_window = any(view.strides[dim] == 1 and view.strides[-1] in (1, -1) for view in views for dim in long[-1:])
+        order += [order.pop(dim) for dim in long[-1:] if is_window]
     return order
 
 

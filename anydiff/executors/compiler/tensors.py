@@ -186,7 +186,7 @@ class Contraction(Tensor):
 
 @dataclass(eq=False, repr=False)
 class Reshaped(Tensor):
-    pass
+    is_dense: bool = False  # if set, it is row-major, even if that takes a copy
 
 
 @dataclass(eq=False, repr=False)

@@ -20,6 +20,7 @@ _MAX_DEPTH, MAX_DEPTH_PACKED, _MAX_DEPTH_ACROSS = 512, 256, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
 MAX_BLOCK_BYTES = 1 << 19  # of B, packed
 _ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
+_PAGE_BYTES = 4096  # and multiples of this, in only one
 _MAX_STREAMS = 32
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
 
@@ -131,9 +132,8 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, step: int, 
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = a.strides[-1] not in (1, -1)
     is_aliased = divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
-    packs_a = (
-        is_across and panels > (1 if is_aliased else 3) and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
-    )
+    min_panels = 1 if divides(_PAGE_BYTES, a.strides[-1] * itemsize) else 2 if is_aliased else 4
+    packs_a = is_across and panels >= min_panels and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
     packed_rows = min(math.lcm(rows, lanes, 32 // itemsize * (1 + (rows <= 4))), BLOCK_ROWS)
     max_depth = MAX_DEPTH_PACKED if packs_a else _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     block_bytes = min(MAX_BLOCK_BYTES, target.second_cache // 2)

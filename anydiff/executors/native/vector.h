@@ -71,10 +71,12 @@ AD_INLINE REAL AD(fma)(REAL a, REAL b, REAL c) { __asm__("fmla " IN_LANES(0) ","
 #else
 #if ELEMENT_BYTES == 4
 #define PACKED "ps"
+#define WORD "d"
 #define FMA_512 __builtin_ia32_vfmaddps512_mask
 #define FMA_256 __builtin_ia32_vfmaddps256
 #else
 #define PACKED "pd"
+#define WORD "q"
 #define FMA_512 __builtin_ia32_vfmaddpd512_mask
 #define FMA_256 __builtin_ia32_vfmaddpd256
 #endif
@@ -107,11 +109,25 @@ AD_INLINE MASK AD(load_bools)(const uint8_t *from, int64_t count) {
   AD(bytes) bytes = {0};
   if (count == LANES) __builtin_memcpy(&bytes, from, LANES);
   else for (int l = 0; l < count; l++) bytes[l] = from[l];
+#if defined(__x86_64__) && !defined(__clang__) /* gcc would widen them one at a time */
+  MASK wide;
+  __asm__("vpmovzxb" WORD " %1, %0" : "=v"(wide) : "m"(*(count == LANES ? (const uint8_t(*)[LANES])from : (const uint8_t(*)[LANES]) & bytes)));
+  return wide != 0;
+#else
   return __builtin_convertvector(bytes, MASK) != 0;
+#endif
 }
 
 AD_INLINE void AD(store_bools)(uint8_t *to, MASK condition, int64_t count) {
+#if AD_VECTOR_BYTES == 32 /* gcc would narrow them one at a time. Here each lane's bit is spread to a byte */
+  uint64_t bits;
+  __asm__("vmovmsk" PACKED " %1, %k0" : "=r"(bits) : "x"(condition));
+  bits = ((bits * 0x0101010101010101 & 0x8040201008040201) + 0x7f7f7f7f7f7f7f7f) >> 7 & 0x0101010101010101;
+  AD(bytes) bytes;
+  __builtin_memcpy(&bytes, &bits, LANES);
+#else
   AD(bytes) bytes = __builtin_convertvector(-condition, AD(bytes));
+#endif
   if (count == LANES) __builtin_memcpy(to, &bytes, LANES);
   else for (int l = 0; l < count; l++) to[l] = bytes[l];
 }
