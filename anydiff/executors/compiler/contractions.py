@@ -137,7 +137,8 @@ def convolve_weight(algebra: Algebra, x: View, y: View, shape: Extents, geometry
     space = geometry.space("group outward taps inward batch positions", y.shape, shape)
     windows, outputs, rank = geometry.windows(algebra, space, x), geometry.outputs(space, y), len(shape) - 2
     if not _is_depthwise(shape[2:], *windows.shape[1 : rank + 3 : rank + 1]):
-        return _channels_second(algebra, algebra.contraction(windows, outputs, rank + 1), shape)
+        gradient = _channels_second(algebra, algebra.contraction(windows, outputs, rank + 1), shape)
+        return algebra.dense(gradient, range(len(shape)))  # as the weights lie, so that one loop updates them
     pairs = zip(_taps(windows, 2, rank), _taps(outputs, 2, rank), np.ndindex(shape[2:]), strict=True)
     pieces = [
         (algebra.contraction(a, b, rank + 1).select([0]), IndexMap(((0, 1),), (0, 0, *tap))) for a, b, tap in pairs

@@ -36,6 +36,21 @@ static __attribute__((noinline)) void NAME(pack)(V *restrict panel, int64_t vect
   }
 }
 
+/* The same for all of k, if values of it that are `gap` apart lie close together, as the taps of a filter do. */
+static __attribute__((noinline)) void NAME(pack_taps)(V *restrict panel, int64_t vectors, const T *restrict b, const int64_t *columns, int64_t count,
+                                                       const int64_t *inner, int64_t depth, int64_t gap) {
+  for (int64_t k = 0; k < gap; k++)
+    for (int64_t first = k, end; first < depth; first = end) {
+      int64_t span = 1;
+      for (end = first + gap; end < depth && inner[end] - inner[first] >= span && inner[end] - inner[first] < LANES; end += gap)
+        span = inner[end] - inner[first] + 1;
+      V rows[LANES];
+      _Pragma("GCC unroll 16") for (int j = 0; j < LANES; j++) rows[j] = NAME(load)(b + columns[j < count ? j : 0] + inner[first], span);
+      AD_TRANSPOSE(rows);
+      for (int64_t i = first; i < end; i += gap) panel[i * vectors] = rows[inner[i] - inner[first]];
+    }
+}
+
 /* Columns 0 to `width`, as panels that begin `gap` elements apart. */
 static __attribute__((noinline)) void NAME(pack_block)(T *panels, int64_t gap, int64_t vectors, const T *b, const int64_t *columns,
                                                         const uint8_t *along, int64_t width, const int64_t *inner,
@@ -105,7 +120,7 @@ AD_KERNEL(KERNEL) {
   const int64_t block_height = n[7], block_width = n[8], block_depth = n[9], rows = n[10], vectors = n[11];
   /* If B lies in panels, `b_gap` is the distance between them, and `b_step` that between their rows. */
   const int64_t b_gap = n[12], b_step = n[13], looks_ahead = n[14], adds = n[15], packs_a = n[16], b_by_table = n[17];
-  const int64_t b_in_place = n[18], skips_rows = n[19], skips_inner = n[20], width = vectors * LANES, panels = (N + width - 1) / width;
+  const int64_t b_in_place = n[18], skips_rows = n[19], skips_inner = n[20], tap_gap = n[21], width = vectors * LANES, panels = (N + width - 1) / width;
   const int64_t *a_batch = (int64_t *)p[4], *a_rows = (int64_t *)p[5], *a_inner = (int64_t *)p[6];
   const int64_t *b_batch = (int64_t *)p[7], *b_inner = (int64_t *)p[8], *b_columns = (int64_t *)p[9];
   const uint8_t *b_across = (uint8_t *)p[10], *b_along = (uint8_t *)p[11];
@@ -123,11 +138,11 @@ AD_KERNEL(KERNEL) {
   /* A last vector that is not whole would reach past the end of B, so its panel is always packed. */
   const int64_t packed_from = b_in_place && N % LANES ? (panels - 1) * width : N;
   /* The last pointers are the ranges to prefetch, and the last sizes their lengths and each microtile's share. */
-  const int64_t prefetch_count = n[21];
+  const int64_t prefetch_count = n[22];
   ad_prefetch prefetches[MAX_PREFETCHES];
   for (int64_t i = 0; i < prefetch_count; i++) {
-    const intptr_t start = (intptr_t)p[n[22] + i];
-    prefetches[i] = (ad_prefetch){start, start + n[23 + 2 * i], n[24 + 2 * i]};
+    const intptr_t start = (intptr_t)p[n[23] + i];
+    prefetches[i] = (ad_prefetch){start, start + n[24 + 2 * i], n[25 + 2 * i]};
   }
   int64_t *const a_kept = (int64_t *)(scratch + SCRATCH_BYTES) - 2 * MAX_LISTED, *const c_kept = a_kept + MAX_LISTED;
   const int64_t part_size = batches * M * panels * width;
@@ -153,6 +168,9 @@ AD_KERNEL(KERNEL) {
     const T *b = (T *)p[1] + b_batch[batch];
     ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
     panel.prefetches = prefetches, panel.prefetches_end = prefetches + prefetch_count;
+    for (int64_t j = n0; tap_gap && j < n1; j += LANES)
+      NAME(pack_taps)((V *)((T *)panel.c + j / width * width * K) + j % width / LANES, vectors, b, b_columns + j, ad_min(n1 - j, LANES), b_inner, K, tap_gap);
+    if (tap_gap) continue;
     const int64_t *own_a = a_rows + m0, *own_c = c_rows + m0;
     int64_t height = m1 - m0;
     if (skips_rows && height <= MAX_LISTED) {

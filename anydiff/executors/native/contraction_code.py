@@ -128,8 +128,7 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > _MIN_BYTES_AHEAD
     own_step = step if type(launch) is ContractionLaunch else 0
     blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
-    if isinstance(given, Packing) and is_interleaved(launch):
-        blocks = blocks._replace(depth=-(-deep // lanes) * lanes)  # so that each line is fetched once
+    tap_gap = b.shape[-1] if isinstance(given, Packing) and is_interleaved(launch) else 0
     microtile, needs_no_packing = Microtile(height, vectors, lanes), bool(step) or by_table
     shares = shares_of(
         items * inner_parts, high, wide, deep, microtile, blocks.width, needs_no_packing, work, target.threads
@@ -152,7 +151,7 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     skips_rows = _is_run(a, inner) and (inner_parts > 1 or (_is_run(c, columns) and not launch.adds))
     skips_inner = _is_run(a, rows) and (is_packed or not needs_no_packing) and not skips_rows
     sizes += [bool(step) and not is_packed, skips_rows and high > height and wide * deep >= _MIN_SKIPPED]
-    sizes += [skips_inner and high * wide >= _MIN_SKIPPED, len(prefetches), len(pointers)]
+    sizes += [skips_inner and high * wide >= _MIN_SKIPPED, tap_gap, len(prefetches), len(pointers)]
     microtile_count = items * -(-high // height) * typical(panels) * -(-deep // blocks.depth)
     for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)
