@@ -194,7 +194,9 @@ class _RegionTiler:
         if not isinstance(reader, t.Contraction) or tiled[-1] in moving or tiled[-1] not in axes or not moving:
             return view
         self._algebra.origin = reader.origin
-        return self._algebra.dense(view, sorted(range(len(axes)), key=lambda d: (axes[d] is None, axes[d] not in tiled)))
+        return self._algebra.dense(
+            view, sorted(range(len(axes)), key=lambda d: (axes[d] is None, axes[d] not in tiled))
+        )
 
     def results(self, all_spans: Sequence[_Spans]) -> dict[Tensor, View]:
         algebra, totals, pieces = self._algebra, dict[Tensor, View](), {sink: list[View]() for sink in self._sinks}

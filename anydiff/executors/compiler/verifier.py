@@ -69,8 +69,10 @@ def _verify_allocation(plan: p.Plan) -> None:
 
     def visit(launches: Sequence[p.Launch]) -> None:
         for launch in launches:
-            blocks = launch.blocks[:1] if isinstance(launch, p.TileLoop) else launch.blocks  # the last tile is alike
-            for block in [*blocks] * (1 + isinstance(launch, p.Loop)):
+            if isinstance(launch, p.TileLoop):  # one tile stands for all, since each may write over what it has read
+                visit(launch.body)
+                continue
+            for block in [*launch.blocks] * (1 + isinstance(launch, p.Loop)):
                 visit(block)
             for buffer in (view.buffer.storage for view in (() if launch.blocks or launch.label else launch.reads)):
                 assert buffer in intact or not actual(buffer.size) or buffer not in spans, "live buffers overlap"
