@@ -71,7 +71,7 @@ def parse_arguments(command: str, purpose: str, arguments: list[str] | None) -> 
     return options
 
 
-def compare(model: str, peak: float | None, options: argparse.Namespace) -> dict[str, float]:
+def compare(model: str, peak: float, options: argparse.Namespace) -> dict[str, float]:
     """Prints a row for each entrant, and returns the times of those that ran."""
 
     def differences(ours: Measurement, theirs: Measurement) -> list[str]:
@@ -119,10 +119,13 @@ def main(command: str, purpose: str, arguments: list[str] | None = None) -> int:
         except ad.DeviceError as error:
             print(f"these benchmarks need a GPU, but {error}", file=sys.stderr)
             return 1
-    peak = peak_flops() if options.device == "cpu" and COUNTED.keys() & options.models else None
-    print(f"Peak: {peak / 1e9:.0f} GFLOP/s in float32\n" if peak else "", end="")
+    peak = 0.0
     print(ROW.format("model", "framework", "step ms", "speed-up", "of peak", "cold s", "warm s", "peak MB"), flush=True)
     for model in options.models:
+        # On a shared machine, any one measurement of it may be far too low.
+        if options.device == "cpu" and model in COUNTED and (found := peak_flops()) > 1.02 * peak:
+            peak = found
+            print(f"Peak so far: {peak / 1e9:.0f} GFLOP/s in float32")
         try:
             times[model] = compare(model, peak, options)
         except Failure as failure:

@@ -1,7 +1,9 @@
 """Tiling, hoisting, packing and vector code: that each is used where it should be, and changes no result."""
 
 import gc
+import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import anydiff as ad
 from anydiff.api.op_checking import check_executors_agree
-from anydiff.executors.compiler import fusion_groups, tiled_axes, tiling, tiling_costs
+from anydiff.executors.compiler import fusion_groups, reassociation, tiled_axes, tiling, tiling_costs
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native import library, toolchain
 from tests.test_random_graphs import assert_close, compare_outputs, for_random_seeds
@@ -35,6 +37,8 @@ def tile_everything(patch):
     for module in (tiling_costs, fusion_groups):
         patch.setattr(module, "MIN_TILES", 2)
     patch.setattr(tiling_costs, "_MIN_CHAIN_CYCLES", 0)
+    patch.setattr(reassociation, "_MIN_RUNS", 2)
+    patch.setattr(reassociation, "_MIN_PARTIAL", 0)
 
 
 @for_random_seeds(4)
@@ -357,3 +361,69 @@ def test_a_loop_changes_a_copy_of_an_outer_array_and_reads_both():
         changed[row] = expected[0]
         expected = changed @ (np.sin(values).T @ changed)
     assert_allclose(sd.scan(trip, sd.ones((3, 4), "float64"), np.arange(3))[0].eval(), expected, 1e-12)
+
+
+def test_runs_of_tiles_share_a_partial_gradient_whatever_the_threads(monkeypatch):
+    def gradients(threads):
+        monkeypatch.setattr(toolchain, "thread_count", lambda: threads)
+        sd = ad.Graph(executor="native")
+        rows, given = sd.placeholder("x", ("rows", 64), "float64"), sd.var("w", w)
+        function = sd.compile(dw := sd.grad(sd.math.sin(sd.math.sin(rows @ given) @ given).sum(), given))
+        found = [function({rows: x[:count]})[dw] for count in counts]
+        partials = re.findall(r"reduce +\[(\d+), 4096\]", function.explain())
+        assert len(partials) == 1 and int(partials[0]) < 32 < int(re.search(r"(\d+) of them", function.explain())[1])
+        return found
+
+    rng, counts = np.random.default_rng(0), (16_384, 20_001, 32_767)
+    x, w = rng.normal(size=(counts[-1], 64)), rng.normal(size=(64, 64)) / 8
+    for count, one, several in zip(counts, gradients(1), gradients(5), strict=True):
+        hidden = np.sin(x[:count] @ w)
+        outer = np.cos(hidden @ w)
+        assert_allclose(one, hidden.T @ outer + x[:count].T @ (outer @ w.T * np.cos(x[:count] @ w)), atol=1e-9)
+        assert_array_equal(one, several)
+
+
+def test_the_gradient_of_the_logits_is_written_over_them():
+    sd, rng = ad.Graph(0, "native"), np.random.default_rng(0)
+    x, w, labels = rng.normal(size=(203, 400)), rng.normal(size=(400, 5000)) / 20, rng.integers(5000, size=203)
+    given = sd.var("w", w)
+    loss = sd.loss.sparse_softmax_cross_entropy(x @ given, labels, reduction="sum")
+    function = sd.compile(dw := sd.grad(loss, given))
+    shares = np.exp(x @ w) / np.exp(x @ w).sum(1, keepdims=True)
+    assert_allclose(function()[dw], x.T @ (shares - (labels[:, None] == np.arange(5000))), atol=1e-12)
+    arena = int(re.search(r"an arena of ([\d,]+)", function.explain())[1].replace(",", ""))
+    assert "tiles" in kinds(function) and arena < 1.5 * shares.nbytes
+
+
+def test_a_weights_gradient_for_one_sequence_is_one_contraction():
+    sd, (xs, w) = ad.Graph(executor="native"), np.random.default_rng(0).normal(size=(2, 30, 30)) / 6
+    given = sd.var("w", w)
+    last, _ = sd.scan(lambda h, x: (sd.math.tanh(h @ given + x), None), sd.constant("h", xs[:1]), sd.constant("xs", xs))
+    function, states, dh, expected = sd.compile(dw := sd.grad(last.sum(), given)), [xs[0]], 1, 0
+    for x in xs:
+        states.append(np.tanh(states[-1] @ w + x))
+    for before, after in reversed(list(itertools.pairwise(states))):
+        dz = dh * (1 - after**2)
+        dh, expected = w @ dz, expected + np.outer(before, dz)
+    assert_allclose(function()[dw], expected, atol=1e-12)
+    assert "contraction" in kinds(function)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("length", [3, 16, 43])
+def test_masks_are_read_and_written_in_vectors(length, dtype):
+    sd, (x, y) = ad.Graph(executor="native"), np.random.default_rng(0).normal(size=(2, 9, length)).astype(dtype)
+    given, mask = sd.var("x", x), sd.state("mask", y > 0)
+    found = sd.output({}, [sd.where(mask, given, given[:, :1]), mask ^ (given > given[:, :1])]).values()
+    for got, right in zip(found, [np.where(y > 0, x, x[:, :1]), (y > 0) ^ (x > x[:, :1])], strict=True):
+        assert got.tobytes() == right.tobytes()
+
+
+@pytest.mark.parametrize(("channels", "side"), [(20, 5), (3, 11)])
+def test_a_wide_depthwise_filter(channels, side):
+    sd, rng = ad.Graph(executor="native"), np.random.default_rng(0)
+    x, w = rng.normal(size=(2, channels, 19, 53)), rng.normal(size=(channels, 1, side, side))
+    y = sd.cnn.conv2d(sd.var("x", x), sd.var("w", w), groups=channels)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (side, side), (2, 3))
+    assert_allclose(y.eval(), expected := np.einsum("bchwij,cij->bchw", windows, w[:, 0]), atol=1e-12)
+    assert_allclose(sd.grad((y * y).sum() / 2, sd["w"]).eval()[:, 0], np.einsum("bchwij,bchw->cij", windows, expected))
