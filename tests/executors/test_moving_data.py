@@ -101,7 +101,7 @@ def test_cumulative_sums_across_many_lines(dtype, axis):
         assert_allclose(got, np.cumsum(array, axis, "float64").astype(got.dtype), 1e-7)
 
 
-@pytest.mark.parametrize("row", [(24,), (3, 8)], ids=str)
+@pytest.mark.parametrize("row", [(72,), (3, 24)], ids=str)
 def test_an_embeddings_gradient_holds_only_the_rows_that_are_looked_up(row):
     sd, table = ad.Graph(executor="native"), normal(20_000, *row)
     given, words = sd.var("table", table), sd.placeholder("words", ("batch", 5), "int32")
@@ -116,7 +116,7 @@ def test_an_embeddings_gradient_holds_only_the_rows_that_are_looked_up(row):
             found = function({words: fed})
             assert_allclose(found[y], table - expected / 4, atol=1e-5)
             assert_allclose(found[norm], (expected**2).sum(), 1e-5)
-    assert "float32[480000]" not in function.explain({words: np.zeros((40, 5), "int32")})
+    assert "float32[1440000]" not in function.explain({words: np.zeros((40, 5), "int32")})
 
 
 @pytest.mark.parametrize("pool", ["max_pool2d", "avg_pool2d"])

@@ -234,8 +234,10 @@ OF_TWO(atan2) {
 }
 
 OF_TWO(hypot) {
-  REAL size = AD(abs)(x) + AD(abs)(y), usual = AD(sqrt)(FMA(x, x, y * y));
-  return UNLESS((size > K(1e18)) | ((size < K(1e-12)) & (size > K(0))) | (size != size), usual, EACH_PAIR(hypot, x, y));
+  REAL size = AD(abs)(x) + AD(abs)(y);
+  const MASK is_unusual = (size > K(1e18)) | ((size < K(1e-12)) & (size > K(0))) | (size != size);
+  REAL a = SELECT(is_unusual, K(0), x), b = SELECT(is_unusual, K(0), y); /* subnormal squares are slow */
+  return UNLESS(is_unusual, AD(sqrt)(FMA(a, a, b * b)), EACH_PAIR(hypot, x, y));
 }
 
 /* Stirling's series from 8.25 up. Below, the recurrence leads to lgamma(2 + t), with t from -0.75 to 0.25. */

@@ -18,7 +18,7 @@ from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.ir import dtypes
 
 _MIN_SPARSITY = 3  # the table's rows over the updates
-_MIN_ROW = 8  # elements, since each row costs a look-up
+_MIN_ROW, _LONG_ROW = 16, 64  # elements. Each row costs a look-up, so short ones pay only in a larger table
 
 
 def compact_sparse_rows(block: Block, algebra: Algebra, target: Target) -> None:
@@ -32,7 +32,8 @@ def compact_sparse_rows(block: Block, algebra: Algebra, target: Target) -> None:
         while _adds_rows((start := chain[0].operands[0]).base) and start.is_whole and len(readers[start.base]) == 1:
             chain.insert(0, start.base)
         touched = sum(typical(scatter.operands[1].size) for scatter in chain)
-        is_large = typical(tensor.size) * tensor.dtype.itemsize >= target.second_cache
+        share = min(typical_product(tensor.shape[1:]) / _LONG_ROW, 1)
+        is_large = share * typical(tensor.size) * tensor.dtype.itemsize >= target.uncached_bytes
         is_fused = all(isinstance(reader, t.Map) and view.is_whole for reader, view in readers[tensor])
         if start.scalar is not None and is_large and is_fused and _MIN_SPARSITY * touched <= typical(tensor.size):
             algebra.scope, algebra.origin = block.scope, tensor.origin

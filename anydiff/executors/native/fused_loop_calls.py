@@ -14,7 +14,7 @@ from typing import Any
 from anydiff.executors.compiler.extents import divides, least, minimum, typical, typical_product
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature
+from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature, block_length
 from anydiff.executors.native.kernels import (
     MAX_POINTERS,
     MIN_SHARE,
@@ -54,10 +54,10 @@ def _with_leaders(fused: FusedLoop, accesses: list[Access]) -> tuple[Access, ...
     return tuple(accesses)
 
 
-def _signature(fused: FusedLoop, declared: Container[int]) -> tuple[LoopSignature, list[int]]:
+def _signature(fused: FusedLoop, declared: Container[int], block: int) -> tuple[LoopSignature, list[int]]:
     """Also the strides that it leaves open."""
     *outer, extent = fused.shape or (1,)
-    is_declared = bool(outer) and extent in declared and 1 < extent <= BLOCK and not fused.combines_tiles
+    is_declared = bool(outer) and extent in declared and 1 < extent <= block and not fused.combines_tiles
     views = fused.reads + fused.writes
     accesses = _with_leaders(fused, [_access(view, is_declared) for view in views])
     strides = [view.strides[-1] for view, access in zip(views, accesses, strict=True) if access.step is None]
@@ -93,10 +93,10 @@ def _driver() -> Source:
     )
 
 
-def _table(fused: FusedLoop, dims: Sequence[int], blocks: int) -> list[int]:
+def _table(fused: FusedLoop, dims: Sequence[int], blocks: int, block: int) -> list[int]:
     """For `fused_loop.h`. If there are several `blocks` of the innermost dim, they are its first dim."""
     views = fused.reads + fused.writes
-    steps = [(blocks, -1, BLOCK)] * (blocks != 1) + [(fused.shape[dim], dim, 1) for dim in reversed(dims)]
+    steps = [(blocks, -1, block)] * (blocks != 1) + [(fused.shape[dim], dim, 1) for dim in reversed(dims)]
     reach = nothing = [0] * len(views)
     table = [] if steps else [1, *nothing, *nothing]
     for count, dim, length in steps:
@@ -125,16 +125,17 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) 
     """The outer dims that are not reduced count the *groups*, each with its accumulators. The rest count its *runs*."""
     if fused.scatters:
         fused = _in_strips(fused, target)
-    signature, open_strides = _signature(fused, declared)
+    block = block_length(target)
+    signature, open_strides = _signature(fused, declared, block)
     kernel, cycles = _kernel(signature, target.vector_bytes * target.has_vector_functions)
     *outer, extent = fused.shape or (1,)
-    blocks, work = (extent + BLOCK - 1) // BLOCK, typical_product(fused.shape) * cycles
+    blocks, work = (extent + block - 1) // block, typical_product(fused.shape) * cycles
     counts, tables = [], []
     for is_reduced in (False, True):
         dims = [dim for dim in range(len(outer)) if fused.reduced[dim] == is_reduced]
         own_blocks = blocks if signature.along == is_reduced else 1
         counts.append(math.prod(outer[dim] for dim in dims) * own_blocks)
-        tables.append(_table(fused, dims, own_blocks))
+        tables.append(_table(fused, dims, own_blocks, block))
     groups, runs = counts
     # How the runs are split changes the rounding, so it depends on the shapes alone and not on the threads.
     is_split = typical(groups) < _MAX_PARTS and not fused.is_in_one_part
@@ -144,9 +145,9 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) 
     # A scatter's updates may collide, so it is shared out only along the dims that come before its indices'.
     apart = math.prod(outer[: [*fused.writes[0].strides, 0].index(0)]) if fused.scatters else groups
     shares = 1 if parts > 1 else min(task_count(work, target.threads), typical(apart))
-    views, reductions, length = fused.reads + fused.writes, len(signature.reductions), minimum(extent, BLOCK)
+    views, reductions, length = fused.reads + fused.writes, len(signature.reductions), minimum(extent, block)
     inner_strides = [view.strides[-1] * view.buffer.dtype.itemsize if fused.shape else 0 for view in views]
-    sizes = [len(views), reductions, signature.along, parts, shares, groups, runs, length, (extent - 1) % BLOCK + 1]
+    sizes = [len(views), reductions, signature.along, parts, shares, groups, runs, length, (extent - 1) % block + 1]
     sizes.append(apart)
     starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)
     sizes += [*list(starts)[1:], *inner_strides, *tables[0], *tables[1], *open_strides]

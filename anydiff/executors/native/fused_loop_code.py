@@ -24,14 +24,20 @@ from anydiff.executors.compiler.expressions import (
     stored_type,
 )
 from anydiff.executors.compiler.plan import Compute, Load, Offsets, Store
+from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.kernels import NAME, Source, from_file
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
-BLOCK = 1024  # of the innermost dim
+BLOCK = 1024  # of the innermost dim, at most
 _LANES = 16
 ROWS_IN_A_BLOCK = 32
 SCALAR, OUTER, INNER = range(3)  # how often a value changes
+
+
+def block_length(target: Target) -> int:
+    """No lane adds up more than 128 float32s before its sum goes to float64."""
+    return min(BLOCK, 128 * target.lanes(4))
 
 
 class Access(NamedTuple):

@@ -8,7 +8,7 @@ from anydiff.executors.compiler.expressions import stored_type
 from anydiff.executors.compiler.extents import typical
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store
 from anydiff.executors.compiler.target import Target
-from anydiff.executors.native.fused_loop_code import BLOCK, ROWS_IN_A_BLOCK
+from anydiff.executors.native.fused_loop_code import ROWS_IN_A_BLOCK, block_length
 from anydiff.executors.native.kernels import KernelCall, Source, Workspace, task_count, threads_for, vector_kernel
 from anydiff.ir import dtypes, scalars
 
@@ -40,13 +40,12 @@ def matrix_vector_call(fused: FusedLoop, target: Target) -> KernelCall | None:
     shares = task_count(work, target.threads) if along else -(-threads_for(work, target.threads) // parts)
     sizes = [along, height, length, a.strides[0], x.strides[0], y.strides[not along], parts, shares]
     workspace = 8 * parts * length if parts > 1 else 0
-    return KernelCall(
-        _source(stored_type(a.dtype), lanes), [a, x, y, Workspace(0)], sizes, parts * shares, work, workspace
-    )
+    source = _source(stored_type(a.dtype), lanes, block_length(target))
+    return KernelCall(source, [a, x, y, Workspace(0)], sizes, parts * shares, work, workspace)
 
 
 @functools.cache
-def _source(type_: str, lanes: int) -> Source:
+def _source(type_: str, lanes: int, block: int) -> Source:
     return vector_kernel(
-        "matrix_vector.h", type_, lanes, contracts=False, BLOCK=BLOCK, ROWS_IN_A_BLOCK=ROWS_IN_A_BLOCK, WIDTH=_WIDTH
+        "matrix_vector.h", type_, lanes, contracts=False, BLOCK=block, ROWS_IN_A_BLOCK=ROWS_IN_A_BLOCK, WIDTH=_WIDTH
     )
