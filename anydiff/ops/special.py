@@ -12,6 +12,7 @@ from anydiff.ops.common.families import composite, pointwise, special
 
 # B2, B4, ..., B20.
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798, -174611 / 330)
+STIRLING = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)]  # of lgamma, for 1 / x, 1 / x ** 3, ...
 SHIFT = 10  # from here on, the asymptotic series with those terms is exact to float64
 # Up to 1/2. Unlike `sin`, this needs no call for large angles, which would keep a float32 loop from being vectorised.
 _SINE_OF_PI_TIMES = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11)]

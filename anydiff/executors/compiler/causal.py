@@ -105,12 +105,10 @@ class _HiddenValues:
 
     def _of(self, expression: Scalar, operands: Sequence[Any]) -> Any:
         op = expression.op
-        if op in ("operand", "constant"):
-            return (
-                operands[expression.value]
-                if op == "operand"
-                else np.array(expression.value).astype(expression.dtype)[()]
-            )
+        if op == "operand":
+            return operands[expression.value]
+        if op == "constant":  # cast as in C, where -1 may be unsigned
+            return np.array(expression.value).astype(expression.dtype)[()]
         values = [self._of(argument, operands) for argument in expression.arguments]
         if op in COMPARISONS and all(isinstance(value, _Position) for value in values):
             return self._compared(op, *values)

@@ -223,7 +223,7 @@ class _Layout:
             else:
                 builder.store(self._assign(root, order), p.Store(values[root]))
         fused = builder.finish(order, kernel.axes or ())
-        gathered = {value.read for value in fused.values if isinstance(value, p.Load) and value.offsets}
+        gathered = fused.gathered
         fused.reads = [
             x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)
         ]

@@ -91,8 +91,7 @@ def tiles_read_before_writing(loop: TileLoop, new: Buffer, old: Buffer) -> bool:
 
 def _is_within(launch: Launch, view: StridedView, length: int) -> bool:
     if isinstance(launch, FusedLoop):
-        gathered = (launch.reads[value.read] for value in launch.values if isinstance(value, Load) and value.offsets)
-        is_plain = not launch.scatters and view not in gathered
+        is_plain = not launch.scatters and all(launch.reads[read] != view for read in launch.gathered)
     else:
         is_plain = isinstance(launch, ContractionLaunch)
     last = view.offset + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))

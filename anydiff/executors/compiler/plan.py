@@ -100,6 +100,10 @@ class Load(NamedTuple):
     offsets: Offsets
     dtype: DType
 
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return tuple(value for value, _ in self.offsets)
+
 
 class Compute(NamedTuple):
     expression: Scalar
@@ -130,6 +134,11 @@ class FusedLoop(Launch):
     stores: list[Store]
     scatters: bool = False
     combines_tiles: bool = False
+
+    @property
+    def gathered(self) -> set[int]:
+        """The reads that are at offsets computed from data."""
+        return {value.read for value in self.values if isinstance(value, Load) and value.offsets}
 
 
 @dataclass(eq=False)
@@ -237,6 +246,10 @@ class TileLoop(Launch):
     @property
     def count(self) -> int:
         return math.prod(axis.tiles for axis in self.axes)
+
+    @property
+    def runs(self) -> int:
+        return (self.count + self.run - 1) // self.run
 
     @property
     def windows(self) -> list[Window]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from fractions import Fraction
 
 from anydiff.ir import dtypes
-from anydiff.ops.special import BERNOULLI
+from anydiff.ops.special import STIRLING
 
 # fmt: off
 POLYNOMIALS = {
@@ -106,7 +106,7 @@ _IN_TWO_PARTS = {
 for _dtype, _terms in ((dtypes.float32, 4), (dtypes.float64, 10)):
     # The Taylor series of 2 atanh(s) from s ** 5 on, in s ** 2.
     POLYNOMIALS[_dtype]["ATANH"] = tuple(2 / (2 * n + 5) for n in reversed(range(_terms)))
-    POLYNOMIALS[_dtype]["STIRLING"] = tuple(BERNOULLI[n] / ((2 * n + 2) * (2 * n + 1)) for n in range(_terms - 1))[::-1]
+    POLYNOMIALS[_dtype]["STIRLING"] = tuple(reversed(STIRLING[: _terms - 1]))
     for _name, _value in _IN_TWO_PARTS.items():
         _high = float(_dtype.type(_value))
         CONSTANTS[_dtype] |= {_name: _high, f"{_name}_LOW": float(_value - Fraction(_high))}

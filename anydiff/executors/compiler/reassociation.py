@@ -157,18 +157,16 @@ def _in_runs(launches: Sequence[Launch]) -> list[Launch]:
         if isinstance(loop, p.TileLoop) and (run := typical(loop.count) // _MIN_RUNS) > 1:
             contractions = [x for body in loop.blocks for x in body if isinstance(x, ContractionLaunch)]
             for window in list(loop.axes[0].windows):
-                partials, makers = (
-                    window.buffer.storage,
-                    [x for x in contractions if x.writes[0].buffer is window.buffer],
-                )
+                partials = window.buffer.storage
+                makers = [x for x in contractions if x.writes[0].buffer is window.buffer]
                 if makers and partials in combining and typical(window.stride) >= _MIN_PARTIAL:
-                    loop.run, count = run, (loop.count + run - 1) // run
+                    loop.run = run
                     loop.axes[0].windows.remove(window)
                     loop.run_windows.append(window)
                     for maker in makers:
                         maker.adds = True
-                    partials.size = count * window.stride
-                    _shorten(combining[partials], count)
+                    partials.size = loop.runs * window.stride
+                    _shorten(combining[partials], loop.runs)
                     result.append(zeroing(dense(partials, (partials.size,)), loop.origins))
         result.append(loop)
     return result
@@ -201,7 +199,7 @@ def _terms(fused: FusedLoop) -> Iterator[tuple[int, StridedView]]:
     """The reads that are only terms of a sum, each with that sum's number."""
     users: dict[int, list[int]] = defaultdict(list)
     for number, value in enumerate(fused.values):
-        for operand in value.operands if isinstance(value, Compute) else [index for index, _ in value.offsets]:
+        for operand in value.operands:
             users[operand].append(number)
     for store in fused.stores:
         users[store.value].append(-1)

@@ -125,10 +125,7 @@ def _grow(component: Component, expanded: Collection[Tensor], readers: dict[Tens
 
 def totals_of(sinks: Sequence[Tensor], tensors: Sequence[Tensor], inside: Collection[Tensor]) -> dict[Tensor, View]:
     """For each sink, the largest sum of which it is only a term, seen with the sink's own dims."""
-    readers: dict[Tensor, list[tuple[Tensor, View]]] = defaultdict(list)
-    for tensor in tensors:
-        for view in tensor.operands:
-            readers[view.base].append((tensor, view))
+    readers = t.readers_of(tensors)
     totals = {sink: sink.whole for sink in sinks}
     for sink in sinks:
         while len(readers[totals[sink].base]) == 1:

@@ -7,7 +7,6 @@ array, whose first row stays zero, and whatever reads the gradient gathers from 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Sequence
 
 from anydiff.executors.compiler import tensors as t
@@ -22,11 +21,8 @@ _MIN_ROW, _LONG_ROW = 16, 64  # elements. Each row costs a look-up, so short one
 
 
 def compact_sparse_rows(block: Block, algebra: Algebra, target: Target) -> None:
-    tensors, readers = t.reachable(block)[0], defaultdict[Tensor, list[tuple[Tensor, View]]](list)
-    for tensor in tensors:
-        for view in tensor.operands:
-            readers[view.base].append((tensor, view))
-    replacements = {}
+    tensors = t.reachable(block)[0]
+    readers, replacements = t.readers_of(tensors), {}
     for tensor in filter(_adds_rows, tensors):
         chain = [tensor]
         while _adds_rows((start := chain[0].operands[0]).base) and start.is_whole and len(readers[start.base]) == 1:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -320,6 +321,15 @@ def reachable(block: Block) -> tuple[list[Tensor], list[Tensor]]:
             pending += [view.base for view in tensor.operands] if tensor.scope is block.scope else ()
     ordered = in_order(seen)
     return [t for t in ordered if t.scope is block.scope], [t for t in ordered if t.scope is not block.scope]
+
+
+def readers_of(tensors: Sequence[Tensor]) -> dict[Tensor, list[tuple[Tensor, View]]]:
+    """Those of `tensors` that read each tensor, with their views of it."""
+    readers = defaultdict(list)
+    for tensor in tensors:
+        for view in tensor.operands:
+            readers[view.base].append((tensor, view))
+    return readers
 
 
 def calls_python(tensor: Tensor) -> bool:

@@ -40,8 +40,7 @@ class TiledAxis:
         self.writes = [over_all_trips(view, loop) for view in launch.writes]
         self.length = 0 if dim is None else self.writes[0].shape[dim]
         self.reductions = [view for view in self.writes if dim is not None and not view.strides[dim]]
-        values = launch.values if isinstance(launch, p.FusedLoop) else ()
-        self._gathered = [self.reads[value.read] for value in values if isinstance(value, p.Load) and value.offsets]
+        self._gathered = [self.reads[read] for read in launch.gathered] if isinstance(launch, p.FusedLoop) else []
 
     def advance(self, view: StridedView) -> int:
         """How many elements the view moves over the whole axis. 0 if every tile sees the same part of the buffer."""

@@ -54,8 +54,7 @@ def _verify_block(launches: Sequence[p.Launch], written: set[p.Buffer]) -> None:
         if isinstance(launch, p.FusedLoop):
             assert all(view.shape == launch.shape for view in launch.reads + launch.writes), "shapes differ"
             for number, value in enumerate(launch.values):
-                used = value.operands if isinstance(value, p.Compute) else [index for index, _ in value.offsets]
-                assert max(used, default=-1) < number, "a value is used before it is computed"
+                assert max(value.operands, default=-1) < number, "a value is used before it is computed"
         for block in launch.blocks:
             _verify_block(block, written)
         written.update(view.buffer.storage for view in launch.writes)
@@ -69,7 +68,11 @@ def _verify_allocation(plan: p.Plan) -> None:
 
     def visit(launches: Sequence[p.Launch]) -> None:
         for launch in launches:
-            if isinstance(launch, p.TileLoop):  # one tile stands for all, since each may write over what it has read
+            if isinstance(launch, p.TileLoop):  # each tile may write over what it has read, so each starts afresh
+                before = set(intact)
+                visit(launch.last)
+                intact.clear()
+                intact.update(before)
                 visit(launch.body)
                 continue
             for block in [*launch.blocks] * (1 + isinstance(launch, p.Loop)):

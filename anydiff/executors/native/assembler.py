@@ -213,7 +213,7 @@ class Assembler:
     def _tile_loop(self, tile_loop: p.TileLoop) -> None:
         outer, first_slot, windows = self._target, self._slot_count, list[int]()
         periods = [math.prod(axis.tiles for axis in tile_loop.axes[n + 1 :]) for n in range(len(tile_loop.axes))]
-        runs = p.TileAxis((tile_loop.count + tile_loop.run - 1) // tile_loop.run, tile_loop.run_windows)
+        runs = p.TileAxis(tile_loop.runs, tile_loop.run_windows)
         for (tiles, own), inner_tiles in zip([*tile_loop.axes, runs], [*periods, tile_loop.run], strict=True):
             for buffer, offset, stride in own:
                 assert buffer.parent is not None

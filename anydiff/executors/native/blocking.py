@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anydiff.executors.compiler.extents import divides, typical
 from anydiff.executors.compiler.orienting import MAX_ROWS_UNPACKED, width_in_place
-from anydiff.executors.compiler.plan import ContractionLaunch
+from anydiff.executors.compiler.plan import ContractionLaunch, StridedView
 from anydiff.executors.compiler.strides import coalesce
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.kernels import MIN_SHARE, task_count, threads_for
@@ -82,6 +82,10 @@ def step_in_place(launch: ContractionLaunch, target: Target) -> int:
     return inner.strides[0] * (has_few_rows and typical(columns.shape[0]) > width)  # all but the last panel
 
 
+def is_contiguous(view: StridedView, dims: range) -> bool:
+    return coalesce([view.select(dims)])[0][0].strides == (1,)
+
+
 def is_interleaved(launch: ContractionLaunch) -> bool:
     """Whether each cache line of B holds values of k that are far apart, as the taps of a convolution's weights are."""
     b = launch.reads[1]
@@ -133,7 +137,7 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, step: int, 
     is_across = a.strides[-1] not in (1, -1)
     is_aliased = divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
     min_panels = 1 if divides(_PAGE_BYTES, a.strides[-1] * itemsize) else 2 if is_aliased else 4
-    packs_a = is_across and panels >= min_panels and coalesce([a.select(launch.rows)])[0][0].strides == (1,)
+    packs_a = is_across and panels >= min_panels and is_contiguous(a, launch.rows)
     packed_rows = min(math.lcm(rows, lanes, 32 // itemsize * (1 + (rows <= 4))), BLOCK_ROWS)
     max_depth = MAX_DEPTH_PACKED if packs_a else _MAX_DEPTH_ACROSS if is_across else _MAX_DEPTH
     block_bytes = min(MAX_BLOCK_BYTES, target.second_cache // 2)

@@ -11,7 +11,6 @@ from typing import Any
 from anydiff.executors.compiler.expressions import stored_type
 from anydiff.executors.compiler.extents import Number, least, most, typical
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
-from anydiff.executors.compiler.strides import coalesce
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
@@ -21,6 +20,7 @@ from anydiff.executors.native.blocking import (
     Microtile,
     blocks_of,
     inner_parts_of,
+    is_contiguous,
     is_interleaved,
     microtile_rows,
     microtile_widths,
@@ -104,10 +104,6 @@ def spare_microkernels(dtype: DType, target: Target) -> list[Source]:
     ]
 
 
-def _is_run(view: StridedView, dims: range) -> bool:
-    return coalesce([view.select(dims)])[0][0].strides == (1,)
-
-
 def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetches: Sequence[Prefetch]) -> KernelCall:
     launch = given.contraction if isinstance(given, Packing) else given
     (a, b), (c,) = launch.reads, given.writes
@@ -148,8 +144,8 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     pointers += [*where(c, batch, rows, columns), table_of(c, columns, lanes)]
     sizes = [batches, m, n, k, *shares, inner_parts, *blocks[:3], height, vectors]
     sizes += [k * width if is_packed else width * bool(step), step, looks_ahead, launch.adds, blocks.packs_a, by_table]
-    skips_rows = _is_run(a, inner) and (inner_parts > 1 or (_is_run(c, columns) and not launch.adds))
-    skips_inner = _is_run(a, rows) and (is_packed or not needs_no_packing) and not skips_rows
+    skips_rows = is_contiguous(a, inner) and (inner_parts > 1 or (is_contiguous(c, columns) and not launch.adds))
+    skips_inner = is_contiguous(a, rows) and (is_packed or not needs_no_packing) and not skips_rows
     sizes += [bool(step) and not is_packed, skips_rows and high > height and wide * deep >= _MIN_SKIPPED]
     sizes += [skips_inner and high * wide >= _MIN_SKIPPED, tap_gap, len(prefetches), len(pointers)]
     microtile_count = items * -(-high // height) * typical(panels) * -(-deep // blocks.depth)

@@ -105,9 +105,7 @@ AD_KERNEL(KERNEL) {
       if (number == blocks - 1 && kind == NAME(DET)) *to = own->sign * exp(own->log);
       if (number == blocks - 1 && kind == NAME(SLOGDET)) *to = own->log, ((STORED *)p[1])[((int64_t *)p[5])[item]] = own->sign;
     }
-    if (!is_usual) return __atomic_store_n((char *)progress, 1, __ATOMIC_RELAXED);
-    if (!NAME(wait)(progress, turn)) return;
-    __atomic_store_n(progress + 2, turn + 1, __ATOMIC_RELEASE);
+    if (!NAME(end_turn)(progress, turn, is_usual)) return;
   }
 }
 

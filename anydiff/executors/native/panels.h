@@ -16,6 +16,14 @@ static int NAME(wait)(int64_t *progress, int64_t panels) {
   return !__atomic_load_n((char *)progress, __ATOMIC_RELAXED);
 }
 
+/* Ends a thread's turn, after those before it. Returns whether the work goes on. */
+static int NAME(end_turn)(int64_t *progress, int64_t turn, int is_usual) {
+  if (!is_usual) __atomic_store_n((char *)progress, 1, __ATOMIC_RELAXED);
+  if (!NAME(wait)(progress, turn)) return 0;
+  __atomic_store_n(progress + 2, turn + 1, __ATOMIC_RELEASE);
+  return 1;
+}
+
 /* Copies `columns` of a matrix, times `sign`, into a panel of zeros: of column j, the first `rows + j * slope`. */
 static int NAME(get)(T *restrict panel, const STORED *from, int64_t down, int64_t across, int64_t rows, int64_t slope, int64_t columns, T sign) {
   T trace = 0;

@@ -27,10 +27,6 @@ def needs_vectors(value: Load | Compute) -> bool:
     return isinstance(value, Compute) and any(node.op in _WITH_RARE_CALLS for node in value.expression.nodes())
 
 
-def _inputs(value: Load | Compute) -> Sequence[int]:
-    return value.operands if isinstance(value, Compute) else [index for index, _ in value.offsets]
-
-
 class Sweeps:
     """The sweep of each value that changes along the row, and of each store. No store comes before a load."""
 
@@ -44,16 +40,16 @@ class Sweeps:
         def suits(value: Load | Compute) -> bool:
             if isinstance(value, Compute):
                 return has_vector_form(value.expression, real)
-            return is_contiguous(signature.accesses[value.read]) and inner.keys().isdisjoint(_inputs(value))
+            return is_contiguous(signature.accesses[value.read]) and inner.keys().isdisjoint(value.operands)
 
         plain = set[int]()
         for number, value in reversed(inner.items()):  # what a plain value is made from is plain too, if it can be
             if number in plain or not suits(value):
-                plain.update([number], (each for each in _inputs(value) if not needs_vectors(values[each])))
+                plain.update([number], (each for each in value.operands if not needs_vectors(values[each])))
         self.of_values: dict[int, int] = {}
         self.taken: dict[int, set[int]] = defaultdict(set)  # by each sweep, from earlier ones
         for number, value in inner.items():
-            self.of_values[number] = self._placed(_inputs(value), number not in plain, 0)
+            self.of_values[number] = self._placed(value.operands, number not in plain, 0)
         last_load = max((self.of_values[n] for n, value in inner.items() if isinstance(value, Load)), default=0)
         written = signature.accesses[signature.written(0) :]
         self.of_stores = [

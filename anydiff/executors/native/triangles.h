@@ -71,9 +71,7 @@ AD_KERNEL(KERNEL) {
     if (is_usual && factors) NAME(add_products)(multiply, panel, panel, left), is_usual = NAME(factor)(own, columns, scales);
     STORED *const to = (STORED *)p[2] + ((int64_t *)p[6])[item] + y[0] + left * y[2];
     if (is_usual && (is_side || factors)) is_usual = NAME(put)(to, panel, y[1], y[2], size, columns);
-    if (!is_usual) return __atomic_store_n((char *)progress, 1, __ATOMIC_RELAXED);
-    if (!NAME(wait)(progress, turn)) return;
-    __atomic_store_n(progress + 2, turn + 1, __ATOMIC_RELEASE);
+    if (!NAME(end_turn)(progress, turn, is_usual)) return;
   }
 }
 

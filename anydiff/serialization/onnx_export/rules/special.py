@@ -10,7 +10,7 @@ import numpy as np
 
 from anydiff.ir import Builder, Variable, dtypes
 from anydiff.ops.common.families import special
-from anydiff.ops.special import BERNOULLI, SHIFT, polynomial
+from anydiff.ops.special import SHIFT, STIRLING, polynomial
 from anydiff.serialization.onnx_export.rules.arithmetic import same_as
 from anydiff.serialization.onnx_export.table import lowers
 
@@ -44,7 +44,7 @@ def _lgamma_of_positive(sd: Builder, x: Variable) -> Variable:
     is_small = x < SHIFT
     z = sd.where(is_small, x + SHIFT, x)
     passed = sd.where(is_small, functools.reduce(operator.mul, (x + step for step in range(1, SHIFT)), x), 1)
-    series = polynomial(sd, [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1)], 1 / (z * z)) / z
+    series = polynomial(sd, STIRLING, 1 / (z * z)) / z
     y = (z - 0.5) * (sd.math.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2 + series - sd.math.log(passed)
     return sd.where((x == 1) | (x == 2), 0, y)
 
