@@ -348,7 +348,8 @@ class RaggedGraph(RandomGraph):
 
         def near(size):
             low = 1 << size.bit_length() - 1
-            return self.random.choice((low, 2 * low - 1, self.random.randrange(low, 2 * low)))
+            ends = (low // 2, 4 * low - 1) if low < 32 else ()  # the range may be a wide one
+            return self.random.choice((low, 2 * low - 1, self.random.randrange(low, 2 * low), *ends))
 
         sizes = list(self._sizes.values())
         return [[*map(near, sizes)] for _ in range(4)] + [self.random.choices((0, 1, 1, 2, 5), k=2)]
@@ -388,6 +389,17 @@ class RaggedGraph(RandomGraph):
 
     def _untied(self, x):
         return x + self.sd.math.sin(self.sd.arange(x.size, dtype=self._dtype)).reshape(x.shape)
+
+    def _slice(self, x):
+        if not x.ndim or self._chance(0.6):
+            return super()._slice(x)
+        return x[self.random.choice((*self.pick().shape, self.shape_of(x)[0] * 7 // 8)) :]
+
+    def _pad(self, x):
+        if not x.ndim or self._chance(0.7):
+            return super()._pad(x)
+        run = self.random.choice((2, 3, 16))
+        return self.sd.pad(x, [(0, -x.shape[0] % run)] + [(0, 0)] * (x.ndim - 1)).reshape((-1, run, *x.shape[1:]))
 
     def _reshape(self, x):
         sizes = self.random.sample(x.shape, x.ndim)

@@ -10,7 +10,7 @@ import numpy as np
 
 from anydiff.ir import core, forms
 from anydiff.ir.attributes import key_of, substitute_sizes
-from anydiff.ir.dims import Symbol
+from anydiff.ir.dims import Shape, Symbol
 from anydiff.ir.node import Function, Node, present, refill, symbols_in
 from anydiff.ir.record import spec, undifferentiated
 from anydiff.ir.types import TensorType
@@ -98,6 +98,12 @@ class Program:
             *(body.symbols for instruction in self.instructions for body in instruction.bodies),
         )
         return sorted(found, key=lambda symbol: symbol.key)
+
+    @cached_property
+    def shapes(self) -> set[Shape]:
+        """All that its instructions read and write, in bodies too."""
+        own = {value.type.shape for each in self.instructions for value in each.inputs + each.outputs}
+        return own.union(*(body.shapes for each in self.instructions for body in each.bodies))
 
     @cached_property
     def last_uses(self) -> list[list[Value]]:

@@ -63,6 +63,40 @@ def test_the_bits_do_not_depend_on_the_sizes_that_came_before():
         np.testing.assert_allclose(found[size], forward(molecule(*size))["forces"], rtol=0, atol=1e-4)
 
 
+def in_runs_of_seven(sd, x, y):
+    padded = sd.pad(x, [(0, -x.shape[0] % 7), (0, 0)])
+    return padded.reshape((-1, 7, 3)).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("build", "reference"),
+    [
+        (lambda sd, x, y: 2 * x[y.shape[0] :], lambda x, y: 2 * x[len(y) :]),
+        (lambda sd, x, y: 2 * x[200:], lambda x, y: 2 * x[200:]),
+        (in_runs_of_seven, lambda x, y: np.add.reduceat(x, np.arange(0, len(x), 7))),
+    ],
+)
+def test_a_difference_of_sizes_needs_few_plans_even_if_it_is_often_empty(plans, build, reference):
+    sd = ad.Graph(executor="native")
+    result = build(sd, sd.placeholder("x", ("n", 3), "float64"), sd.placeholder("y", ("m", 3), "float64"))
+    function, numbers = sd.compile(result), np.random.default_rng(0)
+    for n, m in numbers.integers(128, 256, (200, 2)):
+        x, y = numbers.random((n, 3)), numbers.random((m, 3))
+        np.testing.assert_allclose(function({"x": x, "y": y})[result], reference(x, y), rtol=1e-12, strict=True)
+    assert len(plans) < 16  # which counts those that were begun again
+
+
+@pytest.mark.parametrize(("low", "expected"), [(16, 1), (1024, 4)])
+def test_several_sizes_have_wide_ranges_unless_the_arrays_are_large(plans, low, expected):
+    sd = ad.Graph(executor="native")
+    x = sd.placeholder("x", ("n", "m"))
+    function = sd.compile(x.sum(0, name="sums"))
+    for n in (low, 4 * low - 1):
+        for m in (low, 4 * low - 1):
+            np.testing.assert_array_equal(function({x: np.ones((n, m), "float32")})["sums"], np.full(m, n))
+    assert len(plans) == expected
+
+
 @pytest.mark.parametrize("cut", [23, 24, 29])
 def test_a_part_that_is_empty_in_the_middle_of_its_range_is_written_at_other_sizes(cut):
     sd = ad.Graph(executor="native")

@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from anydiff.executors.program import typical_size
 from anydiff.ir.dims import Traced
 
 Number: TypeAlias = Any  # an int or an `Extent`
@@ -30,6 +31,7 @@ Relation: TypeAlias = Literal[">= 0", "== 0", "!= 0"]
 
 _FUNCTIONS: dict[str, Any] = {"floordiv": operator.floordiv, "mod": operator.mod, "min": min, "max": max}
 _MAX_RESIDUES = 64
+_MAX_SPREAD, _SMALL = 8, 64  # of a size's greatest value over its least, unless the greatest is small
 
 
 class Values(NamedTuple):
@@ -39,6 +41,15 @@ class Values(NamedTuple):
     typical: int
     low: int
     high: int
+
+
+def range_of(size: int, is_wide: bool) -> Values:
+    """From a power of two to just below the next, or the same for powers of four. 0 and 1 have ranges of their own."""
+    low = 1 << size.bit_length() >> 1
+    if not is_wide or size < 4:
+        return Values(size, typical_size(size), low, max(2 * low - 1, 0))
+    low >>= low.bit_length() % 2 == 0
+    return Values(size, 2 * low, low, 4 * low - 1)
 
 
 class Atom(NamedTuple):
@@ -149,10 +160,11 @@ def values_of(number: Number) -> Values:
 
 
 def typical(number: Number) -> int:
-    """At least 1 if it can be positive: `n - 28` may count tasks or bytes, in a range whose middle is 24."""
+    """Positive if it can be: `n - 28` may count tasks or bytes, in a range whose middle is 24."""
     if type(number) is not Extent:
         return int(number)
-    return max(number.values.typical, 1) if number.values.high > 0 else number.values.typical
+    _, middle, _, high = number.values
+    return high if middle < 1 <= high else middle
 
 
 def actual(number: Number) -> int:
@@ -299,6 +311,26 @@ class Space:
         for unknown in sorted(unknowns):
             self.is_zero(self.polynomial({(unknown,): 1}) - self.atoms[unknown].values.actual)
 
+    def narrow(self, size: Number) -> None:
+        """Gives a positive `n - m` a range of its own, if those of n and m say little of it. Then n is m plus that."""
+        values = values_of(size)
+        if values.high < max(_MAX_SPREAD * values.low, _SMALL):
+            return
+        if (simpler := self.simplified(size)) is not size:
+            return self.narrow(simpler)
+        (monomial, coefficient), *others = sorted(size.terms.items(), key=lambda term: -term[1])
+        rest = self.polynomial({monomial: 1}) - size
+        if coefficient == 1 and others and others[0][1] < 0 and self._can_replace(monomial, rest):
+            own = range_of(values.actual, is_wide=True)
+            self.is_nonnegative(size - own.low)
+            self.is_nonnegative(own.high - size)
+            self._replacements[monomial[0]] = rest + self._new_atom("quotient", (size, 1), own, None)
+            self.is_stale = True
+
+    def _can_replace(self, monomial: Monomial, by: Number) -> bool:
+        is_unknown = len(monomial) == 1 and self.atoms[monomial[0]].kind in ("size", "quotient")
+        return is_unknown and monomial[0] not in self.unknowns_of(by)
+
     def _solve(self, zero: Number) -> None:
         self.is_stale = True
         if type(zero) is not Extent:
@@ -307,8 +339,7 @@ class Space:
         zero = zero // self.polynomial({factor: math.gcd(*zero.terms.values())})
         for monomial, coefficient in reversed(_terms(zero).items()):
             rest = zero - self.polynomial({monomial: coefficient})
-            is_unknown = len(monomial) == 1 and self.atoms[monomial[0]].kind in ("size", "quotient")
-            if is_unknown and abs(coefficient) == 1 and monomial[0] not in self.unknowns_of(rest):
+            if abs(coefficient) == 1 and self._can_replace(monomial, rest):
                 self._replacements[monomial[0]] = -coefficient * rest
                 return
         for atom in (self.atoms[atom] for monomial in _terms(zero) for atom in monomial):

@@ -57,7 +57,9 @@ def lower(
 def _with_usable_sizes(type_: Any) -> Any:
     """Kernels are not made for empty arrays, so a plan serves only where each size that is an extent is above 0."""
     for size in type_.shape:
-        if type(size) is Extent and (size < 1 or size.values.typical < 1):
+        if type(size) is Extent and size > 0:
+            size.space.narrow(size)
+        elif type(size) is Extent and size:  # finding that it is 0 has the plan made again, with a plain 0
             operator.index(size)
     return type_
 

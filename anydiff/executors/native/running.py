@@ -9,7 +9,7 @@ import math
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
@@ -21,7 +21,14 @@ from anydiff.executors.compiler.memory import ALIGNMENT
 from anydiff.executors.compiler.passes import Pass
 from anydiff.executors.compiler.plan_cache import PlanCache
 from anydiff.executors.compiler.planning import make_plan
-from anydiff.executors.compiler.ranges import PlansByRange, SymbolicSizes, planned_for_range, require_fresh, sizes_used
+from anydiff.executors.compiler.ranges import (
+    PlansByRange,
+    Ranges,
+    SymbolicSizes,
+    planned_for_range,
+    ranges_for,
+    require_fresh,
+)
 from anydiff.executors.compiler.reassociation import accumulate_contractions, accumulate_in_carries
 from anydiff.executors.compiler.report import kernel_time, report
 from anydiff.executors.compiler.stages import Backend
@@ -38,7 +45,7 @@ from anydiff.executors.native.routines import routine_call
 from anydiff.executors.native.toolchain import Toolchain
 from anydiff.executors.native.winograd import use_winograd
 from anydiff.executors.profiling import KernelTime
-from anydiff.executors.program import Bindings, Program
+from anydiff.executors.program import Bindings
 from anydiff.executors.requests import CompileRequest, Interpreted
 from anydiff.support.alignment import aligned_empty
 from anydiff.support.collector import collector_paused
@@ -221,36 +228,24 @@ def warn_of_numpy(reason: str) -> None:
     warn(f"running on NumPy, which is much slower: {reason}")
 
 
-def _declared_sizes(program: Program) -> Iterator[int]:
-    for instruction in program.instructions:
-        yield from (
-            size
-            for value in instruction.inputs + instruction.outputs
-            for size in value.type.shape
-            if isinstance(size, int)
-        )
-        for body in instruction.bodies:
-            yield from _declared_sizes(body)
-
-
 def _build(
     request: CompileRequest,
     toolchain: Toolchain,
     declared: frozenset[int],
     weight_cache: PackedWeightCache,
     backend: Backend,
-    sizes: Bindings,
+    ranges: Ranges,
 ) -> _AssembledPlan | _Unbuilt:
     try:
         with collector_paused():
             return planned_for_range(
-                sizes, lambda extents: _AssembledPlan(request, extents, toolchain, declared, weight_cache, backend)
+                ranges, lambda extents: _AssembledPlan(request, extents, toolchain, declared, weight_cache, backend)
             )
     except BuildError as error:
         if not backend.may_interpret:
             raise
         warn_of_numpy(str(error))
-        return _Unbuilt(Interpreted(request), sizes)
+        return _Unbuilt(Interpreted(request), {})
 
 
 class NativeExecutable:
@@ -258,7 +253,7 @@ class NativeExecutable:
 
     def __init__(self, request: CompileRequest, backend: Backend) -> None:
         self._request, self._toolchain = request, find_toolchain()
-        declared = frozenset(_declared_sizes(request.program))
+        declared = frozenset(size for shape in request.program.shapes for size in shape if isinstance(size, int))
         build = functools.partial(_build, request, self._toolchain, declared, PackedWeightCache(), backend)
         self._plans = PlanCache[Any](PlansByRange(request.program, build).sized)
         self._idle: list[_Memory] = []
@@ -283,5 +278,5 @@ class NativeExecutable:
     def explain(self, sizes: Bindings) -> str:
         if self._request.memory_limit:
             self._plans.get(sizes)
-        target, sizes = self._toolchain.target, sizes_used(self._request.program, sizes)
-        return report(planned_for_range(sizes, lambda x: _plan(self._request, x, target, PackedWeightCache())))
+        target, ranges = self._toolchain.target, ranges_for(self._request.program, sizes)
+        return report(planned_for_range(ranges, lambda x: _plan(self._request, x, target, PackedWeightCache())))
