@@ -28,6 +28,10 @@ class Traced:
 
     __slots__ = ()
 
+    def scaled(self, factor: float) -> Any:
+        """`floor(self * factor)` in float64."""
+        raise NotImplementedError
+
 
 def is_number(size: object) -> TypeGuard[int]:
     return isinstance(size, int | Traced)
@@ -311,7 +315,8 @@ def scaled(size: Size, numerator: int, denominator: int) -> Size:
         return floordiv(size * numerator, denominator)
     if isinstance(size, Dim):
         return _opaque(scaled, size, numerator, denominator)
-    return math.floor(size * (numerator / denominator))
+    factor = numerator / denominator
+    return size.scaled(factor) if isinstance(size, Traced) else math.floor(size * factor)
 
 
 def maximum(a: Size, b: Size) -> Size:

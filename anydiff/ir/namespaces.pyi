@@ -341,9 +341,9 @@ class LinalgOps(Namespace):
 
         `trans` solves with the triangle's transpose, and `unit_diagonal` takes the diagonal to be ones.
         A 0 on the diagonal is an error when the graph runs."""
-    def tril(self, x: Operand, k: int = 0, *, name: str | None = None) -> Variable:
+    def tril(self, x: Operand, k: Size = 0, *, name: str | None = None) -> Variable:
         """Each matrix with zeros above its diagonal `k`. The main diagonal is 0, and those above it are positive."""
-    def triu(self, x: Operand, k: int = 0, *, name: str | None = None) -> Variable:
+    def triu(self, x: Operand, k: Size = 0, *, name: str | None = None) -> Variable:
         """Each matrix with zeros below its diagonal `k`. The main diagonal is 0, and those above it are positive."""
 
 class ImageOps(Namespace):

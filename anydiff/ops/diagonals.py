@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anydiff.ir import ALL_DTYPES, ArgumentError, Builder, ShapeError, Size, Variable, core, dims, shapes
+from anydiff.ir import ALL_DTYPES, ArgumentError, Builder, Dim, ShapeError, Size, Variable, core, dims, shapes
 from anydiff.ops.common.families import composite, to_wide_integer
 from anydiff.ops.creation import positions_along
 from anydiff.ops.reductions import SUMMABLE
@@ -23,7 +23,9 @@ def on_diagonal(sd: Builder, x: Variable) -> Variable:
     return diagonal_numbers(sd, *x.shape[-2:]) == 0
 
 
-def _diagonals_of(sd: Builder, x: Variable) -> Variable:
+def _diagonals_of(sd: Builder, x: Variable, k: Size = 0) -> Variable:
+    if not isinstance(k, Dim):
+        _require_integers(k=k)
     shapes.require_rank(x.shape, "x", 1, or_more=True)
     return diagonal_numbers(sd, x.shape[-2:][0], x.shape[-1])
 
@@ -33,17 +35,15 @@ def _zero_outside(sd: Builder, kept: Variable, x: Variable) -> Variable:
 
 
 @composite("linalg", ALL_DTYPES)
-def tril(sd: Builder, x: Variable, k: int = 0) -> Variable:
+def tril(sd: Builder, x: Variable, k: Size = 0) -> Variable:
     """Each matrix with zeros above its diagonal `k`. The main diagonal is 0, and those above it are positive."""
-    _require_integers(k=k)
-    return _zero_outside(sd, _diagonals_of(sd, x) <= k, x)
+    return _zero_outside(sd, _diagonals_of(sd, x, k) <= k, x)
 
 
 @composite("linalg", ALL_DTYPES)
-def triu(sd: Builder, x: Variable, k: int = 0) -> Variable:
+def triu(sd: Builder, x: Variable, k: Size = 0) -> Variable:
     """Each matrix with zeros below its diagonal `k`. The main diagonal is 0, and those above it are positive."""
-    _require_integers(k=k)
-    return _zero_outside(sd, _diagonals_of(sd, x) >= k, x)
+    return _zero_outside(sd, _diagonals_of(sd, x, k) >= k, x)
 
 
 @composite("linalg", ALL_DTYPES)

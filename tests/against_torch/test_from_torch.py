@@ -217,6 +217,29 @@ def test_a_size_that_takes_another_branch_is_an_error():
             sd["output"].eval({"x": np.ones(size)})
 
 
+def test_a_branch_for_one_example_is_not_taken_for_granted():
+    module = Calling(lambda m, x, *_: x - x.mean(0) if x.shape[0] > 1 else x)
+    sd = imported(module, torch.ones(3), dynamic_shapes={0: "n"})
+    assert sd["output"].eval({"x": [1, 3]}).tolist() == [-1, 1]
+    with pytest.raises(ad.Error, match="captured for sizes with n > 1"):
+        sd["output"].eval({"x": [5]})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:6].sum(0) + x[-6:].sum(0),
+        lambda x: x[2:] @ x.T,
+        lambda x: nn.functional.pad(x, (0, 0, 0, -x.shape[0] % 4)).view(-1, 4, 2).cumsum(1).view(-1, 2)[: x.shape[0]],
+    ],
+)
+def test_slices_hold_on_both_sides_of_their_ends(function):
+    sd = imported(Calling(lambda m, x, *_: function(x)), torch.ones(9, 2), dynamic_shapes={0: "n"})
+    for size in range(1, 13):
+        x = torch.arange(2.0 * size).view(size, 2)
+        np.testing.assert_array_equal(sd["output"].eval({"x": x}), function(x).numpy(), strict=True)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_part_has_its_gradient(reentrant):
     module = Calling(lambda m, x, *_: checkpoint(lambda y: (y * m.w).sin(), x, use_reentrant=reentrant))

@@ -1,12 +1,14 @@
 """One plan serves a range of sizes, indexing in a loop is linear, and passes can be printed or left out."""
 
 import gc
+import random
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import anydiff as ad
+from anydiff.executors.compiler.extents import Space, actual, least, most, range_of
 from anydiff.executors.compiler.passes import OPTIONAL
 from anydiff.executors.native import library, running
 from tests.executors.test_logical_tiling import working_bytes
@@ -84,6 +86,79 @@ def test_a_difference_of_sizes_needs_few_plans_even_if_it_is_often_empty(plans, 
         x, y = numbers.random((n, 3)), numbers.random((m, 3))
         np.testing.assert_allclose(function({"x": x, "y": y})[result], reference(x, y), rtol=1e-12, strict=True)
     assert len(plans) < 16  # which counts those that were begun again
+
+
+def test_sizes_that_are_equal_but_written_differently_share_a_plan(plans):
+    sd = ad.Graph(executor="native")
+    x = sd.placeholder("x", ("n", "m"))
+    n, m = x.shape
+    y = x[::2, 1::3][::4, ::2].reshape(((n - 1) // 8 + 1, (2 * m + 8) // 12))
+    function = sd.compile(y)
+    for shape in np.random.default_rng(0).integers(16, 64, (100, 2)):
+        array = np.arange(shape.prod(), dtype="float32").reshape(shape)
+        np.testing.assert_array_equal(function({x: array})[y], array[::8, 1::6], strict=True)
+    assert len(plans) == 1
+
+
+def test_a_scale_factor_a_diagonal_and_a_kernel_s_length_may_be_sizes(plans):
+    sd = ad.Graph(executor="native")
+    x, w = sd.placeholder("x", (1, 1, "n"), "float64"), sd.placeholder("w", (1, 1, "m"), "float64")
+    n, m = x.shape[2], w.shape[2]
+    smaller = sd.image.resize(x, scale_factor=0.7)
+    seen, slope = sd.linalg.tril(sd.ones((m, n)), n - m), sd.grad(sd.cnn.conv1d(x, w, stride=2).sum(), x)
+    function = sd.compile(smaller, seen, slope)
+    for n, m in zip(range(64, 128), [*range(4, 12)] * 8, strict=True):  # 90 * 0.7 is just under 63
+        found = function({x: np.ones((1, 1, n)), w: np.arange(m)[None, None]})
+        assert found[smaller].shape == (1, 1, int(n * 0.7))
+        np.testing.assert_array_equal(found[seen], np.tri(m, n, n - m))
+        np.testing.assert_array_equal(found[slope][0, 0], np.convolve(1 - np.arange(n - m + 1) % 2, np.arange(m)))
+    assert len(plans) == 1
+
+
+def test_odd_and_even_sizes_share_the_plan_of_a_strided_network(plans):
+    sd, numbers = ad.Graph(seed=0, executor="native"), np.random.default_rng(0)
+    y = x = sd.placeholder("x", (1, 2, "h", "w"), "float64")
+    for n in range(2):
+        y = sd.math.tanh(sd.cnn.conv2d(y, sd.var(f"w{n}", numbers.normal(size=(2, 2, 3, 3))), stride=2, padding=1))
+    slope = sd.grad(y.sum(), x)
+    function, arrays = (
+        sd.compile(slope),
+        [numbers.normal(size=(1, 2, h, w)) for h in range(16, 20) for w in range(60, 64)],
+    )
+    found, sd.executor = [function({x: array})[slope] for array in arrays], "numpy"
+    for array, got in zip(arrays, found, strict=True):
+        np.testing.assert_allclose(got, function({x: array})[slope], atol=1e-12)
+    assert len(plans) == 1
+
+
+def test_an_extent_has_its_value_and_keeps_within_its_bounds():
+    def formula(seed, sizes):
+        choice, found = random.Random(seed).choice, list(sizes)
+        for _ in range(8):
+            a, b, k = choice(found), choice(found), choice((2, 3, 4, 6))
+            found.append(choice((lambda: a - b, lambda: a * k + b, lambda: (a + k - 3) // k, lambda: -a // k))())  # noqa: B023
+        return found
+
+    for seed in range(200):
+        space = Space()
+        extents = formula(seed, [space.size(n, range_of(size, is_wide=True)) for n, size in enumerate((5, 14))])
+        table = np.array([formula(seed, (n, m)) for n in range(4, 16) for m in range(4, 16)])
+        assert list(map(actual, extents)) == formula(seed, (5, 14))
+        assert (list(map(least, extents)) <= table).all() and (table <= list(map(most, extents))).all()
+
+
+def test_the_loads_of_many_experts_do_not_multiply_the_plans(plans):
+    sd, numbers, experts = ad.Graph(executor="native"), np.random.default_rng(0), 8
+    x, chosen = sd.placeholder("x", (100, 2), "float64"), sd.placeholder("chosen", (100,), "int64")
+    weights = [sd.var(f"w{n}", np.zeros(2)) for n in range(experts)]
+    loss = sum((x[sd.nonzero(chosen == n)[0]] @ w).sum() for n, w in enumerate(weights))
+    step, expected = sd.train_step(loss, ad.Sgd(1.0)), np.zeros((experts, 2))
+    for _ in range(600):
+        feeds = {x: numbers.random((100, 2)), chosen: numbers.choice(experts, 100, p=numbers.dirichlet([1] * experts))}
+        step(feeds)
+        np.subtract.at(expected, feeds[chosen], feeds[x])
+    np.testing.assert_allclose([w.value for w in weights], expected, rtol=1e-10)
+    assert len(plans) < 300
 
 
 @pytest.mark.parametrize(("low", "expected"), [(16, 1), (1024, 4)])

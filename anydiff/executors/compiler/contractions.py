@@ -11,7 +11,7 @@ import numpy as np
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.extents import typical, typical_product
+from anydiff.executors.compiler.extents import is_extent, least, most, typical, typical_product
 from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
@@ -163,18 +163,20 @@ class _Phase(NamedTuple):
 
 def _phases(size: int, kernel: int, stride: int, before: int, dilation: int) -> Iterator[_Phase]:
     common = math.gcd(stride, dilation)
+    step = stride // common
     for first in range(min(stride, size)):
-        taps = [tap for tap in range(kernel) if not (first + before - tap * dilation) % stride]
-        if taps:
-            window = (first + before - taps[0] * dilation) // stride
-            count = (size - first + stride - 1) // stride
-            yield _Phase(first, count, taps[0], len(taps), stride // common, window, dilation // common)
+        tap = next((tap for tap in range(step) if not (first + before - tap * dilation) % stride), None)
+        if tap is not None and tap < kernel:
+            window, count = (first + before - tap * dilation) // stride, (size - first + stride - 1) // stride
+            yield _Phase(first, count, tap, (kernel - tap + step - 1) // step, step, window, dilation // common)
 
 
 def _margins(phases: Sequence[_Phase], windows: int) -> tuple[int, int]:
     """How many windows of zeros must be added at each end, for every phase to find all of its own."""
     before = max([0] + [(p.taps - 1) * p.window_step - p.window for p in phases])
-    return before, max([0] + [p.window + p.length - windows for p in phases])
+    afters = (p.window + p.length - windows for p in phases)
+    # One too many costs little. Otherwise each stride in a network would double the plans, for odd and even sizes.
+    return before, max([0] + [most(after) if most(after) - least(after) <= 2 else after for after in afters])
 
 
 def _interleaved(phases: Sequence[_Phase], stride: Extents, lead: int) -> IndexMap:
@@ -188,9 +190,9 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
     axes = [list(_phases(*axis)) for axis in zip(shape[2:], weight.shape[2:], stride, befores, dilation, strict=True)]
     done = typical_product(sum(phase.length * phase.taps for phase in phases) for phases in axes)
     needed = typical_product(y.shape[2:] + weight.shape[2:])
-    if done > _MAX_WASTE * needed or (
-        typical(weight.shape[1]) < _FEW_CHANNELS <= typical(weight.shape[0]) // geometry.groups
-    ):
+    has_few_channels = typical(weight.shape[1]) < _FEW_CHANNELS <= typical(weight.shape[0]) // geometry.groups
+    # `overlap_add` makes a term for each tap, so it needs their number.
+    if (done > _MAX_WASTE * needed or has_few_channels) and not any(map(is_extent, weight.shape[2:])):
         space = geometry.space("batch positions taps group inward outward", y.shape, weight.shape)
         patches = algebra.contraction(geometry.outputs(space, y), geometry.filters(space, weight), 1)
         patches = _channels_second(algebra, patches, (*shape[:2], *y.shape[2:], *weight.shape[2:]))

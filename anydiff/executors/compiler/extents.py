@@ -16,13 +16,16 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import struct
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from anydiff.executors.program import typical_size
-from anydiff.ir.dims import Traced
+from anydiff.ir.dims import Traced, scaled
 
 Number: TypeAlias = Any  # an int or an `Extent`
 Monomial: TypeAlias = tuple[int, ...]  # the numbers of its atoms, in order
@@ -30,6 +33,8 @@ Terms: TypeAlias = dict[Monomial, int]
 Relation: TypeAlias = Literal[">= 0", "== 0", "!= 0"]
 
 _FUNCTIONS: dict[str, Any] = {"floordiv": operator.floordiv, "mod": operator.mod, "min": min, "max": max}
+_FUNCTIONS["scaled"] = lambda a, bits: scaled(a, *_FLOAT64.unpack(_INT64.pack(bits))[0].as_integer_ratio())
+_INT64, _FLOAT64 = struct.Struct("q"), struct.Struct("d")
 _MAX_RESIDUES = 64
 _MAX_SPREAD, _SMALL = 8, 64  # of a size's greatest value over its least, unless the greatest is small
 
@@ -53,7 +58,10 @@ def range_of(size: int, is_wide: bool) -> Values:
 
 
 class Atom(NamedTuple):
-    """A factor. A "size" is the run's size of that number, and a "quotient" a new unknown: its operands' floordiv."""
+    """A factor. A "size" is the run's size of that number, and a "quotient" a new unknown: its operands' floordiv.
+
+    The second operand of a "scaled" holds the bits of a float64.
+    """
 
     kind: str
     operands: tuple[Number, ...]
@@ -75,6 +83,10 @@ class Extent(Traced):
             for atom in monomial:
                 term = _product(term, space.atoms[atom].values)
             actual, typical, low, high = actual + term[0], typical + term[1], low + term[2], high + term[3]
+        signs = {times > 0 for monomial, times in terms.items() if monomial}
+        if len(signs) > 1 and low <= 0 <= high and any(_is_quotient(space, monomial) for monomial in terms):
+            lowest, highest = _relaxed_bounds(space, terms)
+            low, high = max(low, lowest), min(high, highest)
         self.values = Values(actual, typical, low, high)
 
     def __add__(self, other: Any) -> Number:
@@ -105,6 +117,9 @@ class Extent(Traced):
 
     def __rmod__(self, other: Any) -> Number:
         return self.space.apply(_mod, other, self)
+
+    def scaled(self, factor: float) -> Number:
+        return self.space.atom("scaled", self, _INT64.unpack(_FLOAT64.pack(factor))[0])
 
     def __abs__(self) -> Number:
         return -self if self < 0 else self
@@ -391,6 +406,31 @@ def _product(a: Values, b: Values) -> Values:
     return Values(a.actual * b.actual, a.typical * b.typical, min(ends), max(ends))
 
 
+def _is_quotient(space: Space, monomial: Monomial) -> bool:
+    """Whether it is a lone floordiv by a plain number."""
+    return (
+        len(monomial) == 1 and (atom := space.atoms[monomial[0]]).kind == "floordiv" and type(atom.operands[1]) is int
+    )
+
+
+def _relaxed_bounds(space: Space, terms: Terms) -> tuple[int, int]:
+    """With each `n // d` as `n / d` less a fraction, so that the n cancels in `n - n // 2 * 2`."""
+    pending: list[tuple[Monomial, Any]] = list(terms.items())
+    exact, ends = defaultdict[Monomial, Any](int), []
+    for monomial, times in pending:
+        if _is_quotient(space, monomial):
+            dividend, divisor = space.atoms[monomial[0]].operands
+            share = Fraction(times, divisor)
+            pending += [(each, own * share) for each, own in dividend.terms.items()]
+            ends.append((0, share - times))
+        else:
+            exact[monomial] += times
+    for monomial, times in exact.items():
+        values = functools.reduce(_product, (space.atoms[atom].values for atom in monomial), Values(1, 1, 1, 1))
+        ends.append((times * values.low, times * values.high))
+    return math.ceil(sum(map(min, ends))), math.floor(sum(map(max, ends)))
+
+
 def _add(space: Space, a: Number, b: Number) -> Number:
     terms = dict(_terms(a))
     for monomial, coefficient in _terms(b).items():
@@ -456,11 +496,16 @@ def _floordiv(space: Space, a: Number, b: Number) -> Number:
     if not b:
         raise ZeroDivisionError
     quotient, left = _split(space, a, b)
-    return (
-        quotient
-        if least(left) >= 0 and (left == 0 or surely_less(left, b))
-        else quotient + space.atom("floordiv", left, b)
-    )
+    if least(left) >= 0 and (left == 0 or surely_less(left, b)):
+        return quotient
+    # A size after several strides has one form, whether or not an exporter has merged them.
+    varying = {monomial: times for monomial, times in _terms(left).items() if monomial} if type(b) is int else {}
+    if varying and (common := math.gcd(b, *varying.values())) > 1:
+        return quotient + left // common // (b // common)
+    if [*varying.values()] == [1] and _is_quotient(space, monomial := next(iter(varying))):
+        dividend, inner = space.atoms[monomial[0]].operands
+        return quotient + (dividend + inner * left.terms.get((), 0)) // (inner * b)
+    return quotient + space.atom("floordiv", left, b)
 
 
 def _mod(space: Space, a: Number, b: Number) -> Number:

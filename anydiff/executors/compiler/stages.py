@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,10 @@ from anydiff.executors.interpreter import Interpreter, NDArray
 from anydiff.executors.profiling import KernelTime
 from anydiff.executors.program import Bindings, Instruction, Program, Value
 from anydiff.executors.requests import CompileRequest, Executable, Stopwatch
+from anydiff.ir.dims import Symbol
 from anydiff.ir.printer import printable
+
+_MAX_SIZES_UNCUT, _MAX_SIZES_CUT = 3, 2
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,30 @@ def _is_graph_break(instruction: Instruction) -> bool:
     return instruction.finds_sizes and not instruction.bodies  # what a body finds stays inside it
 
 
+def _parts(instructions: Sequence[Instruction]) -> Iterator[tuple[tuple[Instruction, ...], Instruction | None]]:
+    """Each stage's instructions, and the graph break that follows them, if one does."""
+    breaks = [index for index, instruction in enumerate(instructions) if _is_graph_break(instruction)]
+    for start, end in itertools.pairwise([-1, *breaks, len(instructions)]):
+        *earlier, last = _with_few_sizes(instructions[start + 1 : end])
+        yield from ((tuple(part), None) for part in earlier)
+        yield tuple(last), instructions[end] if end < len(instructions) else None
+
+
+def _with_few_sizes(instructions: Sequence[Instruction]) -> list[list[Instruction]]:
+    """Many sizes from data, such as the loads of experts, would have too many combinations of ranges for one stage."""
+    found = [{symbol for symbol in instruction.symbols if symbol.from_data} for instruction in instructions]
+    if len(set().union(*found)) <= _MAX_SIZES_UNCUT:
+        return [list(instructions)]
+    parts, held = [list[Instruction]()], set[Symbol]()
+    for instruction, own in zip(instructions, found, strict=True):
+        if own and own != held and len(own | held) > _MAX_SIZES_CUT:
+            parts.append([])
+            held = set()
+        parts[-1].append(instruction)
+        held |= own
+    return parts
+
+
 @dataclass
 class _Stage:
     fed: Sequence[Value]
@@ -68,16 +95,15 @@ class _Staged:
         self._request, self._backend, self._stages = request, backend, list[_Stage]()
         instructions, inputs = request.program.instructions, request.program.inputs
         self._stored = dict(zip(inputs[len(inputs) - len(request.stored) :], request.stored, strict=True))
-        breaks = [index for index, instruction in enumerate(instructions) if _is_graph_break(instruction)]
         needed = dict[Value, None]()
-        for start, end in reversed(list(itertools.pairwise([-1, *breaks, len(instructions)]))):
-            own, graph_break = instructions[start + 1 : end], instructions[end] if end < len(instructions) else None
+        for own, graph_break in reversed(list(_parts(instructions))):
+            is_last = not self._stages
             needed |= dict.fromkeys(graph_break.inputs if graph_break else ())
             made = {value for instruction in own for value in instruction.outputs}
-            outputs = tuple(value for value in needed if value in made) if graph_break else request.program.outputs
+            outputs = request.program.outputs if is_last else tuple(value for value in needed if value in made)
             read = (*(value for instruction in own for value in instruction.inputs), *outputs)
             fed = dict.fromkeys(x for x in read if x not in made and x.constant is None and x not in self._stored)
-            program, updated = Program((*fed, *self._stored), own, outputs), () if graph_break else request.updated
+            program, updated = Program((*fed, *self._stored), own, outputs), request.updated if is_last else ()
             revision = None if request.updated else request.revision
             part = CompileRequest(program, request.stored, updated, revision, request.memory_limit)
             executable = backend.compile_request(part, backend) if outputs else None
@@ -102,8 +128,9 @@ class _Staged:
         for stage in self._stages:
             fed = [arrays[value] for value in stage.fed]
             results: list[NDArray] = run(stage.executable, fed, dict(interpreter.sizes)) if stage.executable else []
-            if stage.graph_break is not None:
+            if stage is not self._stages[-1]:
                 arrays.update(zip(stage.results, results, strict=True))
+            if stage.graph_break is not None:
                 plain, given = self._backend.plain, stage.graph_break.inputs
                 found = interpreter.run_instruction(
                     stage.graph_break, [plain(arrays[x] if x.constant is None else x.constant) for x in given]

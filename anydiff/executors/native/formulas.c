@@ -20,6 +20,7 @@ int64_t AD_THIS_KERNEL(const int64_t *program, int64_t *registers) {
       case MOD: *next = ad_mod_int(a, b); break;
       case MIN: *next = a < b ? a : b; break;
       case MAX: *next = a > b ? a : b; break;
+      case SCALED: *next = (int64_t)floor((double)a * (union { int64_t bits; double factor; }){b}.factor); break;
       default:
         if (formula[0] == NONNEGATIVE ? a < 0 : formula[0] == ZERO ? a != 0 : a == 0) return 0;
     }

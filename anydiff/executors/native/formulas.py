@@ -23,10 +23,11 @@ class Formula(enum.IntEnum):
     MOD = 5
     MIN = 6
     MAX = 7
+    SCALED = 8
     # Guards.
-    NONNEGATIVE = 8
-    ZERO = 9
-    NONZERO = 10
+    NONNEGATIVE = 9
+    ZERO = 10
+    NONZERO = 11
 
 
 _GUARDS = {">= 0": Formula.NONNEGATIVE, "== 0": Formula.ZERO, "!= 0": Formula.NONZERO}

@@ -63,10 +63,18 @@ def _is_frozen(module: torch.nn.Module) -> bool:
 def _capture(module: torch.nn.Module, examples: Examples, mode: str) -> Capture:
     names: list[str] = []
     try:
-        with _watching(module, names), torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        with (
+            _watching(module, names),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(),
+            # Or it takes every size to be 2 or more, and `if len(x) > 1` would leave no trace.
+            torch.fx.experimental._config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        ):
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch raises these about its own code
             warnings.filterwarnings("ignore", r"The tensor attributes? \S+_flat_weights|The \.grad attribute")
             program = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.shapes)
+            program._guards_code = []  # decomposing would trace these checks too, and assume more than they say
             _detach_without_grad(program.graph_module)
             table = torch.export.default_decompositions()
             for op in [op for op in table if name_of(op) in RULES]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from anydiff.ir import Builder, Dim, Size, Variable, core, dims
 from anydiff.support.errors import UnsupportedOpError
@@ -39,6 +42,17 @@ _ON_VARIABLES = {
 
 def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, SYMBOLIC) else size
+
+
+def _is_for_speed(guard: Any) -> bool:
+    """PyTorch and Hugging Face's models ask whether a size is 0 or 1, to choose layouts and kernels. Our ops need not."""
+    file, condition = Path(getattr(guard.sloc.framework_loc, "filename", torch.__file__)), guard.expr
+    packages = filter(None, map(sys.modules.get, ("torch", "transformers")))
+    if not any(file.is_relative_to(package.__path__[0]) for package in packages):
+        return False
+    if type(condition).__name__ == "Unequality" and condition.rhs in (0, 1):
+        return True
+    return bool(bound_sympy(condition, dict.fromkeys(condition.free_symbols, ValueRanges(2, int_oo))).lower)
 
 
 class Sizes:
@@ -89,15 +103,10 @@ class Sizes:
 
     def assumptions(self) -> Iterator[tuple[str, Variable]]:
         """What the capture took to be true of the inputs' sizes, such as the way that an `if` went."""
-        environment, inside = self._environment, Path(torch.__file__).parent
+        environment = self._environment
         if environment is None:
             return
-        conditions = []
-        for guard in environment.guards:
-            # PyTorch's own code asks whether a size is 0 or 1, to choose layouts and broadcasts. Our ops need not.
-            is_internal = Path(getattr(guard.sloc.framework_loc, "filename", inside)).is_relative_to(inside)
-            if not (is_internal and type(guard.expr).__name__ == "Unequality" and guard.expr.rhs in (0, 1)):
-                conditions.append(environment.replace(guard.expr))
+        conditions = [environment.replace(guard.expr) for guard in environment.guards if not _is_for_speed(guard)]
         for symbol in self._known:
             bounds = environment.var_to_range[symbol]
             conditions += [symbol >= bounds.lower] if bounds.lower > 2 else []

@@ -145,7 +145,7 @@ def overlap_add(sd: Builder, x: Variable, size: Shape, stride: Any, dilation: An
 
 
 def _holds_matrices(onnx: Writer, x: Variable, k: int) -> bool:
-    return x.ndim >= 2 and abs(k) < 2**31
+    return x.ndim >= 2 and isinstance(k, int) and abs(k) < 2**31
 
 
 @writes("tril", since=14, when=_holds_matrices)
