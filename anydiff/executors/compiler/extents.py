@@ -32,9 +32,9 @@ Monomial: TypeAlias = tuple[int, ...]  # the numbers of its atoms, in order
 Terms: TypeAlias = dict[Monomial, int]
 Relation: TypeAlias = Literal[">= 0", "== 0", "!= 0"]
 
+_INT64, _FLOAT64 = struct.Struct("q"), struct.Struct("d")
 _FUNCTIONS: dict[str, Any] = {"floordiv": operator.floordiv, "mod": operator.mod, "min": min, "max": max}
 _FUNCTIONS["scaled"] = lambda a, bits: scaled(a, *_FLOAT64.unpack(_INT64.pack(bits))[0].as_integer_ratio())
-_INT64, _FLOAT64 = struct.Struct("q"), struct.Struct("d")
 _MAX_RESIDUES = 64
 _MAX_SPREAD, _SMALL = 8, 64  # of a size's greatest value over its least, unless the greatest is small
 

@@ -45,7 +45,7 @@ def _expression(size: Any) -> Any:
 
 
 def _is_for_speed(guard: Any) -> bool:
-    """PyTorch and Hugging Face's models ask whether a size is 0 or 1, to choose layouts and kernels. Our ops need not."""
+    """PyTorch and transformers ask whether a size is 0 or 1, to choose layouts and kernels. Our ops need not."""
     file, condition = Path(getattr(guard.sloc.framework_loc, "filename", torch.__file__)), guard.expr
     packages = filter(None, map(sys.modules.get, ("torch", "transformers")))
     if not any(file.is_relative_to(package.__path__[0]) for package in packages):
