@@ -131,3 +131,59 @@ def test_a_poolings_gradient_is_not_stored_for_each_tap(pool):
         expected[tap] += dy * (padded[tap] == largest if pool == "max_pool2d" else 1 / 25)
     assert_allclose(function()[dx], expected[..., 2:-2, 2:-2], atol=1e-5)
     assert max(map(int, re.findall(r"float32\[(\d+)\]", function.explain()))) < 3 * x.size
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_take_along_an_axis_and_its_gradient(axis, threads, monkeypatch):
+    monkeypatch.setattr(toolchain, "thread_count", lambda: threads)
+    sd = ad.Graph(executor="native")
+    x, picks = sd.placeholder("x", ("a", 24, "c")), sd.placeholder("picks", ("a", 24, "c"), "int32")
+    function = sd.compile(y := sd.take_along_axis(x, picks, axis), dx := sd.grad((y * x).sum(), x))
+    for shape in (70, 24, 90), (65, 24, 127), (1, 24, 5):
+        values, indices = RNG.integers(-9, 9, shape).astype("float32"), RNG.integers(shape[axis], size=shape)
+        found, places = function({x: values, picks: indices}), [*np.indices(shape)]
+        places[axis] = indices
+        assert_array_equal(found[y], expected := values[*places])
+        np.add.at(expected, tuple(places), values)
+        assert_array_equal(found[dx], expected)
+
+
+@pytest.mark.parametrize("mode", ["add", "set"])
+def test_indices_that_count_may_still_collide(mode, monkeypatch):
+    monkeypatch.setattr(toolchain, "thread_count", lambda: 3)
+    sd, x = ad.Graph(executor="native"), RNG.integers(-9, 9, (400, 400)).astype("float32")
+    given, columns = sd.var("x", x), RNG.integers(3, size=(200, 200))
+
+    def places(count, columns):
+        down = count[:200, None]
+        windows = count[:200] + down
+        return [
+            (down, down),
+            (down, columns),
+            (count[::-2], count[:200]),
+            (windows, columns),
+            (count[None, 7:207], down),
+        ]
+
+    for ours, right in zip(
+        places(sd.arange(400), sd.state("c", columns)), places(np.arange(400), columns), strict=True
+    ):
+        expected, updates = x.copy(), x[:200, :200] if np.broadcast(*right).shape == (200, 200) else x[right]
+        np.add.at(expected, right, updates) if mode == "add" else expected.__setitem__(right, updates)
+        assert_array_equal(given[ours].eval(), x[right])
+        assert_array_equal(getattr(given.at[ours], mode)(updates).eval(), expected)
+
+
+@pytest.mark.parametrize(("groups", "dilation", "padding"), [(1, 1, 2), (2, 2, 0), (1, 3, 5)])
+def test_a_convolution_with_few_outputs(groups, dilation, padding):
+    sd, weight = ad.Graph(executor="native"), normal(3 * groups, 16, 5, 3)
+    x = sd.placeholder("x", ("batch", 16 * groups, "height", "width"))
+    function = sd.compile(y := sd.cnn.conv2d(x, sd.var("w", weight), padding=padding, dilation=dilation, groups=groups))
+    for batch, height, width in (2, 19, 33), (3, 31, 40), (1, 9, 5):
+        fed = normal(batch, 16 * groups, height, width)
+        padded = np.pad(fed, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (4 * dilation + 1, 2 * dilation + 1), (2, 3))
+        parts = zip(np.split(windows[..., ::dilation, ::dilation], groups, 1), np.split(weight, groups), strict=True)
+        expected = np.concatenate([np.einsum("bchwij,ocij->bohw", *part, dtype="float64") for part in parts], 1)
+        assert_allclose(function({x: fed})[y], expected, atol=1e-4)

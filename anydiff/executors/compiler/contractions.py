@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from anydiff.ir.scalars import COMPARISONS, operand, select
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
 _MAX_TAPS = 49
+_MAX_GROWTH = 8  # of the terms for each tap over the input that they are made from
 _MAX_WASTE = 2  # the multiply-adds done, over those needed
 
 
@@ -126,11 +128,30 @@ def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> 
 
 
 def convolve(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
+    outward, inward, taps = weight.shape[0] // geometry.groups, weight.shape[1], math.prod(weight.shape[2:])
+    is_plain = not any(map(is_extent, weight.shape)) and set(geometry.stride) == {1}
+    if is_plain and 2 * outward <= _FEW_CHANNELS <= inward // 2 and outward < outward * taps <= _MAX_GROWTH * inward:
+        return _convolve_by_taps(algebra, x, weight, shape, geometry)
     space = geometry.space("batch positions group outward taps inward", shape, weight.shape)
     result = _over_windows(
         algebra, geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 2
     )
     return _channels_second(algebra, result, shape)
+
+
+def _convolve_by_taps(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
+    """Few outputs would leave most of a vector idle. So each pixel gives a term for each tap, and those are added."""
+    padded, rank = algebra.pad(x, [(0, 0), (0, 0), *geometry.padding]), len(shape) - 2
+    space = geometry.space("batch group outward taps positions inward", shape, weight.shape, positions=padded.shape[2:])
+    pixels = space.view(
+        padded, batch=[(0, 1)], group=[(1, weight.shape[1])], inward=[(1, 1)], positions=_spatial([1] * rank)
+    )
+    terms = algebra.contraction(geometry.filters(space, weight), pixels, 1)
+    pieces, same = list[View](), terms.shape[:3] + shape[2:]
+    moves: list[AxisStride] = [(dim, 1) for dim in (0, 1, 2, *range(3 + rank, 3 + 2 * rank))]
+    for tap in np.ndindex(weight.shape[2:]):
+        pieces.append(terms.reindex(same, moves, (0, 0, 0, *tap, *map(operator.mul, tap, geometry.dilation))))
+    return algebra.reshape(algebra.combine("add", pieces), shape)
 
 
 def convolve_weight(algebra: Algebra, x: View, y: View, shape: Extents, geometry: Geometry) -> View:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Container, Sequence
 
 import numpy as np
@@ -53,15 +54,38 @@ class FusedLoopBuilder:
                 strides = self._locate(
                     table._replace(shape=(2,) * len(indices), axis_strides=tensor.axis_strides)
                 ).strides
-                offsets = tuple(zip(map(self.value, indices), strides, strict=True))
-                rows = self._locate(table)
-                self._numbers[tensor] = self.load(rows, offsets)
-                self._gathered[rows] = as_if_in_order(rows, indices, strides)
+                rows, offsets, in_order = self.indexed(self._locate(table), indices, strides)
+                self._numbers[tensor], self._gathered[rows] = self.load(rows, offsets), in_order
             else:
                 assert isinstance(tensor, t.Map)
                 operands = tuple(map(self.value, tensor.operands))
                 self._numbers[tensor] = self._number(Compute(tensor.expression, operands))
         return self._numbers[tensor]
+
+    def indexed(
+        self, rows: StridedView, indices: Sequence[View], strides: Sequence[int], *, scatters: bool = False
+    ) -> tuple[StridedView, Offsets, StridedView]:
+        """An array that is gathered or scattered, its offsets, and roughly how it is gone through.
+
+        An index that only counts, as on the other axes of `take_along_axis`, becomes a stride. In a scatter it must
+        count along a dim of its own, since updates that differ along a dim with a stride are taken never to collide.
+        """
+        movers = Counter(dim for index in indices for dim, step in enumerate(index.axis_strides) if step)
+        offsets, in_order = list[tuple[int, int]](), [0] * len(rows.shape)
+        for index, stride in zip(indices, strides, strict=True):
+            dims = [dim for dim, step in enumerate(index.axis_strides) if step]
+            counts = self._locate(index) if isinstance(index.base, t.Iota) else None
+            if counts is not None and (not scatters or [movers[dim] for dim in dims] == [1]):
+                steps = (own + count * stride for own, count in zip(rows.strides, counts.strides, strict=True))
+                rows = rows._replace(offset=rows.offset + counts.offset * stride, strides=tuple(steps))
+                continue
+            offsets.append((self.value(index), stride))
+            for dim in dims:  # as if it counted up along them
+                in_order[dim] = max(in_order[dim], stride, key=typical)
+        farthest = (
+            own if typical(own) >= typical(x) or not x else x for own, x in zip(rows.strides, in_order, strict=True)
+        )
+        return rows, tuple(offsets), rows._replace(strides=tuple(farthest))
 
     def note(self, tensor: Tensor) -> None:
         if tensor.origin is not None:
@@ -88,17 +112,6 @@ class FusedLoopBuilder:
             self._stores,
             scatters,
         )
-
-
-def as_if_in_order(rows: StridedView, indices: Sequence[View], strides: Sequence[int]) -> StridedView:
-    """Roughly how a gather or a scatter goes through its array: as if each index counted up along its own dims."""
-    own = list(rows.strides)
-    for index, stride in zip(indices, strides, strict=True):
-        own = [
-            stride if step and typical(stride) > typical(x) else x
-            for x, step in zip(own, index.axis_strides, strict=True)
-        ]
-    return rows._replace(strides=tuple(own))
 
 
 def _in_order(strided_views: list[StridedView], order: Sequence[int]) -> list[StridedView]:

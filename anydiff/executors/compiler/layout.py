@@ -255,17 +255,17 @@ class _Layout:
     def _scatter(self, tensor: t.Scatter) -> None:
         strided, (_, updates, *indices) = self.strided_views[tensor], tensor.operands
         builder = fused_loops.FusedLoopBuilder(self._locate, self.strided_views)
-        offsets = tuple(
-            (builder.value(i), strided.strides[axis]) for i, axis in zip(indices, tensor.index_axes, strict=True)
+        rows, steps = (
+            through(strided, updates.shape, *tensor.where),
+            [strided.strides[axis] for axis in tensor.index_axes],
         )
+        target, offsets, in_order = builder.indexed(rows, indices, steps, scatters=True)
         combiner = "max" if tensor.mode == "add" and tensor.dtype == bool else tensor.mode
         store = p.Store(builder.value(updates), None if combiner == "set" else combiner, offsets)  # type: ignore[arg-type]
         builder.note(tensor)
-        target = through(strided, updates.shape, *tensor.where)
         builder.store(target, store)
         # Updates that may collide keep their order.
         picked = iter(dim for dim, stride in enumerate(target.strides) if not stride)
-        in_order = fused_loops.as_if_in_order(target, indices, [stride for _, stride in offsets])
         order = [dim if target.strides[dim] else next(picked) for dim in memory_order(in_order)]
         self._launches.append(builder.finish(order, scatters=True))
 

@@ -133,6 +133,7 @@ class FusedLoop(Launch):
     values: list[Load | Compute]
     stores: list[Store]
     scatters: bool = False
+    reduces_tile: bool = False  # into a partial reduction
     combines_tiles: bool = False
 
     @property

@@ -90,7 +90,7 @@ class TiledAxis:
         )
         launch = dataclasses.replace(launch, reads=reads, writes=writes, is_in_one_part=True)
         if isinstance(launch, p.FusedLoop):
-            launch.shape = shape
+            launch.shape, launch.reduces_tile = shape, bool(self.reductions)
             if dim and launch.reduced[dim - 1] == launch.reduced[dim]:
                 _merge_with_outer(launch, dim)
         return launch

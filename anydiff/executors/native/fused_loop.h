@@ -22,12 +22,12 @@ static void ad_locate(ad_pass *pass, intptr_t *at, const intptr_t *origin, const
 AD_KERNEL(KERNEL) {
   void (*const kernel)(ad_pass *) = (void (*)(ad_pass *))(intptr_t)n[0];
   const int64_t arrays = n[1], reductions = n[2], along = n[3], parts = n[4], shares = n[5], groups = n[6], runs = n[7];
-  const int64_t length = n[8], last_length = n[9], apart = n[10], *inner_strides = n + 14;
-  const int64_t *group_table = n + n[11], *run_table = n + n[12], width = along ? 1 : length;
+  const int64_t length = n[8], last_length = n[9], apart = n[10], period = n[11], *inner_strides = n + 15;
+  const int64_t *group_table = n + n[12], *run_table = n + n[13], width = along ? 1 : period ? period : length;
   const int64_t together = apart == groups ? 1 : groups / apart; /* groups that one task must take */
   int64_t indices[MAX_DIMS];
   intptr_t group[MAX_POINTERS], run[MAX_POINTERS];
-  ad_pass pass = {.arrays = arrays, .indices = indices, .open = n + n[13], .length = length, .last_length = last_length};
+  ad_pass pass = {.arrays = arrays, .indices = indices, .open = n + n[14], .length = length, .last_length = last_length};
   pass.accumulators = scratch, pass.reduction_gap = 8 * (parts > 1 ? parts * groups * width : BLOCK), pass.part_gap = groups * width;
   for (int64_t task = first < 0 ? -1 : first; task < last; task++) { /* -1 combines the parts */
     const int64_t part = task < 0 ? 0 : task / shares, share = task < 0 ? 0 : task % shares;
@@ -39,10 +39,10 @@ AD_KERNEL(KERNEL) {
         pass.acc_step = pass.parts = 1, pass.result_strides = group_table + 1;
         g += pass.rows;
       } else {
-        if (!along) pass.length = pass.last_length = indices[0] + 1 == group_table[0] ? last_length : length;
+        if (!along && !period) pass.length = pass.last_length = indices[0] + 1 == group_table[0] ? last_length : length;
         if (parts > 1) pass.accumulators = p[arrays] + 8 * (part * groups + g) * width;
         ad_locate(&pass, run, group, run_table, first_run);
-        pass.count = along ? 1 : pass.length, pass.rows = task < 0 ? 0 : ad_split(runs, part + 1, parts) - first_run;
+        pass.count = along || period ? width : pass.length, pass.rows = task < 0 ? 0 : ad_split(runs, part + 1, parts) - first_run;
         pass.parts = task < 0 || parts == 1 ? parts : 0, pass.result_strides = inner_strides;
         g++;
       }

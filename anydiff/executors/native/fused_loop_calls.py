@@ -25,6 +25,7 @@ from anydiff.executors.native.kernels import (
     from_file,
     task_count,
 )
+from anydiff.executors.native.short_rows import JoinedRows, joined_rows
 from anydiff.executors.native.vector_code import VectorLoopWriter, vector_dtype
 from anydiff.ir.dtypes import DType
 
@@ -44,7 +45,9 @@ def _with_leaders(fused: FusedLoop, accesses: list[Access]) -> tuple[Access, ...
     """The taps of a window share an address, since there are too few registers for one each."""
     taps = defaultdict(list)
     for value in fused.values if len(accesses) > _MAX_ADDRESSES else ():
-        if isinstance(value, Load) and not value.offsets and not accesses[value.read].is_iota:
+        if isinstance(value, Load) and not (
+            value.offsets or accesses[value.read].is_iota or accesses[value.read].is_repeated
+        ):
             view = fused.reads[value.read]
             taps[view.buffer, view.strides].append(value.read)
     for leader, *others in (reads for reads in taps.values() if len(reads) >= _MIN_TAPS):
@@ -54,12 +57,17 @@ def _with_leaders(fused: FusedLoop, accesses: list[Access]) -> tuple[Access, ...
     return tuple(accesses)
 
 
-def _signature(fused: FusedLoop, declared: Container[int], block: int) -> tuple[LoopSignature, list[int]]:
+def _signature(rows: JoinedRows, declared: Container[int]) -> tuple[LoopSignature, list[int]]:
     """Also the strides that it leaves open."""
+    fused, repeated, period, block = rows
     *outer, extent = fused.shape or (1,)
-    is_declared = bool(outer) and extent in declared and 1 < extent <= block and not fused.combines_tiles
+    is_declared = bool(outer) and extent in declared and 1 < extent <= block and not (fused.combines_tiles or period)
     views = fused.reads + fused.writes
-    accesses = _with_leaders(fused, [_access(view, is_declared) for view in views])
+    own = [
+        Access(view.dtype, 1, False, False, is_repeated=True) if number in repeated else _access(view, is_declared)
+        for number, view in enumerate(views)
+    ]
+    accesses = _with_leaders(fused, own)
     strides = [view.strides[-1] for view, access in zip(views, accesses, strict=True) if access.step is None]
 
     def opened(item: Any) -> Any:
@@ -73,7 +81,7 @@ def _signature(fused: FusedLoop, declared: Container[int], block: int) -> tuple[
     stores: tuple[Store, ...] = tuple(map(opened, fused.stores))
     along = bool(fused.shape) and fused.reduced[-1]
     return LoopSignature(
-        values, stores, accesses, extent * (is_declared or not fused.shape), along, fused.scatters, len(strides)
+        values, stores, accesses, extent * (is_declared or not fused.shape), along, fused.scatters, len(strides), period
     ), strides
 
 
@@ -125,15 +133,16 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) 
     """The outer dims that are not reduced count the *groups*, each with its accumulators. The rest count its *runs*."""
     if fused.scatters:
         fused = _in_strips(fused, target)
-    block = block_length(target)
-    signature, open_strides = _signature(fused, declared, block)
+    rows = joined_rows(fused, declared, target) or JoinedRows(fused, (), 0, block_length(target))
+    (fused, _, period, block), (signature, open_strides) = rows, _signature(rows, declared)
+    are_blocks_reduced = signature.along or bool(period and signature.reductions)
     kernel, cycles = _kernel(signature, target.vector_bytes * target.has_vector_functions)
     *outer, extent = fused.shape or (1,)
     blocks, work = (extent + block - 1) // block, typical_product(fused.shape) * cycles
     counts, tables = [], []
     for is_reduced in (False, True):
         dims = [dim for dim in range(len(outer)) if fused.reduced[dim] == is_reduced]
-        own_blocks = blocks if signature.along == is_reduced else 1
+        own_blocks = blocks if are_blocks_reduced == is_reduced else 1
         counts.append(math.prod(outer[dim] for dim in dims) * own_blocks)
         tables.append(_table(fused, dims, own_blocks, block))
     groups, runs = counts
@@ -146,12 +155,12 @@ def fused_loop_call(fused: FusedLoop, declared: Container[int], target: Target) 
     apart = math.prod(outer[: [*fused.writes[0].strides, 0].index(0)]) if fused.scatters else groups
     shares = 1 if parts > 1 else min(task_count(work, target.threads), typical(apart))
     views, reductions, length = fused.reads + fused.writes, len(signature.reductions), minimum(extent, block)
-    inner_strides = [view.strides[-1] * view.buffer.dtype.itemsize if fused.shape else 0 for view in views]
+    inner_strides = [(1 if period else view.strides[-1] if fused.shape else 0) * view.dtype.itemsize for view in views]
     sizes = [len(views), reductions, signature.along, parts, shares, groups, runs, length, (extent - 1) % block + 1]
-    sizes.append(apart)
+    sizes += [apart, period]
     starts = itertools.accumulate(map(len, (inner_strides, *tables)), initial=len(sizes) + 4)
     sizes += [*list(starts)[1:], *inner_strides, *tables[0], *tables[1], *open_strides]
-    workspace = 8 * reductions * parts * groups * (1 if signature.along else length) * (parts > 1)
+    workspace = 8 * reductions * parts * groups * (1 if signature.along else period or length) * (parts > 1)
     return KernelCall(_driver(), [*views, Workspace(0)], sizes, parts * shares, work, workspace, [kernel])
 
 

@@ -26,12 +26,14 @@ from anydiff.executors.compiler.expressions import (
 from anydiff.executors.compiler.plan import Compute, Load, Offsets, Store
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.kernels import NAME, Source, from_file
+from anydiff.executors.native.short_rows import MAX_JOINED
 from anydiff.ir.dtypes import DType
 from anydiff.ir.forms import Combiner
 
 BLOCK = 1024  # of the innermost dim, at most
 _LANES = 16
 ROWS_IN_A_BLOCK = 32
+_ROW_LENGTH = "left > 1 ? usual_length : last_length"
 SCALAR, OUTER, INNER = range(3)  # how often a value changes
 
 
@@ -48,6 +50,7 @@ class Access(NamedTuple):
     # If set, it is always `shift` elements past that access, and needs no address of its own.
     leader: int | None = None
     shift: int = 0
+    is_repeated: bool = False  # along the row, with the loop's `period`
 
 
 class LoopSignature(NamedTuple):
@@ -60,6 +63,7 @@ class LoopSignature(NamedTuple):
     along: bool  # whether that dim is reduced
     scatters: bool
     open_strides: int
+    period: int = 0  # unless 0, a row is many of this length: see short_rows.py
 
     @property
     def reductions(self) -> list[int]:
@@ -101,14 +105,13 @@ class CLoopWriter:
             lines.append("const int64_t *const table = pass->table, rows = pass->rows, acc_step = pass->acc_step;")
             lines.append("const int64_t usual_length = pass->length, last_length = pass->last_length;")
             lines.append("int64_t left = table[0] - pass->indices[0];")
+            self._repeat_reads()
             self._values(SCALAR)
             if self._reductions and not signature.along:
                 self._reduce_across()
             else:
                 with self._each_row("0", "rows"):
-                    lines.append(
-                        f"const int64_t length = {signature.extent or 'left > 1 ? usual_length : last_length'};"
-                    )
+                    lines.append(f"const int64_t length = {signature.extent or _ROW_LENGTH};")
                     (self._reduce_row if self._reductions else self._row)()
             lines += [f"{self._shared(n, 'end')}(pass, acc{n}, {signature.written(n)});" for n in self._reductions]
         needs = {_reduction_functions(store.combiner or "add", dtype) for _, store, dtype, _ in self._each_reduction()}
@@ -132,8 +135,20 @@ class CLoopWriter:
                 if each.moves and each.leader is None and n not in accumulators
             ]
 
+    def _repeat_reads(self) -> None:
+        signature, period = self._signature, self._signature.period
+        for n, access in enumerate(signature.accesses[: signature.written(0)]):
+            if access.is_repeated:
+                self._lines.append(f"_Alignas(64) {stored_type(access.dtype)} repeated{n}[{MAX_JOINED}];")
+                with self._block(f"for (int64_t j = 0; j < usual_length; j += {period})"):
+                    self._lines.append(
+                        f"__builtin_memcpy(repeated{n} + j, (void *)a{n}, {period} * sizeof *repeated{n});"
+                    )
+
     def _element(self, number: int, offsets: Offsets = ()) -> str:
         access = self._signature.accesses[number]
+        if access.is_repeated:
+            return f"repeated{number}[j]"
         if access.leader is not None:
             return f"(&{self._element(access.leader)})[{access.shift}]"
         terms = [f"j * stride{self._open.index(number)}" if access.step is None else "j" if access.step else "0"]
@@ -213,6 +228,7 @@ class CLoopWriter:
             self._declare_sums()
             self._clear_sums()
             with self._each_row("first", "end"):
+                self._lines += [f"const int64_t length = {_ROW_LENGTH};"] * bool(self._signature.period)
                 self._row()
             self._flush_sums()
 
@@ -225,7 +241,14 @@ class CLoopWriter:
             self._lines += [f"partial{n}[j] = {identity};" for n, _, _, identity in self._each_reduction()]
 
     def _flush_sums(self) -> None:
-        self._lines += [f"{self._shared(n, 'flush')}(acc{n}, partial{n}, length);" for n in self._reductions]
+        for n in self._reductions:
+            self._flush(n, f"partial{n}")
+
+    def _flush(self, n: int, sums: str) -> None:
+        period = self._signature.period or "length"
+        self._lines.append(
+            f"for (int64_t j = 0; j < length; j += {period}) {self._shared(n, 'flush')}(acc{n}, {sums} + j, {period});"
+        )
 
 
 @functools.cache

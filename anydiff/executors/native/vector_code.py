@@ -131,9 +131,9 @@ class VectorLoopWriter(CLoopWriter):
             value = self._call("select", inside, value, nan)
             bound = self._call(_BOUNDS[store.combiner], partial, value)
             return f"{partial} = {bound}; {nan} = {self._call('select', f'{value} != {value}', value, nan)};"
-        if signature.along:
+        partial += "" if signature.along else f"[j / {self._lanes}]"
+        if signature.along or signature.period:
             return f"{partial} = {self._call('select', inside, self._reduced(store, partial, value), partial)};"
-        partial += f"[j / {self._lanes}]"
         return f"{partial} = {self._reduced(store, partial, value)};"
 
     def _reduce_row(self) -> None:
@@ -167,7 +167,5 @@ class VectorLoopWriter(CLoopWriter):
             vectors = ", ".join(f"partial{n}[{v}]" for v in range(self._trips))
             self._lines.append(f"{self._type} copy{n}[] = {{{vectors}}};")
         sums = "copy" if self._is_unrolled else "partial"
-        self._lines += [
-            f"{self._shared(n, 'flush')}(acc{n}, ({stored_type(self._real)} *){sums}{n}, length);"
-            for n in self._reductions
-        ]
+        for n in self._reductions:
+            self._flush(n, f"({stored_type(self._real)} *){sums}{n}")
