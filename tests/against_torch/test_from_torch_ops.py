@@ -96,6 +96,9 @@ FAMILIES = {
         "cross_entropy": lambda x, i: [
             functional.cross_entropy(x[..., :3], i, torch.arange(4.0).double(), ignore_index=1, label_smoothing=0.1),
             functional.cross_entropy(x, x.softmax(1), reduction="none"),
+            functional.cross_entropy(x[:, 0], i[:, 0], ignore_index=1, reduction="none")[1:],
+            functional.cross_entropy(x[:, 0], i[:, 0], x.new_ones(6).cumsum(0), reduction="none", label_smoothing=0.2),
+            functional.cross_entropy(x[:, 0], i[:, 0]),
             functional.nll_loss(x[:, 0], i[:, 0]),
         ],
         "losses": lambda x, i: [

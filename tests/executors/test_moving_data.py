@@ -187,3 +187,10 @@ def test_a_convolution_with_few_outputs(groups, dilation, padding):
         parts = zip(np.split(windows[..., ::dilation, ::dilation], groups, 1), np.split(weight, groups), strict=True)
         expected = np.concatenate([np.einsum("bchwij,ocij->bohw", *part, dtype="float64") for part in parts], 1)
         assert_allclose(function({x: fed})[y], expected, atol=1e-4)
+
+
+def test_a_kernel_that_covers_its_input_stores_no_term_for_each_tap():
+    sd, x, weight = ad.Graph(executor="native"), normal(8, 32, 8, 8), normal(2, 32, 8, 8)
+    function = sd.compile(y := sd.cnn.conv2d(sd.var("x", x), sd.var("w", weight)))
+    assert_allclose(function()[y][..., 0, 0], np.einsum("bchw,ochw->bo", x, weight, dtype="float64"), atol=1e-3)
+    assert all(int(size) <= x.size for size in re.findall(r"float32\[(\d+)\]", function.explain()))

@@ -128,15 +128,23 @@ def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> 
 
 
 def convolve(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:
-    outward, inward, taps = weight.shape[0] // geometry.groups, weight.shape[1], math.prod(weight.shape[2:])
-    is_plain = not any(map(is_extent, weight.shape)) and set(geometry.stride) == {1}
-    if is_plain and 2 * outward <= _FEW_CHANNELS <= inward // 2 and outward < outward * taps <= _MAX_GROWTH * inward:
+    if _has_few_outputs(weight, shape, geometry):
         return _convolve_by_taps(algebra, x, weight, shape, geometry)
     space = geometry.space("batch positions group outward taps inward", shape, weight.shape)
     result = _over_windows(
         algebra, geometry.windows(algebra, space, x), geometry.filters(space, weight), len(shape) - 2
     )
     return _channels_second(algebra, result, shape)
+
+
+def _has_few_outputs(weight: View, shape: Extents, geometry: Geometry) -> bool:
+    if any(map(is_extent, weight.shape)) or set(geometry.stride) != {1}:
+        return False
+    outward, inward, taps = weight.shape[0] // geometry.groups, weight.shape[1], math.prod(weight.shape[2:])
+    positions = list(map(typical, shape[2:]))
+    pixels = (n + (k - 1) * gap for n, k, gap in zip(positions, weight.shape[2:], geometry.dilation, strict=True))
+    is_narrow = 2 * outward <= _FEW_CHANNELS <= inward // 2 and outward < outward * taps <= _MAX_GROWTH * inward
+    return is_narrow and math.prod(pixels) <= _MAX_WASTE * math.prod(positions)
 
 
 def _convolve_by_taps(algebra: Algebra, x: View, weight: View, shape: Extents, geometry: Geometry) -> View:

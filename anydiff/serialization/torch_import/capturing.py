@@ -79,12 +79,20 @@ def _capture(module: torch.nn.Module, examples: Examples, mode: str) -> Capture:
             table = torch.export.default_decompositions()
             for op in [op for op in table if name_of(op) in RULES]:
                 del table[op]
+            table[torch.ops.aten.cross_entropy_loss.default] = _cross_entropy_of_rows
             return Capture(program.run_decompositions(table), names)
     except Error:
         raise
     except Exception as error:  # the module's own code runs, and may raise anything
         reason = f"{type(error).__name__}: {str(error).strip():.1500}"
         raise ArgumentError(f"torch.export cannot capture the module in {mode} mode: {reason}") from error
+
+
+def _cross_entropy_of_rows(logits: Any, target: Any, weights: Any = None, reduction: int = 1, *rest: Any) -> Any:
+    """PyTorch takes the losses of a varying number of rows for a scalar, unless the rows have one more axis."""
+    if reduction or (logits.ndim, target.ndim) != (2, 1):
+        return NotImplemented  # the op stays as it is
+    return torch.ops.aten.cross_entropy_loss(logits[..., None], target[..., None], weights, 0, *rest)[..., 0]
 
 
 @contextmanager
