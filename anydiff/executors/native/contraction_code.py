@@ -122,6 +122,8 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     inner_parts = inner_parts_of(items, high, wide, deep, work) if m and not launch.is_in_one_part else 1
     inner_parts = min(inner_parts, max(least(k) // lanes, 1))  # none may be empty
     looks_ahead = is_packed and high <= FEW_ROWS and items * wide * deep * itemsize > _MIN_BYTES_AHEAD
+    # Looking ahead takes B a panel at a time, and an A that is read across its rows is too slow to fetch for each.
+    looks_ahead &= wide <= width or a.strides[-1] in (1, -1)
     own_step = step if type(launch) is ContractionLaunch else 0
     blocks = blocks_of(launch, target, -(-deep // inner_parts), own_step, looks_ahead)
     tap_gap = b.shape[-1] if isinstance(given, Packing) and is_interleaved(launch) else 0
