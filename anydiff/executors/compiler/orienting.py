@@ -95,4 +95,5 @@ def _cost(
     # A result in an unexpected order must be transposed, by the contraction or by what reads it next. A long sum must
     # gain a tenth by it too, so that a weight's gradient does not turn round as the batch grows.
     in_order = any(target.strides[dim] == 1 for dim in columns) if target else rank - 1 in columns
-    return arithmetic + packing * (not is_packed_once) + (0 if in_order else max(2 * rows * width, arithmetic / 10))
+    cycles = arithmetic + packing * (not is_packed_once)
+    return cycles + (0 if in_order else max(2 * rows * width, cycles / 10))
