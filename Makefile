@@ -114,7 +114,7 @@ test-sanitized: $(call needs,test)
 	$(PYTEST) --capture=sys tests/ops/test_registry.py::test_native_agrees_with_numpy tests/executors/test_passes.py \
 	tests/executors/test_scans.py tests/executors/test_winograd.py tests/executors/test_moving_data.py \
 	tests/executors/test_native.py::test_products_of_awkward_sizes tests/test_random_graphs.py \
-	tests/executors/test_*_rows.py tests/executors/test_routines.py $(ARGS)
+	tests/executors/test_*_rows.py tests/executors/test_routines.py tests/executors/test_interleaving.py $(ARGS)
 
 # The native executor on aarch64, under qemu. Needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.
 ARM_TESTS = tests/executors tests/ops/test_registry.py::test_native_agrees_with_numpy tests/long/test_*.py

@@ -140,7 +140,7 @@ def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subproce
     shared = dict.fromkeys(text for source in unit for text in source.needs)
     stem.with_suffix(".c").write_text("".join([_prelude(), *shared, *(s.text.replace(NAME, _symbol(s)) for s in unit)]))
     # Fused loops run as fast at -O1, and compile in two thirds of the time.
-    flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off"]
+    flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off", *toolchain.scheduling]
     files = [str(stem.with_suffix(".c")), "-o", str(stem.with_suffix(".so"))]
     return subprocess.Popen(
         [*toolchain.command, *flags, "-shared", "-pipe", *files, *_LINKING],

@@ -105,8 +105,9 @@ def _described(compiler: _Compiler, flags: tuple[str, ...]) -> Toolchain:
     has_functions = ("__AVX2__" in macros and "__FMA__" in macros) or (
         "__aarch64__" in macros and "__ARM_NEON" in macros
     )
+    scheduling = () if "__clang__" in macros else ("-fschedule-insns", "-fsched-pressure")
     return Toolchain(
-        (*compiler.command, *flags), compiler.environment, identity, vector_bytes, registers, has_functions
+        (*compiler.command, *flags), compiler.environment, identity, vector_bytes, registers, has_functions, scheduling
     )
 
 

@@ -15,6 +15,7 @@ class Toolchain(NamedTuple):
     vector_bytes: int
     registers: int
     has_vector_functions: bool  # those of vector.h
+    scheduling: tuple[str, ...]  # gcc's flags for interleaving a fused loop's independent instructions
 
     @property
     def target(self) -> Target:

@@ -21,6 +21,8 @@ _MAX_REPEATED_VALUES = 6
 _MAX_UNROLLED_VALUES = 64
 _MIN_COST = 3  # of what is left for the vectors, or a second loop would not pay
 _MAX_STAGED = 8  # each takes a row of the stack
+_MIN_CHAIN = 14  # the cost of `exp`, the shortest polynomial
+_MAX_INTERLEAVED, _MAX_INTERLEAVED_COST = 4, 512
 _BOUNDS = {"max": "at_least", "min": "at_most"}
 
 
@@ -57,35 +59,35 @@ class VectorLoopWriter(CLoopWriter):
         name = vector_name(function + "_bools" * (dtype is not None and dtype == dtypes.bool_), self._real)
         return f"{name}({', '.join(map(str, arguments))})"
 
-    def _vector(self, number: int) -> str:
+    def _vector(self, number: int, copy: int) -> str:
         if self._levels[number] == INNER:
-            return f"v{number}"
+            return f"v{number}_{copy}"
         return self._call("all", f"v{number}", dtype=self._signature.values[number].dtype)
 
     def _reduced(self, store: Store, left: str, right: str) -> str:
         return vector_text(combination(store.combiner or "", self._real), (left, right), self._real)
 
     @contextmanager
-    def _each_vector(self) -> Iterator[None]:
+    def _each_vector(self, first: str = "0") -> Iterator[None]:
         lanes = self._lanes
         if self._is_unrolled:
             self._lines.append('_Pragma("GCC unroll 4")')  # a row's sums can then stay in registers
         is_even = self._trips and self._signature.extent % lanes == 0
         # In a short body, masking each vector would cost more than the work. A long one would take longer to compile.
-        has_tail = not (is_even or self._is_unrolled) and self._count <= _MAX_REPEATED_VALUES
+        has_tail = not (is_even or self._is_unrolled) and self._count <= _MAX_REPEATED_VALUES and first == "0"
         end = f"(length & -{lanes})" if has_tail else "length"
-        with self._block(f"for (int64_t j = 0; j < {end}; j += {lanes})"):
+        with self._block(f"for (int64_t j = {first}; j < {end}; j += {lanes})"):
             count = lanes if is_even or has_tail else f"ad_min(length - j, {lanes})"
             self._lines.append(f"const int64_t count = {count};")
-            first = len(self._lines)
+            start = len(self._lines)
             yield
-            body = self._lines[first:]
+            body = self._lines[start:]
         if has_tail:
             with self._block(f"if (length % {lanes})"):
                 self._lines += [f"const int64_t j = {end}, count = length - j;", *body]
 
     def _along_row(self) -> None:
-        sweeps, lines, stores = self._sweeps, self._lines, self._signature.stores
+        sweeps, lines = self._sweeps, self._lines
         lines += [f"_Alignas(64) {self._staged_type(n)} staged{n}[{self._capacity()}];" for n in sorted(sweeps.staged)]
         for sweep in range(sweeps.count):
             own = [number for number, each in sweeps.of_values.items() if each == sweep]
@@ -93,36 +95,71 @@ class VectorLoopWriter(CLoopWriter):
             taken, given = sorted(sweeps.taken[sweep]), sorted(sweeps.staged.intersection(own))
             if not (own or storing):
                 continue
-            with self._each_vector() if is_in_vectors(sweep) else self._inner_loop():
-                if is_in_vectors(sweep):
-                    lines += [self._definition(number, is_staged=True) for number in taken]
-                    lines += [*map(self._definition, own), *map(self._staging, given)]
-                    lines += [self._storing(n, stores[n]) for n in storing]
-                else:
-                    lines += [self._plain_definition(number, f"staged{number}[j]") for number in taken]
-                    lines += [*map(self._plain_definition, own), *(f"staged{n}[j] = v{n};" for n in given)]
-                    lines += map(self._plain_store, storing)
+            if is_in_vectors(sweep):
+                self._vector_sweep(taken, own, given, storing)
+                continue
+            with self._inner_loop():
+                lines += [self._plain_definition(number, f"staged{number}[j]") for number in taken]
+                lines += [*map(self._plain_definition, own), *(f"staged{n}[j] = v{n};" for n in given)]
+                lines += map(self._plain_store, storing)
+
+    def _vector_sweep(self, taken: list[int], own: list[int], given: list[int], storing: list[int]) -> None:
+        def body(places: list[str]) -> None:
+            """For a vector at each place. They take turns at each value, and are stored in order."""
+            for number in taken + own:
+                kind = vector_name(
+                    "mask" if self._signature.values[number].dtype == dtypes.bool_ else "type", self._real
+                )
+                for copy, place in enumerate(places):
+                    text = self._definition(number, copy, is_staged=number in taken)
+                    self._lines.append(f"const {kind} v{number}_{copy} = ({{ {place} {text}; }});")
+            for copy, place in enumerate(places):
+                stores = [*(self._staging(n, copy) for n in given), *(self._storing(n, copy) for n in storing)]
+                self._lines.append(f"{{ {place} {' '.join(stores)} }}")
+
+        lanes, extent, copies = self._lanes, self._signature.extent, self._interleaved(own)
+        span = copies * lanes
+        if copies > 1:
+            with self._block(f"for (int64_t group = 0; group + {span} <= length; group += {span})"):
+                body([f"const int64_t j = group + {offset}, count = {lanes};" for offset in range(0, span, lanes)])
+        if copies == 1 or not extent or extent % span:
+            with self._each_vector(f"length - length % {span}" if copies > 1 else "0"):
+                body([""])
+
+    def _interleaved(self, numbers: list[int]) -> int:
+        """How many vectors to compute together.
+
+        A polynomial is one long chain of steps that each wait for the last, and a CPU does not look far enough ahead
+        to find the next vector's. A body with many of them has enough to do, and would take long to compile.
+        """
+        values = (self._signature.values[number] for number in numbers)
+        computed = [value for value in values if isinstance(value, Compute)]
+        costs = [value.expression.cost for value in computed]
+        if max(costs, default=0) < _MIN_CHAIN or any(map(needs_vectors, computed)):  # those have branches
+            return 1
+        copies = min(_MAX_INTERLEAVED, _MAX_INTERLEAVED_COST // sum(costs))
+        return max(min(copies, self._signature.extent // self._lanes) if self._signature.extent else copies, 1)
 
     def _staged_type(self, number: int) -> str:
         dtype = self._signature.values[number].dtype
         return stored_type(self._real if dtype == dtypes.bool_ else dtype)
 
-    def _staging(self, number: int) -> str:
+    def _staging(self, number: int, copy: int) -> str:
         value = operand(0, self._signature.values[number].dtype).astype(self._real)
-        return self._call("store", f"staged{number} + j", vector_text(value, [f"v{number}"], self._real), "count") + ";"
+        text = vector_text(value, [self._vector(number, copy)], self._real)
+        return self._call("store", f"staged{number} + j", text, "count") + ";"
 
-    def _definition(self, number: int, is_staged: bool = False) -> str:
+    def _definition(self, number: int, copy: int, is_staged: bool) -> str:
         value = self._signature.values[number]
         if is_staged:
-            text = self._call("load", f"staged{number} + j", "count") + " != 0" * (value.dtype == dtypes.bool_)
-        elif isinstance(value, Load):
-            text = self._call("load", f"&{self._element(value.read, value.offsets)}", "count", dtype=value.dtype)
-        else:
-            text = vector_text(value.expression, [*map(self._vector, value.operands)], self._real)
-        return f"const {vector_name('mask' if value.dtype == dtypes.bool_ else 'type', self._real)} v{number} = {text};"
+            return self._call("load", f"staged{number} + j", "count") + " != 0" * (value.dtype == dtypes.bool_)
+        if isinstance(value, Load):
+            return self._call("load", f"&{self._element(value.read, value.offsets)}", "count", dtype=value.dtype)
+        return vector_text(value.expression, [self._vector(each, copy) for each in value.operands], self._real)
 
-    def _storing(self, n: int, store: Store) -> str:
-        signature, value, inside = self._signature, self._vector(store.value), self._call("first_lanes", "count")
+    def _storing(self, n: int, copy: int) -> str:
+        signature, store = self._signature, self._signature.stores[n]
+        value, inside = self._vector(store.value, copy), self._call("first_lanes", "count")
         partial, nan, written = f"partial{n}", f"nan{n}", signature.written(n)
         if n not in self._reductions:
             target, dtype = f"&{self._element(written)}", signature.accesses[written].dtype
