@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -43,7 +44,8 @@ _FORMULAS = {
 
 def count_flops(problem: Problem) -> int:
     trainer, counter = CompiledTrainer(problem), FlopCounterMode(display=False, custom_mapping=_FORMULAS)
-    with counter, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    # Fake tensors have no data, so this counts sizes that PyTorch has no room for too.
+    with FakeTensorMode(allow_non_fake_inputs=True), counter, sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         trainer.whole_step()
     return int(counter.get_total_flops())
 
