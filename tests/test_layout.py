@@ -99,6 +99,7 @@ def test_private_names_stay_in_the_file_that_defines_them():
         own |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
         others = {"_replace", "_fields", "_exit", "_getframe"}  # public in the standard library
         others |= {"_check", "_version", "_backward_hooks", "_pack_padded_sequence", "_pad_packed_sequence"}  # PyTorch
+        others |= {"_config", "_guards_code"}  # its exporter
         yield from (ast.unparse(n) for n in used if n.attr not in own | others and "cupy()" not in ast.unparse(n))
         yield from (a.name for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names if is_private(a.name))
 
