@@ -255,10 +255,8 @@ class _Layout:
     def _scatter(self, tensor: t.Scatter) -> None:
         strided, (_, updates, *indices) = self.strided_views[tensor], tensor.operands
         builder = fused_loops.FusedLoopBuilder(self._locate, self.strided_views)
-        rows, steps = (
-            through(strided, updates.shape, *tensor.where),
-            [strided.strides[axis] for axis in tensor.index_axes],
-        )
+        rows = through(strided, updates.shape, *tensor.where)
+        steps = [strided.strides[axis] for axis in tensor.index_axes]
         target, offsets, in_order = builder.indexed(rows, indices, steps, scatters=True)
         combiner = "max" if tensor.mode == "add" and tensor.dtype == bool else tensor.mode
         store = p.Store(builder.value(updates), None if combiner == "set" else combiner, offsets)  # type: ignore[arg-type]

@@ -15,13 +15,13 @@ from anydiff.executors.native.sweeps import Sweeps, is_in_vectors, needs_vectors
 from anydiff.executors.native.vector_expressions import vector_name, vector_text
 from anydiff.ir import dtypes
 from anydiff.ir.dtypes import DType
-from anydiff.ir.scalars import operand
+from anydiff.ir.scalars import FLOAT_FUNCTIONS, operand
 
 _MAX_REPEATED_VALUES = 6
 _MAX_UNROLLED_VALUES = 64
 _MIN_COST = 3  # of what is left for the vectors, or a second loop would not pay
 _MAX_STAGED = 8  # each takes a row of the stack
-_MIN_CHAIN = 14  # the cost of `exp`, the shortest polynomial
+_MIN_CHAIN = FLOAT_FUNCTIONS["exp"]  # the cost of the shortest polynomial
 _MAX_INTERLEAVED, _MAX_INTERLEAVED_COST = 4, 512
 _BOUNDS = {"max": "at_least", "min": "at_most"}
 
