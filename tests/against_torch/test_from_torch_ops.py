@@ -72,6 +72,7 @@ FAMILIES = {
     },
     "reductions": {
         "sums": lambda x, i: [x.sum(), x.mean((0, 2), True), x.prod(1), (i > 1).sum(1), i.cumsum(1), x.cumprod(2)],
+        "running logs": lambda x, i: [(900 * x).logcumsumexp(0), x.logcumsumexp(-1), x.sum().logcumsumexp(0)],
         "extremes": lambda x, i: [x.max(), (x * 0).amax(1), *(x * 0).max(2), *x.min(0, True), x.argmax(), x.argmin(1)],
         "flags": lambda x, i: [(x > 1).any(1), (x > -1).all(2), i.any(), i.count_nonzero()],
         "spread": lambda x, i: [x.var(), x.std(1, correction=0), *torch.var_mean(x, (0, 1), keepdim=True)],

@@ -49,6 +49,16 @@ def test_attention_needs_memory_in_proportion_to_its_length(attend, shape):
         assert working_bytes(sd.compile(outputs, training=True), feeds) < 24 * one_array + 200 * block
 
 
+def test_a_penalty_through_projected_heads_keeps_no_second_copy_of_them():
+    """At most 14 arrays of x's size are needed at once, and each thread's blocks are under 3."""
+    sd = ad.Graph(0, "native")
+    x, w, merge = sd.placeholder("x", (16384, 256)), sd.placeholder("w", (256, 768)), sd.placeholder("m", (256, 256))
+    heads = (x @ w).reshape((16384, 3, 4, 64)).transpose((1, 2, 0, 3))
+    y = sd.nn.dot_product_attention(heads[0], heads[1], heads[2]).transpose((1, 0, 2)).reshape(x.shape)
+    (slope,) = sd.grad(sd.math.tanh(y @ merge).sum(), [x])
+    assert working_bytes(sd.compile(sd.grad((slope**2).sum(), [w, merge]))) < 20 * 16384 * 256 * 4
+
+
 def random_pairwise_model(seed, sd):
     """Its outputs, and feeds of two sizes."""
     choose, numbers = random.Random(seed).choice, np.random.default_rng(seed)

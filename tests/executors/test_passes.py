@@ -427,3 +427,37 @@ def test_a_wide_depthwise_filter(channels, side):
     windows = np.lib.stride_tricks.sliding_window_view(x, (side, side), (2, 3))
     assert_allclose(y.eval(), expected := np.einsum("bchwij,cij->bchw", windows, w[:, 0]), atol=1e-12)
     assert_allclose(sd.grad((y * y).sum() / 2, sd["w"]).eval()[:, 0], np.einsum("bchwij,bchw->cij", windows, expected))
+
+
+@pytest.mark.parametrize("trips", [1, 5])
+def test_scans_stack_their_results_straight_into_a_concatenation(sd, trips):
+    values = np.random.default_rng(0).standard_normal((trips, 3, 20))
+    x = sd.placeholder("x", values.shape, "float64")
+    stacks = [
+        sd.scan(lambda total, row: (total + row, total * row), x[0], x, reverse=back)[1] for back in (False, True)
+    ]
+    joined = sd.pad(sd.concat(stacks, -1).transpose((1, 0, 2)), [(0, 0), (1, 0), (0, 2)])
+    forward, backward = (values[0] + np.cumsum(values[::step], 0)[::step] - values for step in (1, -1))
+    expected = np.concatenate([forward * values, backward * values], -1).transpose(1, 0, 2)
+    assert_allclose(joined.eval({x: values}), np.pad(expected, [(0, 0), (1, 0), (0, 2)]), atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_gradients_of_slices_are_added_whether_or_not_they_overlap(seed):
+    choose, rng, sd = random.Random(seed).choice, np.random.default_rng(seed), ad.Graph(0, "native")
+    cuts = [np.s_[:], np.s_[:3], np.s_[3:], np.s_[2:], np.s_[::2], np.s_[1::2], np.s_[::-2], np.s_[1::3], np.s_[-1:], 0]
+    x = sd.placeholder("x", ("rows", 6))
+    places = [choose([(cut, np.s_[:]), (np.s_[:], cut), (cut, choose(cuts))]) for cut in map(choose, [cuts] * 3)]
+    (gradient,) = sd.grad(sum((n + 1) * (x[place] ** 2).sum() for n, place in enumerate(places)), [x])
+    for rows in (4, 5, 7):
+        values, expected = rng.integers(1, 9, (rows, 6)).astype("float32"), np.zeros((rows, 6))
+        for n, place in enumerate(places):
+            expected[place] += 2 * (n + 1) * values[place]
+        assert_array_equal(gradient.eval({x: values}), expected)
+
+
+def test_the_gradients_of_an_arrays_parts_are_written_side_by_side():
+    sd = ad.Graph(0, "native")
+    x = sd.placeholder("x", (64, 96))
+    loss = (x[:, :32] * sd.math.tanh(x[:, 32:64])).sum() + (x[:, 64::2] * x[:, 65::2]).sum()
+    assert "an arena of 0 bytes" in sd.compile(sd.grad(loss, [x])).explain()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import Number, is_extent, typical
+from anydiff.executors.compiler.extents import Number, gcd, is_extent, surely_less, typical
 from anydiff.executors.compiler.tensors import Extents, Scope, Tensor, View, long_dims, shaped, squeeze
 from anydiff.executors.program import Instruction
 from anydiff.ir import dtypes, scalars
@@ -24,6 +25,7 @@ _ORDERED = (t.Map, t.Gather, t.Contraction, t.Concat)
 _FEW = 4  # terms, for which a reduction's accumulators cost more than the sum
 _MAX_UNROLLED, _MAX_REPEATED = 16, 6  # taps, and tensors that are computed for each
 _MAX_TINY = 32  # multiply-adds of a matrix product that takes less time than calling the microkernel does
+_MAX_ADDED_PIECES = 16  # or a long sum would take quadratic time to plan
 _MAX_BYTES_COMPARED = 4096
 
 
@@ -121,15 +123,20 @@ class Algebra:
         return self._merged(t.Map, tuple(shape[d] for d in dims), dtype, core, expression).whole.spread(dims, shape)
 
     def _added_by_pieces(self, dtype: DType, a: View, b: View) -> View | None:
-        """The sum of two strided convolutions' adjoints, if one has only some of the other's phases."""
-        if type(a.base) is not t.Concat or a[1:] != b[1:] or a.permutation is None or b.permutation is None:
+        """The sum of two concats as one, if they fill different regions, as the gradients of an array's slices do."""
+        if a[1:] != b[1:] or a.permutation is None or b.permutation is None or not a.dtype == b.dtype == dtype:
             return None
-        fewer, more = sorted((_contractions_by_region(a.base), _contractions_by_region(b.base)), key=len)
-        if not (fewer and fewer.keys() < more.keys() and a.dtype == b.dtype == dtype):
+        left, right = _pieces_by_region(a.base), _pieces_by_region(b.base)
+        if not (left and right) or left.keys() == right.keys() or len(left | right) > _MAX_ADDED_PIECES:
             return None
-        sums = {region: self.combine("add", [more[region], piece]) for region, piece in fewer.items()}
-        pieces = [(piece, where) for (_, where), piece in (more | sums).items()]
-        return self.concat(a.base.shape, a.dtype, pieces).reindex(*a[1:])
+        regions = ([a.base.whole.reindex(shape, *where) for shape, where in side] for side in (left, right))
+        if not all(x == y or _are_disjoint(x, y) for x, y in itertools.product(*regions)):
+            return None
+        sums = {
+            region: self.combine("add", [piece, right[region]]) for region, piece in left.items() if region in right
+        }
+        pieces = [(piece, where) for (_, where), piece in (left | right | sums).items()]
+        return self.concat(a.base.shape, dtype, pieces).reindex(*a[1:])
 
     def _unstored(self, view: View) -> View:
         """Moves a slice of a cheap map onto the map's operands, so that the map need not be written to memory."""
@@ -387,8 +394,19 @@ def _varying_dims(views: Sequence[View]) -> list[int]:
     return dims
 
 
-def _contractions_by_region(tensor: Tensor) -> dict[tuple[Extents, IndexMap], View]:
-    """A concat's pieces by the region that each fills, if they are all contractions. Otherwise nothing."""
-    if type(tensor) is not t.Concat or not all(isinstance(piece.base, t.Contraction) for piece in tensor.operands):
+def _pieces_by_region(tensor: Tensor) -> dict[tuple[Extents, IndexMap], View]:
+    """Nothing, unless it is a concat."""
+    if type(tensor) is not t.Concat:
         return {}
     return {(piece.shape, where): piece for piece, where in zip(tensor.operands, tensor.maps, strict=True)}
+
+
+def _are_disjoint(a: View, b: View) -> bool:
+    """Whether, along some axis of their base, one surely ends before the other begins, or they take turns."""
+    for axis in range(len(a.base.shape)):
+        (a_low, a_high), (b_low, b_high) = a.reach(axis), b.reach(axis)
+        period = functools.reduce(gcd, (step for view in (a, b) for _, step in view.steps_along(axis)), 0)
+        take_turns = type(period) is int and type(shift := a_low - b_low) is int and period and shift % period
+        if take_turns or surely_less(a_high, b_low) or surely_less(b_high, a_low):
+            return True
+    return False

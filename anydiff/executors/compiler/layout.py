@@ -14,7 +14,7 @@ from functools import singledispatchmethod
 from anydiff.executors.compiler import fused_loops
 from anydiff.executors.compiler import plan as p
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import typical_product
+from anydiff.executors.compiler.extents import typical, typical_product
 from anydiff.executors.compiler.fusion import FusedTensors, schedule
 from anydiff.executors.compiler.orienting import oriented
 from anydiff.executors.compiler.overwriting import commit
@@ -33,7 +33,7 @@ from anydiff.executors.compiler.tensors import Block, Tensor, View
 from anydiff.executors.requests import CompileRequest
 from anydiff.ir.forms import IndexMap
 
-_SHORT_ROW = 64
+_SHORT_ROW, _MIN_MOVED_ROW = 64, 16
 _MIN_REPEATS, _MIN_COPIED_FOR = 16, 8192
 _MAX_NESTED = 100  # concats inside each other, since finding a piece's view recurses through them
 
@@ -64,6 +64,7 @@ class _Layout:
         self._vector_bytes, self._steady_inputs, self._stored_inputs = vector_bytes, steady_inputs, stored_inputs
         self._homes: dict[Tensor, tuple[t.Concat, IndexMap]] = {}  # of tensors that are computed inside a concat
         self._gathers: dict[tuple[Tensor, ...], t.Gather] = {}  # by their indices
+        self._reshapes: dict[Tensor, t.Reshaped] = {}  # by the tensor that they show all of
         self._nesting: Counter[Tensor] = Counter()
         self._launches: list[Launch] = []
 
@@ -77,6 +78,8 @@ class _Layout:
         for loop in (tensor for tensor in tensors if isinstance(tensor, t.ScanOrWhile)):
             self._assign_carries(loop)
         self._gathers.update((_indices(x), x) for x in reversed(tensors) if isinstance(x, t.Gather))
+        reshapes = (x for x in reversed(tensors) if isinstance(x, t.Reshaped) and not x.is_dense)
+        self._reshapes.update((x.operands[0].base, x) for x in reshapes if x.operands[0].permutation)
         tensors, stored = read_before_updates(tensors)
         tensors = self._claim_pieces(tensors, block.outputs)
         late = {view.base for output, _ in updates for view in output.operands}
@@ -108,7 +111,7 @@ class _Layout:
                 continue
             operands = list(concat.operands)
             for position, (piece, where) in enumerate(zip(operands, concat.maps, strict=False)):
-                order = piece.permutation if self._can_move_in(piece.base, concat) else None
+                order = piece.permutation if self._can_move_in(piece, where, concat) else None
                 if order is None:
                     copy = t.copy_of(piece, concat)
                     copies.setdefault(concat, []).append(copy)
@@ -119,8 +122,10 @@ class _Layout:
             concat.operands = tuple(operands)
         return [made for tensor in tensors for made in (*copies.get(tensor, ()), tensor)]
 
-    def _can_move_in(self, piece: Tensor, concat: t.Concat) -> bool:
-        movable = isinstance(piece, t.Map | t.Gather | t.Reduce | t.Contraction | t.Concat)
+    def _can_move_in(self, view: View, where: IndexMap, concat: t.Concat) -> bool:
+        piece, last = view.base, ((len(view.base.shape) - 1, 1), (len(concat.shape) - 1, 1))
+        keeps_rows = len(piece.shape) > 1 and last in zip(view.axis_strides, where.axis_strides, strict=True)
+        movable = _takes_any_strides(piece) and (keeps_rows or not isinstance(piece, t.Result))
         is_free = piece not in self._homes and piece not in self.strided_views and piece.scope is concat.scope
         return movable and is_free and not concat.overwritten and self._nesting[piece] < _MAX_NESTED
 
@@ -144,10 +149,22 @@ class _Layout:
                 outer_order = list(dict.fromkeys([*axes, *reversed(range(len(concat.shape)))]))[::-1]
                 self.strided_views[tensor] = through(self._assign(concat, outer_order), tensor.shape, *where)
             else:
-                self.strided_views[tensor] = _temporary(tensor, order)
+                self.strided_views[tensor] = _temporary(tensor, self._reshapeable(tensor, order))
             if isinstance(tensor, t.Concat):
                 self._clear_gaps(tensor)
         return self.strided_views[tensor]
+
+    def _reshapeable(self, tensor: Tensor, order: Sequence[int]) -> Sequence[int]:
+        """An order that spares a reshape its copy, as when heads are joined, if it leaves the rows as they are."""
+        reshape = self._reshapes.get(tensor)
+        if reshape is None or not _takes_any_strides(tensor) or typical(tensor.shape[order[-1]]) < _MIN_MOVED_ROW:
+            return order
+        view = reshape.operands[0]
+        seen = through(_temporary(tensor, order), *view[1:])
+        if reshaped(seen, reshape.shape):
+            return order
+        wanted = [stride[0] for dim in order_for_reshaping(seen, reshape.shape) if (stride := view.axis_strides[dim])]
+        return wanted if wanted[-1] == order[-1] else order
 
     def _clear_gaps(self, concat: t.Concat) -> None:
         strided = self.strided_views[concat]
@@ -321,8 +338,8 @@ class _Layout:
         sequences = [self._locate(view) for view in loop.operands[count : count + len(loop.items)]]
         self.strided_views.update(zip(loop.items, map(moving, sequences), strict=True))
         stacks = self._assign_results(loop.results[count:])
-        for output, stack in zip(loop.body.outputs[count:], stacks, strict=True):
-            self.strided_views[output] = moving(dense(stack.buffer, (loop.trips, *output.shape)))
+        for output, stack in zip(loop.body.outputs[count:], loop.results[count:], strict=True):
+            self.strided_views[output] = moving(self._locate(t.shaped(stack, (loop.trips, *output.shape))))
         for n in loop.with_history:
             history = self.strided_views[loop.results[n]]
             earlier, later = moving(history), moving(history._replace(offset=history.strides[0]))
@@ -370,6 +387,14 @@ class _Layout:
             self.strided_views.update(zip(block.outputs, results, strict=True))
         blocks = [self.block(block) for block in conditional.blocks]
         self._add(p.Branch, conditional, [self._locate(conditional.operands[0])], results, blocks)
+
+
+def _takes_any_strides(tensor: Tensor) -> bool:
+    """Whether what writes it can. Of a scan's results, only the stacks do."""
+    maker = tensor.operands[0].base if isinstance(tensor, t.Result) else tensor
+    if isinstance(maker, t.ScanOrWhile):
+        return maker.test is None and tensor in maker.results[len(maker.carries[0]) :]
+    return isinstance(maker, t.Map | t.Gather | t.Reduce | t.Contraction | t.Concat | t.Tiles)
 
 
 def _with_what_only_they_read(late: set[Tensor], tensors: Sequence[Tensor]) -> set[Tensor]:

@@ -165,7 +165,7 @@ class _RegionTiler:
         # What a tile computes, with the axes of its operands, in order; and what it reads from outside.
         self._inside: dict[tuple[Tensor, Axes], Axes] = {}
         self._reads: dict[tuple[View, Axes], View] = {}
-        pending = [(sink, regions.axes_of(sink)) for sink in self._sinks]
+        pending, factors = [(sink, regions.axes_of(sink)) for sink in self._sinks], []
         for tensor, axes in pending:
             key = tensor, tuple(axes[dim] for dim in kept_dims(tensor))
             if key in self._inside:
@@ -178,7 +178,9 @@ class _RegionTiler:
                 if own is not None and (is_member or is_cheap or regions.waits_for.get(base, -1) >= number):
                     pending.append((base, regions.axes_of(base) if base in regions.component.axes else own))
                 else:
-                    self._reads[view, axes] = self._compact(view, tensor)
+                    self._reads[view, axes] = view
+                    factors += [(view, axes, tensor)] if isinstance(tensor, t.Contraction) else []
+        self._compact(factors)
         # Sinks that are only added together are added in the tile, and the first of them stands for all.
         self._terms: dict[Tensor, list[Tensor]] = {}
         firsts, inside = dict[Hashable, Tensor](), {tensor for tensor, _ in self._inside}
@@ -187,16 +189,23 @@ class _RegionTiler:
             self._terms.setdefault(firsts.setdefault(alike, sink), []).append(sink)
         self._sinks = list(self._terms)
 
-    def _compact(self, view: View, reader: Tensor) -> View:
-        """Every block goes through all of the keys and values, which a copy spares from lying among other heads'."""
-        axes, tiled = self._regions.component.axes.get(reader, ()), self._regions.tiled
-        moving = [axis for axis, step in zip(axes, view.axis_strides, strict=False) if step]
-        if not isinstance(reader, t.Contraction) or tiled[-1] in moving or tiled[-1] not in axes or not moving:
-            return view
-        self._algebra.origin = reader.origin
-        return self._algebra.dense(
-            view, sorted(range(len(axes)), key=lambda d: (axes[d] is None, axes[d] not in tiled))
-        )
+    def _compact(self, factors: Sequence[tuple[View, Axes, Tensor]]) -> None:
+        """Every block goes through all of the keys and values, which a copy spares from lying among other heads'.
+
+        Queries that lie in the same array are copied too, so that it need not be kept.
+        """
+        tiled, members = self._regions.tiled, self._regions.component.axes
+
+        def is_repeated(view: View, reader: Tensor) -> bool:
+            axes = members.get(reader, ())
+            return tiled[-1] in axes and any(view.axis_strides) and not view.axis_strides[axes.index(tiled[-1])]
+
+        copied = {view.base for view, _, reader in factors if is_repeated(view, reader)}
+        for view, own, reader in factors:
+            if view.base in copied and reader in members:
+                axes, self._algebra.origin = members[reader], reader.origin
+                order = sorted(range(len(axes)), key=lambda d: (axes[d] is None, axes[d] not in tiled[:-1]))
+                self._reads[view, own] = self._algebra.dense(view, order)
 
     def results(self, all_spans: Sequence[_Spans]) -> dict[Tensor, View]:
         algebra, totals, pieces = self._algebra, dict[Tensor, View](), {sink: list[View]() for sink in self._sinks}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import Number, least, most, typical
-from anydiff.executors.compiler.tensors import Block, View
+from anydiff.executors.compiler.extents import least, most, typical
+from anydiff.executors.compiler.tensors import Block
 
 _MAX_WANTED = 64  # each is kept in order as the elements go by
 
@@ -19,7 +19,7 @@ def find_partial_sorts(block: Block) -> None:
         readers = [(tensor, view) for tensor in tensors for view in tensor.operands if view.base is result]
         if typical(shape[axis]) < 8 or any(isinstance(x, t.Gather) and x.operands[0] is view for x, view in readers):
             continue
-        reaches = [_reach(view, t.long_dims(shape).index(axis)) for _, view in readers]
+        reaches = [view.reach(t.long_dims(shape).index(axis)) for _, view in readers]
         first = max(most(high + 1) for _, high in reaches)
         last = max(most(shape[axis] - low) for low, _ in reaches)
         if min(first, last) <= min(_MAX_WANTED, least(shape[axis]) // 4):
@@ -29,14 +29,3 @@ def find_partial_sorts(block: Block) -> None:
 def _is_sort(tensor: t.Tensor) -> bool:
     node = tensor.instruction.node if isinstance(tensor, t.HostCall) else None
     return node is not None and node.spec.builtin and node.op.name == "stable_order"
-
-
-def _reach(view: View, axis: int) -> tuple[Number, Number]:
-    """The first and the last position that it shows along its base's axis."""
-    steps = [
-        (size - 1, step[1])
-        for size, step in zip(view.shape, view.axis_strides, strict=True)
-        if step and step[0] == axis
-    ]
-    back, ahead = (sum(count * step for count, step in steps if (step > 0) == side) for side in (False, True))
-    return view.starts[axis] + back, view.starts[axis] + ahead

@@ -92,6 +92,17 @@ class View(NamedTuple):
             return self.base.array[self.starts]
         return None
 
+    def steps_along(self, axis: int) -> list[tuple[int, int]]:
+        """The size and the stride of each dim that moves along this axis of the base."""
+        pairs = zip(self.shape, self.axis_strides, strict=True)
+        return [(size, stride[1]) for size, stride in pairs if stride and stride[0] == axis]
+
+    def reach(self, axis: int) -> tuple[int, int]:
+        """The first and the last position that it shows along an axis of the base."""
+        steps = self.steps_along(axis)
+        back, ahead = (sum((n - 1) * step for n, step in steps if (step > 0) == side) for side in (False, True))
+        return self.starts[axis] + back, self.starts[axis] + ahead
+
     def reindex(self, shape: Sequence[int], axis_strides: Sequence[AxisStride], starts: Sequence[int] = ()) -> View:
         """A view of this view."""
         origin = list(self.starts)

@@ -3,10 +3,12 @@
 
 AD_KERNEL(KERNEL) {
   const int64_t length = n[0], inner = n[1], down = n[3], across = n[4], blocks = (inner + WIDTH - 1) / WIDTH;
-  for (int64_t task = first; task < last; task++) {
-    const int64_t left = task % blocks * WIDTH, lines = ad_min(inner - left, WIDTH);
-    const STORED *x = (STORED *)p[0] + task / blocks * n[2] + left * across;
-    STORED *y = (STORED *)p[1] + task / blocks * length * inner + left;
+  int64_t outer = first / blocks, left = first % blocks * WIDTH; /* a division for each task would outlast a short line */
+  for (int64_t task = first; task < last; task++, left += WIDTH) {
+    if (left >= inner) left = 0, outer++;
+    const int64_t lines = ad_min(inner - left, WIDTH);
+    const STORED *x = (STORED *)p[0] + outer * n[2] + left * across;
+    STORED *y = (STORED *)p[1] + outer * length * inner + left;
     if (lines < 4 || across != 1) {
       for (int64_t k = 0; k < lines; k++) {
         ACCUMULATOR total = IDENTITY;

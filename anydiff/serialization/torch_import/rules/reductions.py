@@ -63,6 +63,16 @@ def cumulative(sd: Builder, call: Call, x: Variable, axis: int) -> Any:
     return getattr(sd, call.name)(sd.as_variable(x, call.dtype), axis)
 
 
+@rule("logcumsumexp")
+def log_cumulative_sum(sd: Builder, call: Call, x: Variable, axis: int) -> Variable:
+    """A term at a time, since no one shift keeps every partial sum's `exp` in range."""
+    terms = sd.moveaxis(sd.as_variable(x if x.ndim else x[None], "float64"), axis, 0)
+    _, totals = sd.scan(
+        lambda total, term: (sd.math.logaddexp(total, term),) * 2, sd.full(terms.shape[1:], -math.inf, "float64"), terms
+    )
+    return sd.moveaxis(totals, 0, axis).reshape(x.shape)
+
+
 @rule("_softmax _log_softmax")
 def softmax(sd: Builder, call: Call, x: Variable, axis: int, *ignored: object) -> Any:
     return getattr(sd.nn, call.name[1:])(sd.as_variable(x, call.dtype), axis)
