@@ -14,7 +14,7 @@ from anydiff.ir import FLOATS, Array, Builder, Shape, ShapeError, Size, Variable
 from anydiff.ops.common.families import composite
 
 KINDS = ("fft", "ifft", "rfft", "irfft")
-_LONGEST_PRODUCT = 128  # up to this length, a product with a matrix is as quick, and it stays in compiled code
+_MAX_PRODUCT = 48  # real numbers in a row, up to which a product with a matrix is as quick
 
 
 def _spectrum_shapes(x: Shape, length: Size, kind: str) -> list[Shape]:
@@ -49,13 +49,17 @@ def copies(sd: Builder, length: Size) -> Variable:
     return sd.where((twice == 0) | (twice == length), 1, 2)
 
 
-@composite("internal")
-def dft(sd: Builder, x: Variable, length: Size, kind: str) -> Variable:
-    """NumPy's function `kind` of the `length` points, but with no division by their number."""
+def dft_as_product(sd: Builder, x: Variable, length: int, kind: str) -> Variable:
     (shape,) = _spectrum_shapes(x.shape, length, kind)
-    if not isinstance(length, int) or length > _LONGEST_PRODUCT:
-        return core(sd).ops.fast_dft(x, length, kind)
     given = (length // 2 + 1 if kind == "irfft" else length), 1 if kind == "rfft" else 2
     count = given[0] * given[1]
     matrix = _transformed(np, np.eye(count).reshape(count, *given), length, kind).reshape(count, -1)
     return sd.matmul(x.reshape((*x.shape[:-2], count)), matrix).reshape(shape)
+
+
+@composite("internal")
+def dft(sd: Builder, x: Variable, length: Size, kind: str) -> Variable:
+    """NumPy's function `kind` of the `length` points, but with no division by their number."""
+    if isinstance(length, int) and length * (1 if "r" in kind else 2) <= _MAX_PRODUCT:
+        return dft_as_product(sd, x, length, kind)
+    return core(sd).ops.fast_dft(x, length, kind)

@@ -8,6 +8,8 @@ from anydiff.ops.normalization import other_axes
 from anydiff.ops.reductions import count_over, spread
 from anydiff.ops_bp.common.families import float_derivative
 
+_FEW_FACTORS = 4  # as in a box's area. Multiplying them out for each is quicker than two running products
+
 no_derivative(ops.any, ops.all, ops.argmax, ops.argmin)
 
 
@@ -35,9 +37,12 @@ def accumulate_bp(sd: Builder, term: Variable, dy: Variable) -> tuple[Variable, 
 def prod_bp(sd: Builder, x: Variable, dy: Variable, *, axis: tuple[int, ...]) -> Variable:
     # The product of the other factors, from the left and from the right: dividing would fail at 0.
     order = (*other_axes(x, axis), *axis)
-    moved = x.transpose(order)
-    rows = moved.reshape((*moved.shape[: x.ndim - len(axis)], count_over(x, axis)))
-    others = sd.cumprod(rows, -1, exclusive=True) * sd.cumprod(rows, -1, exclusive=True, reverse=True)
+    moved, count = x.transpose(order), count_over(x, axis)
+    rows = moved.reshape((*moved.shape[: x.ndim - len(axis)], count))
+    if isinstance(count, int) and count <= _FEW_FACTORS:
+        others = sd.where(sd.eye(count, dtype="bool"), 1, rows.expand_dims(-2)).prod(-1)
+    else:
+        others = sd.cumprod(rows, -1, exclusive=True) * sd.cumprod(rows, -1, exclusive=True, reverse=True)
     return others.reshape(moved.shape).transpose([order.index(a) for a in range(x.ndim)]) * spread(sd, dy, x, axis)
 
 

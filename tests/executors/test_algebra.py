@@ -46,7 +46,7 @@ def test_an_outer_products_norm_does_not_overflow_where_its_factors_would():
     assert ((a * b) ** 2).sum().eval({a: np.full((100, 1), 1e30), b: np.full(100, 1e-30)}) == pytest.approx(1e4)
 
 
-@pytest.mark.parametrize("length", [300, 301, "length"])
+@pytest.mark.parametrize("length", [64, 300, 301, "length"])
 @pytest.mark.parametrize("first", [0, 3])
 def test_a_few_frequencies_are_a_product(length, first):
     sd = ad.Graph(executor="native", dtype="float64")

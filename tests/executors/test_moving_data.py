@@ -73,14 +73,34 @@ def test_top_k_keeps_only_the_best(dtype, axis, monkeypatch):
     values = RNG.integers(-20, 20, (300, 300)).astype(dtype)  # with many ties
     if values.dtype.kind == "f":
         values[::70, ::3], values[5::7, ::5] = np.nan, -0.0
-    sd, calls = ad.Graph(executor="native"), spy(monkeypatch, routines, "_sorting")
+    sd, calls = ad.Graph(executor="native"), spy(monkeypatch, routines, "sorting_call")
     x = sd.placeholder("x", ("rows", "columns"), dtype)
     function = sd.compile([sd.top_k(x, 9, axis, largest)[1] for largest in (False, True)])
     for part in values, values[:257, :270], values[:9, :9]:
         ranks = np.unique(part, return_inverse=True)[1].reshape(part.shape)
         for got, sign in zip(function({x: part}).values(), (1, -1), strict=True):
             assert_array_equal(got, np.argsort(sign * ranks, axis, kind="stable").take(range(9), axis))
-    assert {wanted for *_, wanted in calls} == {9, -9, 0}
+    assert {wanted for *_, wanted, _ in calls} == {9, -9, 0}
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", "float64", "bool", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
+)
+def test_sorts_of_any_length_are_stable(dtype):
+    sd = ad.Graph(executor="native")
+    x = sd.placeholder("x", ("rows", "length"), dtype)
+    whole, best = sd.compile([sd.argsort(x, 1)]), sd.compile([sd.top_k(x, 300, 1, side)[1] for side in (False, True)])
+    for length in 1, 7, 64, 65, 128, 129, 257, 2500, 70_000:
+        values = RNG.integers(0, 256, (5, length, np.dtype(dtype).itemsize), "uint8")
+        values[1, :, 2:], values[2], values[3, :, -1] = values[1, 0, 2:], values[2] & 0x81, values[3, :, -1] | 0x7F
+        values[4, :, :-2] = values[4, :, :-2] & 1  # rows that tie in some bytes, and floats that are NaN
+        values = values[..., 0] > 99 if dtype == "bool" else values.view(dtype)[..., 0]
+        with np.errstate(invalid="ignore"):
+            ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
+        assert_array_equal(*whole({x: values}).values(), np.argsort(ranks, 1, kind="stable"))
+        for got, sign in zip(best({x: values}).values(), (1, -1), strict=True) if length > 300 else ():
+            assert_array_equal(got, np.argsort(sign * ranks, 1, kind="stable")[:, :300])
+    assert "in Python" not in whole.explain()
 
 
 def test_a_sort_that_is_indexed_by_data_is_whole():

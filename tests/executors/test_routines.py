@@ -98,8 +98,8 @@ def test_fourier_transforms_at_any_length(dtype):
     z = ad.Complex(x, x[::-1])
     found = [sd.fft.fft(z), sd.fft.ifft(z), sd.fft.rfft(x)]
     function = sd.compile([sd.fft.irfft(z, x.shape[1]), *(part for y in found for part in (y.real, y.imag))])
-    # 74 has a factor that is left to SciPy, as is an infinity.
-    for length in [64, 65, 70, 74, 75, 81, 96, 98, 102, 2, 3, 1024]:
+    # 131 is a factor that is left to SciPy, as is an infinity.
+    for length in [64, 65, 70, 74, 75, 81, 96, 98, 102, 127, 131, 222, 2, 3, 1024]:
         given = RNG.normal(size=(19, length)).astype(dtype)
         given[7, 0] = np.inf if length == 96 else 1
         wide = given.astype("complex128")

@@ -79,7 +79,7 @@ def run_imported(model, values):
 
 def test_before_dft_only_a_short_transform_exports():
     sd = ad.Graph()
-    x, values = sd.placeholder("x", (5,)), signal(5).astype("float32")
+    x, values = sd.placeholder("x", (65,)), signal(65).astype("float32")
     model = sd.to_onnx(outputs=[sd.fft.irfft(x)], opset=13)
     assert_near(on_onnxruntime(model, {x: values})[0], np.fft.irfft(values), 1e-6)
     with pytest.raises(ad.UnsupportedOpError, match="needs opset 17"):

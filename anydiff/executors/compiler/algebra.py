@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anydiff.executors.compiler import tensors as t
-from anydiff.executors.compiler.extents import Number, gcd, is_extent, surely_less, typical
+from anydiff.executors.compiler.extents import Number, gcd, is_extent, surely_less, typical, typical_product
 from anydiff.executors.compiler.tensors import Extents, Scope, Tensor, View, long_dims, shaped, squeeze
 from anydiff.executors.program import Instruction
 from anydiff.ir import dtypes, scalars
@@ -26,6 +26,7 @@ _FEW = 4  # terms, for which a reduction's accumulators cost more than the sum
 _MAX_UNROLLED, _MAX_REPEATED = 16, 6  # taps, and tensors that are computed for each
 _MAX_TINY = 32  # multiply-adds of a matrix product that takes less time than calling the microkernel does
 _MAX_ADDED_PIECES = 16  # or a long sum would take quadratic time to plan
+_MIN_ROW = 8  # elements that fill a vector
 _MAX_BYTES_COMPARED = 4096
 
 
@@ -279,7 +280,15 @@ class Algebra:
     def gather(self, table: View, indices: Sequence[View]) -> View:
         """`table[indices]`, for indices of one shape that are known to be in range."""
         count, picked = len(indices), indices[0].shape
-        shape = picked + table.shape[count:]
+        shape, row = picked + table.shape[count:], squeeze(table.shape[count:])
+        reads = typical_product(picked) * typical_product(row)
+        if (
+            len(row) == 1
+            and _MIN_ROW <= typical(row[0]) <= typical_product(picked) / 16
+            and reads >= 2 * typical(table.size)
+        ):
+            # Narrow rows that are read again and again, such as a pixel's channels, are first laid side by side.
+            table = self.dense(table, range(len(table.shape)))
         rows = table.select([None] * len(picked) + list(range(count, len(table.shape))), shape)
         moving = [
             (stride, index) for stride, index in zip(table.axis_strides, indices, strict=False) if stride is not None

@@ -6,7 +6,7 @@ from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.extents import least, most, typical
 from anydiff.executors.compiler.tensors import Block
 
-_MAX_WANTED = 64  # each is kept in order as the elements go by
+_MIN_LENGTH = 24  # a shorter row is sorted whole as quickly
 
 
 def find_partial_sorts(block: Block) -> None:
@@ -17,12 +17,14 @@ def find_partial_sorts(block: Block) -> None:
         assert isinstance(call, t.HostCall)
         (result,), (shape,), axis = call.results, call.shapes, call.instruction.node.attributes["axis"]
         readers = [(tensor, view) for tensor in tensors for view in tensor.operands if view.base is result]
-        if typical(shape[axis]) < 8 or any(isinstance(x, t.Gather) and x.operands[0] is view for x, view in readers):
+        if typical(shape[axis]) < _MIN_LENGTH or any(
+            isinstance(x, t.Gather) and x.operands[0] is view for x, view in readers
+        ):
             continue
         reaches = [view.reach(t.long_dims(shape).index(axis)) for _, view in readers]
         first = max(most(high + 1) for _, high in reaches)
         last = max(most(shape[axis] - low) for low, _ in reaches)
-        if min(first, last) <= min(_MAX_WANTED, least(shape[axis]) // 4):
+        if min(first, last) <= least(shape[axis]) // 4:
             call.wanted = first if first <= last else -last
 
 

@@ -36,6 +36,10 @@ def _kind(call: t.HostCall) -> str | None:
     return node.attributes["kind"] if node.spec.builtin and node.op.name == "fast_dft" else None
 
 
+def _are_few(frequencies: float, length: Number) -> bool:
+    return frequencies <= min(_MAX_FREQUENCIES, least(length) // 4)
+
+
 def _waves(algebra: Algebra, count: int, length: Number, dtype: DType) -> View:
     """The transform's matrix, as (frequencies, 2, points)."""
     shape = (count, 2, length)
@@ -66,11 +70,9 @@ def _few_read(block: Block, algebra: Algebra, call: t.HostCall) -> dict[Tensor, 
         for view in tensor.operands:
             readers[view.base].append((tensor, view))
     *batch, length, _ = x.shape
-    if least(length) <= 4 * _MAX_FREQUENCIES:
-        return {}
     axes: dict[Tensor, int] = {result: len(result.shape) - 2}
     count = max(_read_along(result, readers, axes, _MAX_DEPTH), 2)
-    if count > _MAX_FREQUENCIES:
+    if not _are_few(count, length):
         return {}
     shape, rank = (*batch, int(count), 2, length), len(batch)
     rows = x.select([*range(rank), None, None, rank], shape)
@@ -87,11 +89,7 @@ def _read_along(tensor: Tensor, readers: _Readers, axes: dict[Tensor, int], dept
     """How far along its axis in `axes` the tensor is read. Maps that only hand all of it on are added to those."""
     axis, furthest = axes[tensor], 0.0
     for reader, view in readers[tensor]:
-        steps = ((size, step) for size, step in zip(view.shape, view.axis_strides, strict=True) if step)
-        end = most(
-            view.starts[axis] + 1 + sum((n - 1) * step[1] for n, step in steps if step[0] == axis and step[1] > 0)
-        )
-        dim = _dim_along(view, axis)
+        end, dim = most(view.reach(axis)[1] + 1), _dim_along(view, axis)
         if end > _MAX_FREQUENCIES and depth and isinstance(reader, t.Map) and dim is not None:
             is_agreed = axes.setdefault(reader, dim) == dim
             furthest = max(furthest, _read_along(reader, readers, axes, depth - 1) if is_agreed else math.inf)
@@ -104,7 +102,7 @@ def _few_given(algebra: Algebra, call: t.HostCall) -> dict[Tensor, View]:
     (x,), (*batch, length, _) = call.operands, call.shapes[0]
     rank = len(batch)
     count = max(_support(x, rank, _MAX_DEPTH), 2)
-    if count > _MAX_FREQUENCIES or least(length) <= 4 * _MAX_FREQUENCIES:
+    if not _are_few(count, length):
         return {}
     given = _truncated(algebra, x, rank, int(count), _MAX_DEPTH)
     frequencies = algebra.iota((int(count),)).spread([rank], given.shape)

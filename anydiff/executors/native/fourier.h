@@ -35,11 +35,22 @@ static C *NAME(transform)(C *x, C *y, int64_t length, const T *roots, int64_t ga
         } else if (radix == 2) {
           b[0] = NAME(sum)(a[0], a[apart]), b[s] = NAME(turned)(NAME(difference)(a[0], a[apart]), roots + j * gap);
         } else {
-          for (int64_t t = 0; t < radix; t++) {
-            C total = a[0];
-            for (int64_t r = 1, power = t; r < radix; r++, power += power + t < radix ? t : t - radix)
-              total = NAME(sum)(total, NAME(turned)(a[r * apart], roots + power * apart * gap));
-            b[t * s] = NAME(turned)(total, roots + t * j * gap);
+          /* Terms r and radix - r have conjugate roots, and so do results t and radix - t. */
+          C sums[MAX_RADIX / 2 + 1], differences[MAX_RADIX / 2 + 1], total = a[0];
+          for (int64_t r = 1; 2 * r < radix; r++) {
+            const C u = a[r * apart], v = a[(radix - r) * apart];
+            sums[r] = NAME(sum)(u, v), differences[r] = NAME(difference)(u, v), total = NAME(sum)(total, sums[r]);
+          }
+          b[0] = total;
+          for (int64_t t = 1; 2 * t < radix; t++) {
+            C even = a[0], odd = {{0}};
+            for (int64_t r = 1, power = t; 2 * r < radix; r++, power += power + t < radix ? t : t - radix) {
+              const T *const w = roots + power * apart * gap;
+              even.re += sums[r].re * w[0], even.im += sums[r].im * w[0];
+              odd.re -= differences[r].im * w[1], odd.im += differences[r].re * w[1];
+            }
+            b[t * s] = NAME(turned)(NAME(sum)(even, odd), roots + t * j * gap);
+            b[(radix - t) * s] = NAME(turned)(NAME(difference)(even, odd), roots + (radix - t) * j * gap);
           }
         }
       }

@@ -12,7 +12,7 @@ from anydiff.executors.compiler.plan import StridedView
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.kernels import KernelCall, Source, Table, Workspace, vector_kernel, zips
 
-_MAX_RADIX = 31
+_MAX_RADIX = 127
 _MAX_LENGTH = 2**14  # beyond, a vector of rows leaves the caches
 _MAX_LONE_LENGTH = 2**11  # up to here, idle lanes cost less than returning to Python
 

@@ -1,4 +1,4 @@
-/* Sorting and factorising, for arrays so small that returning to Python would cost more than the work.
+/* Factorising and solving, for matrices so small that returning to Python would cost more than the work.
 
    A routine does one item of a batch, in float64 in the thread's scratch memory. It returns 0 for anything unusual,
    such as a matrix that is singular or not finite. The op's own kernel then does the whole batch, and so decides what
@@ -268,66 +268,5 @@ AD_INLINE int ad_reduced_qr(ad_job *job) {
   ad_put(job, job->arrays[2], work, columns, inner, columns);
   if (!AD_LAPACK(9, &rows, &inner, &inner, a, &rows, scales, work, &room, &info)) return 0;
   ad_put(job, ad_transposed(job->arrays[1]), a, rows, inner, rows);
-  return 1;
-}
-
-/* A merge sort of keys whose order as integers is that of the elements, with NaN last and both zeros equal. */
-typedef struct {
-  uint64_t key, index;
-} ad_entry;
-
-AD_INLINE uint64_t ad_key(const ad_job *job, const char *at) {
-  const uint64_t top = 1ull << 63;
-  if (job->flags & FLOATS) {
-    const double x = job->itemsize == 4 ? *(float *)at : *(double *)at;
-    return x != x ? ~0ull : x < 0 ? ~ad_bits_float64(x) : ad_bits_float64(x) | top;
-  }
-  const int64_t size = job->itemsize;
-  const uint64_t bits = size == 1 ? *(uint8_t *)at : size == 2 ? *(uint16_t *)at : size == 4 ? *(uint32_t *)at : *(uint64_t *)at;
-  return bits << (64 - 8 * size) ^ (job->flags & SIGNED ? top : 0);
-}
-
-AD_INLINE int ad_stable_order(ad_job *job) {
-  const int64_t length = job->columns;
-  ad_entry *from = (ad_entry *)job->work, *to = from + length;
-  for (int64_t i = 0; i < length; i++) to[i].key = ad_key(job, job->arrays[0].at + i * job->arrays[0].across * job->itemsize);
-  for (int64_t first = 0; first < length; first += 16) /* in a short run, counting needs no branch */
-    for (int64_t i = first, end = ad_min(first + 16, length); i < end; i++) {
-      int64_t place = first;
-      for (int64_t j = first; j < i; j++) place += to[j].key <= to[i].key;
-      for (int64_t j = i + 1; j < end; j++) place += to[j].key < to[i].key;
-      from[place] = (ad_entry){to[i].key, i};
-    }
-  for (int64_t run = 16; run < length; run *= 2) {
-    ad_entry *out = to;
-    for (int64_t first = 0; first < length; first += 2 * run) {
-      const ad_entry *left = from + first, *const middle = from + ad_min(first + run, length);
-      const ad_entry *right = middle, *const end = from + ad_min(first + 2 * run, length);
-      while (left < middle && right < end) {
-        const int takes_right = right->key < left->key;
-        *out++ = *(takes_right ? right : left), right += takes_right, left += !takes_right;
-      }
-      while (left < middle) *out++ = *left++;
-      while (right < end) *out++ = *right++;
-    }
-    out = from, from = to, to = out;
-  }
-  for (int64_t i = 0; i < length; i++) ((int64_t *)job->arrays[1].at)[i * job->arrays[1].across] = from[i].index;
-  return 1;
-}
-
-/* Only the first `width` of that order, or the last if it is negative. Those are the first of the reversed order. */
-AD_INLINE int ad_partial_order(ad_job *job) {
-  const int64_t length = job->columns, is_last = job->width < 0, wanted = is_last ? -job->width : job->width;
-  ad_entry *const best = (ad_entry *)job->work;
-  for (int64_t seen = 0; seen < length; seen++) {
-    const int64_t i = is_last ? length - 1 - seen : seen;
-    const uint64_t key = ad_key(job, job->arrays[0].at + i * job->arrays[0].across * job->itemsize) ^ -is_last;
-    if (seen >= wanted && key >= best[wanted - 1].key) continue;
-    int64_t place = ad_min(seen, wanted - 1);
-    for (; place && key < best[place - 1].key; place--) best[place] = best[place - 1];
-    best[place] = (ad_entry){key, i};
-  }
-  for (int64_t i = 0; i < wanted; i++) ((int64_t *)job->arrays[1].at)[(is_last ? length - 1 - i : i) * job->arrays[1].across] = best[i].index;
   return 1;
 }

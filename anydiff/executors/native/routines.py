@@ -13,18 +13,18 @@ from anydiff.executors.compiler.plan import Interpret, StridedView, dense
 from anydiff.executors.compiler.target import Target
 from anydiff.executors.native.fourier import fourier_call
 from anydiff.executors.native.kernels import NAME, SCRATCH_BYTES, KernelCall, Source, Table, from_file
+from anydiff.executors.native.sorting import sorting_call
 from anydiff.executors.native.triangles import LU_OPS, as_matrices, lu_call, triangle_call
 from anydiff.ir import dtypes
 from anydiff.ir.record import spec
 from anydiff.ops.spectra import NEAR_TIE
 
-_FLAGS = {"LOWER": 1, "UNIT": 2, "TRANSPOSED": 4, "FLOATS": 8, "SIGNED": 16}
+_FLAGS = {"LOWER": 1, "UNIT": 2, "TRANSPOSED": 4}
 _MAX_SIDE = 127  # so that a matrix and one result fit the scratch memory
 _MAX_SIDE_IN_LAPACK = 63  # the same, with its workspace
 _MAX_WITHOUT_PANELS = 63  # beyond, `triangles.h` and `lu.h` are quicker
 _MANY_ITEMS = 8  # which threads had better share out than the panels of each
 _MAX_WORK = 4_000_000  # multiply-adds for one matrix: beyond, LAPACK's blocks gain more than Python costs
-_MAX_SORTED = SCRATCH_BYTES // 32
 
 
 class _Routine(NamedTuple):
@@ -55,7 +55,7 @@ def routine_call(launch: Interpret, target: Target) -> KernelCall | None:
     if node.op.name == "fast_dft":
         return fourier_call(views[0], views[1], node.attributes["kind"], target)
     if node.op.name == "stable_order":
-        return _sorting(views, node.attributes["axis"], launch.wanted)
+        return sorting_call(views[0], views[1], node.attributes["axis"], launch.wanted, target)
     if node.op.name not in _ROUTINES:
         return None
     is_large = most(views[0].shape[-1]) > _MAX_WITHOUT_PANELS
@@ -65,17 +65,6 @@ def routine_call(launch: Interpret, target: Target) -> KernelCall | None:
     if is_large and node.op.name in LU_OPS and (call is None or typical(call.tasks) < _MANY_ITEMS):
         return lu_call(node.op.name, views, target)
     return call
-
-
-def _sorting(views: Sequence[StridedView], axis: int, wanted: int) -> KernelCall | None:
-    length, kind = views[0].shape[axis], dtypes.kind_of(views[0].dtype)
-    order = [*(dim for dim in range(len(views[0].shape)) if dim != axis), axis]
-    flags = {"FLOATS": kind == "float", "SIGNED": kind == "int"}
-    work = 4 * typical(length) * typical(length).bit_length()
-    arrays = [(view.select(order), 1) for view in views]
-    if wanted:
-        return _call("partial_order", arrays, flags, (1, length, wanted), 4 * typical(length) + 100 * abs(wanted), ())
-    return _call("stable_order", arrays, flags, (1, length, 0), work, ()) if most(length) <= _MAX_SORTED else None
 
 
 def _factorising(name: str, views: Sequence[StridedView], attributes: Any) -> KernelCall | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anydiff.ir import Builder, Size, Variable, core, dims, dtypes
-from anydiff.ops.dft import copies
+from anydiff.ops.dft import copies, dft_as_product
 from anydiff.ops.slicing import pad_with
 from anydiff.serialization.onnx_export.rules.structure import shaped
 from anydiff.serialization.onnx_export.table import lowers, writes
@@ -11,6 +11,11 @@ from anydiff.serialization.onnx_export.wires import Wire, draft_of
 from anydiff.serialization.onnx_export.writer import Writer
 
 _FIRST_OPSET = 17
+_LONGEST_PRODUCT = 128
+
+
+def _must_be_product(onnx: Writer, x: Variable, length: Size, kind: str) -> bool:
+    return onnx.opset < _FIRST_OPSET and isinstance(length, int) and length <= _LONGEST_PRODUCT
 
 
 def _is_real_inverse(onnx: Writer, x: Variable, length: Size, kind: str) -> bool:
@@ -25,6 +30,7 @@ def real_inverse(sd: Builder, x: Variable, length: Size, kind: str) -> Variable:
 
 
 for _name in ("dft", "fast_dft"):
+    lowers(_name, when=_must_be_product)(dft_as_product)
     lowers(_name, when=_is_real_inverse)(real_inverse)
 
 
