@@ -28,14 +28,14 @@ _STORED = {
 }
 
 
-def functions() -> str:
-    return float_functions((_FOLDER / "scalar.h").read_text()) + (_FOLDER / "integers.h").read_text()
+def functions(precisions: Sequence[DType] = tuple(POLYNOMIALS)) -> str:
+    return float_functions((_FOLDER / "scalar.h").read_text(), precisions) + (_FOLDER / "integers.h").read_text()
 
 
-def float_functions(header: str) -> str:
+def float_functions(header: str, precisions: Sequence[DType]) -> str:
     """`functions.h` for each precision, after the `header` of the operations that it is built from."""
     text, source = header + (_FOLDER / "functions.h").read_text(), ""
-    for dtype in POLYNOMIALS:
+    for dtype in precisions:
         defined = "".join(f"#define {name} {value}\n" for name, value in _precision(dtype).items()) + text
         source += defined + "".join(f"#undef {name}\n" for name in dict.fromkeys(_MACRO.findall(defined)))
     return source

@@ -57,15 +57,15 @@ static __attribute__((noinline)) void NAME(pack_block)(T *panels, int64_t gap, i
                                                         const uint8_t *across, int64_t depth) {
   int64_t whole = 0; /* panels of side-by-side columns, which are copied a row of B at a time */
   while ((whole + 1) * LANES <= width && along[whole]) whole++;
-  whole /= vectors;
+  whole = whole < vectors ? 0 : whole / vectors;
   for (int64_t k = 0; k < depth && whole; k++)
     for (int64_t i = 0; i < whole; i++) {
       V *row = (V *)(panels + i * gap) + k * vectors;
       for (int64_t v = 0; v < vectors; v++) row[v] = NAME(load)(b + inner[k] + columns[(i * vectors + v) * LANES], LANES);
     }
-  for (int64_t v = whole * vectors; v * LANES < width; v++)
-    NAME(pack)((V *)(panels + v / vectors * gap) + v % vectors, vectors, b, columns + v * LANES, ad_min(width - v * LANES, LANES),
-               along[v], inner, across, depth);
+  for (int64_t i = whole, v = whole * vectors; v * LANES < width; i++)
+    for (int64_t j = 0; j < vectors && v * LANES < width; j++, v++)
+      NAME(pack)((V *)(panels + i * gap) + j, vectors, b, columns + v * LANES, ad_min(width - v * LANES, LANES), along[v], inner, across, depth);
 }
 
 /* For a panel whose columns do not lie side by side in C. Where its rows do, the results are transposed in squares. */
@@ -158,13 +158,16 @@ AD_KERNEL(KERNEL) {
       else for (int64_t l = 0; l < count; l++) c[c_columns[j + l]] = adds ? c[c_columns[j + l]] + sum[l] : sum[l];
     }
   }
+  const int64_t microtiles = (M + rows - 1) / rows, steps = (K + LANES - 1) / LANES;
   for (int64_t task = first; first >= 0 && task < last; task++) {
-    const int64_t column_part = task % column_parts, row_part = task / column_parts % row_parts;
-    const int64_t batch = task / (column_parts * row_parts) % batches, part = task / (column_parts * row_parts * batches);
-    const int64_t microtiles = (M + rows - 1) / rows, steps = (K + LANES - 1) / LANES;
-    const int64_t m0 = ad_split(microtiles, row_part, row_parts) * rows, m1 = ad_min(ad_split(microtiles, row_part + 1, row_parts) * rows, M);
-    const int64_t n0 = ad_split(panels, column_part, column_parts) * width, n1 = ad_min(ad_split(panels, column_part + 1, column_parts) * width, N);
-    const int64_t k0 = ad_split(steps, part, inner_parts) * LANES, k1 = ad_min(ad_split(steps, part + 1, inner_parts) * LANES, K);
+    int64_t batch = task, part = 0, m0 = 0, m1 = M, n0 = 0, n1 = N, k0 = 0, k1 = K;
+    if (column_parts * row_parts * inner_parts > 1) { /* these divisions take longer than a small item of a batch */
+      const int64_t column_part = task % column_parts, row_part = task / column_parts % row_parts;
+      batch = task / (column_parts * row_parts) % batches, part = task / (column_parts * row_parts * batches);
+      m0 = ad_split(microtiles, row_part, row_parts) * rows, m1 = ad_min(ad_split(microtiles, row_part + 1, row_parts) * rows, M);
+      n0 = ad_split(panels, column_part, column_parts) * width, n1 = ad_min(ad_split(panels, column_part + 1, column_parts) * width, N);
+      k0 = ad_split(steps, part, inner_parts) * LANES, k1 = ad_min(ad_split(steps, part + 1, inner_parts) * LANES, K);
+    }
     const T *b = (T *)p[1] + b_batch[batch];
     ad_panel panel = {.a = (T *)p[0] + a_batch[batch], .c = (T *)p[3] + c_batch[batch] + part * part_size};
     panel.prefetches = prefetches, panel.prefetches_end = prefetches + prefetch_count;
@@ -183,7 +186,7 @@ AD_KERNEL(KERNEL) {
         panel.depth = ad_min(block_depth, k1 - k), panel.a_inner = a_inner + k, panel.b_inner = b_inner + k;
         panel.adds = k > k0 || (adds && inner_parts == 1);
         int64_t gap = b_gap ? b_gap : M ? panel.depth * width : K * width;
-        T *block = b_gap ? (T *)b + left / width * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
+        T *block = b_gap ? (T *)b + (left ? left / width : 0) * gap + k * b_step : M ? (T *)scratch : (T *)panel.c + left * K + k * width;
         if (!b_gap && !b_by_table)
           NAME(pack_block)(block, gap, vectors, b, b_columns + left, b_along + left / LANES, right - left, b_inner + k, b_across + k / LANES, panel.depth);
         if (right > packed_from)

@@ -21,6 +21,7 @@ from anydiff.executors.compiler import cache
 from anydiff.executors.compiler.expressions import float_functions, functions
 from anydiff.executors.native.kernels import NAME, Source
 from anydiff.executors.native.toolchain import Toolchain
+from anydiff.ir.dtypes import DType, float32, float64
 from anydiff.support.errors import DeviceError
 from anydiff.support.forking import Protects, fork_safe_lock
 from anydiff.support.machine import thread_count
@@ -39,12 +40,11 @@ class BuildError(DeviceError):
 
 
 @functools.cache
-def _prelude() -> str:
-    return Path(__file__).with_name("prelude.h").read_text() + functions() + _vector_functions()
-
-
-def _vector_functions() -> str:
-    return f"#ifdef AD_VECTOR_BYTES\n{float_functions(Path(__file__).with_name('vector.h').read_text())}#endif\n"
+def _prelude(precisions: tuple[DType, ...] = (float32, float64)) -> str:
+    common, vectors = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "vector.h"))
+    if not precisions:
+        return common
+    return f"{common}{functions(precisions)}#ifdef AD_VECTOR_BYTES\n{float_functions(vectors, precisions)}#endif\n"
 
 
 def _digest(data: bytes) -> str:
@@ -138,7 +138,10 @@ def _publish(file: Path, target: Path) -> None:
 
 def _start(toolchain: Toolchain, stem: Path, unit: Sequence[Source]) -> subprocess.Popen[str]:
     shared = dict.fromkeys(text for source in unit for text in source.needs)
-    stem.with_suffix(".c").write_text("".join([_prelude(), *shared, *(s.text.replace(NAME, _symbol(s)) for s in unit)]))
+    text = "".join([*shared, *(source.text.replace(NAME, _symbol(source)) for source in unit)])
+    # Reading one precision's functions takes as long as compiling a few kernels, and only fused loops call them.
+    precisions = () if unit[0].contracts else (float32, float64) if "_float64" in text else (float32,)
+    stem.with_suffix(".c").write_text(_prelude(precisions) + text)
     # Fused loops run as fast at -O1, and compile in two thirds of the time.
     flags = ["-O2", "-ffp-contract=fast"] if unit[0].contracts else ["-O1", "-ffp-contract=off", *toolchain.scheduling]
     files = [str(stem.with_suffix(".c")), "-o", str(stem.with_suffix(".so"))]
