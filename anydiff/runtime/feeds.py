@@ -61,8 +61,7 @@ def find_placeholder(sd: Builder, key: Any) -> Variable:
     if key is sd.training:
         raise FeedError("sd.training is not fed; pass training=True or training=False")
     if isinstance(key, str) and core(sd).names.get(key) is None:
-        known = {variable.name: variable for variable in core(sd).names if variable.kind == "placeholder"}
-        hint = suggestion(key, known) or f"; the placeholders are: {', '.join(known) or 'none'}"
+        hint = suggestion(key, _placeholders_by_name(sd)) or _which_are_fed(sd)
         raise FeedError(f'a value is fed for "{key}", but no placeholder has that name{hint}')
     try:
         variable = core(sd).own(key)
@@ -72,9 +71,17 @@ def find_placeholder(sd: Builder, key: Any) -> Variable:
         if is_fixed(variable):
             raise about(variable, "its value was built into the graph on import; to feed it, name it in shapes=")
     elif variable.kind != "placeholder":
-        hint = "use sd.substitute to replace it" if variable.kind == "array" else "set its .value instead"
-        raise about(variable, f"only placeholders are fed; {hint}")
+        hint = "use sd.substitute to replace it" if variable.kind == "array" else "to change it, set its .value"
+        raise about(variable, f"only placeholders are fed; {hint}{_which_are_fed(sd)}")
     return variable
+
+
+def _placeholders_by_name(sd: Builder) -> dict[str, Variable]:
+    return {variable.name: variable for variable in core(sd).names if variable.kind == "placeholder"}
+
+
+def _which_are_fed(sd: Builder) -> str:
+    return f"; the placeholders are: {', '.join(_placeholders_by_name(sd)) or 'none'}"
 
 
 def _kept_on_gpu(value: Any, dtype: DType) -> Any:

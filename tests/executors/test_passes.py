@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import operator
 import random
 import re
 
@@ -461,3 +462,16 @@ def test_the_gradients_of_an_arrays_parts_are_written_side_by_side():
     x = sd.placeholder("x", (64, 96))
     loss = (x[:, :32] * sd.math.tanh(x[:, 32:64])).sum() + (x[:, 64::2] * x[:, 65::2]).sum()
     assert "an arena of 0 bytes" in sd.compile(sd.grad(loss, [x])).explain()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("length", [5, 37, 2500])
+def test_positions_are_compared_with_any_bound(dtype, length):
+    limits, sd = np.iinfo("int64"), ad.Graph(0, "native")
+    bounds = np.array([limits.min, -1, 0, 3, 4, 8, 36, 1023, 1026, 1027, 2499, 2**32 + 4, limits.max])[:, None]
+    values = np.random.default_rng(0).uniform(1, 2, (len(bounds), length)).astype(dtype)
+    x, bound, positions = sd.var("x", values, dtype=dtype), sd.state("bound", bounds), sd.arange(length + 3)[3:]
+    for compare in operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne:
+        found = [sd.where(compare(*pair), sd.math.sqrt(x), 0) for pair in ((positions, bound), (bound, positions))]
+        for y, pair in zip(found, itertools.permutations([np.arange(3, length + 3), bounds]), strict=True):
+            assert_array_equal(y.eval(), np.where(compare(*pair), np.sqrt(values), 0))

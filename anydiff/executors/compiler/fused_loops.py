@@ -118,6 +118,13 @@ def _in_order(strided_views: list[StridedView], order: Sequence[int]) -> list[St
     return strided_views if list(order) == sorted(order) else [strided.select(order) for strided in strided_views]
 
 
+def with_reads(fused: FusedLoop, reads: list[StridedView]) -> FusedLoop:
+    """The same loop over other arrays, which may let more of its dims merge."""
+    views, kept = coalesce(reads + fused.writes, fused.reduced)
+    reads, writes, reduced = views[: len(reads)], views[len(reads) :], tuple(fused.reduced[dim] for dim in kept)
+    return dataclasses.replace(fused, reads=reads, writes=writes, shape=views[0].shape, reduced=reduced)
+
+
 def copy(source: StridedView, target: StridedView, order: Sequence[int], owner: Tensor) -> FusedLoop:
     builder = FusedLoopBuilder(lambda view: source, ())
     builder.note(owner)

@@ -241,10 +241,8 @@ class _Layout:
                 builder.store(self._assign(root, order), p.Store(values[root]))
         fused = builder.finish(order, kernel.axes or ())
         gathered = fused.gathered
-        fused.reads = [
-            x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)
-        ]
-        self._launches.append(fused)
+        reads = [x if n in gathered else self._vectorisable(x, kernel.roots[0]) for n, x in enumerate(fused.reads)]
+        self._launches.append(fused if reads == fused.reads else fused_loops.with_reads(fused, reads))
 
     def _assign_like_gathered(self, fill: Tensor) -> None:
         """Zeros that are scattered into at a gather's indices are its table's gradient, so they lie as that does."""

@@ -153,9 +153,12 @@ class CLoopWriter:
             return f"(&{self._element(access.leader)})[{access.shift}]"
         terms = [f"j * stride{self._open.index(number)}" if access.step is None else "j" if access.step else "0"]
         terms += [f"v{value} * stride{stride}" for value, stride in offsets]
-        if access.is_iota:  # it begins at address 0
-            return " + ".join([f"((int64_t)a{number} >> 3)", *terms])
+        if access.is_iota:
+            return " + ".join([self._row_start(number), *terms])
         return f"(({stored_type(access.dtype)} *)a{number})[{' + '.join(terms)}]"
+
+    def _row_start(self, iota: int) -> str:
+        return f"((int64_t)a{iota} >> 3)"  # it begins at address 0
 
     def _values(self, level: int) -> None:
         self._lines += [self._plain_definition(number) for number, own in enumerate(self._levels) if own == level]

@@ -35,6 +35,8 @@ AD_INLINE REAL AD(real)(BITS x) { return (REAL)x; }
 AD_INLINE REAL AD(select)(MASK c, REAL a, REAL b) { return (REAL)((c & (MASK)a) | (~c & (MASK)b)); }
 AD_INLINE REAL AD(abs)(REAL x) { return (REAL)((BITS)x & ~SIGN); }
 AD_INLINE REAL AD(copysign)(REAL x, REAL sign) { return (REAL)((BITS)AD(abs)(x) | ((BITS)sign & SIGN)); }
+AD_INLINE MASK AD(all_integers)(SIGNED x) { return (MASK){0} + x; }
+AD_INLINE MASK AD(positions)(int64_t first) { return (MASK){LANE_NUMBERS} + (SIGNED)first; }
 AD_INLINE MASK AD(first_lanes)(int64_t count) { return (MASK){LANE_NUMBERS} < (SIGNED)count; }
 
 /* Each lane swapped with the one `gap` away. */

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from anydiff.executors.compiler.expressions import combination, stored_type
 from anydiff.executors.compiler.plan import Compute, Load, Store
-from anydiff.executors.native.fused_loop_code import INNER, CLoopWriter, LoopSignature
+from anydiff.executors.native.fused_loop_code import BLOCK, INNER, CLoopWriter, LoopSignature
 from anydiff.executors.native.sweeps import Sweeps, is_in_vectors, needs_vectors
 from anydiff.executors.native.vector_expressions import vector_name, vector_text
 from anydiff.ir import dtypes
@@ -89,11 +89,13 @@ class VectorLoopWriter(CLoopWriter):
     def _along_row(self) -> None:
         sweeps, lines = self._sweeps, self._lines
         lines += [f"_Alignas(64) {self._staged_type(n)} staged{n}[{self._capacity()}];" for n in sorted(sweeps.staged)]
+        for number, position in sweeps.positions.items():
+            self._declare_bound(number, position)
         for sweep in range(sweeps.count):
             own = [number for number, each in sweeps.of_values.items() if each == sweep]
             storing = [n for n, each in enumerate(sweeps.of_stores) if each == sweep]
             taken, given = sorted(sweeps.taken[sweep]), sorted(sweeps.staged.intersection(own))
-            if not (own or storing):
+            if not (given or storing):
                 continue
             if is_in_vectors(sweep):
                 self._vector_sweep(taken, own, given, storing)
@@ -155,7 +157,18 @@ class VectorLoopWriter(CLoopWriter):
             return self._call("load", f"staged{number} + j", "count") + " != 0" * (value.dtype == dtypes.bool_)
         if isinstance(value, Load):
             return self._call("load", f"&{self._element(value.read, value.offsets)}", "count", dtype=value.dtype)
+        if (position := self._sweeps.positions.get(number)) is not None:
+            sides = (self._call("positions", "j") if each == position else f"bound{number}" for each in value.operands)
+            return f" {value.expression.op} ".join(sides)
         return vector_text(value.expression, [self._vector(each, copy) for each in value.operands], self._real)
+
+    def _declare_bound(self, number: int, position: int) -> None:
+        """What the position is compared with, counted from the row's start so that it fits a lane."""
+        load, (other,) = self._signature.values[position], set(self._signature.values[number].operands) - {position}
+        assert isinstance(load, Load)
+        start = self._row_start(load.read)
+        bound = self._call("all_integers", f"v{other} < {start} ? -1 : ad_min(v{other} - {start}, {2 * BLOCK})")
+        self._lines.append(f"const {vector_name('mask', self._real)} bound{number} = {bound};")
 
     def _storing(self, n: int, copy: int) -> str:
         signature, store = self._signature, self._signature.stores[n]
