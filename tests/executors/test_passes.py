@@ -430,6 +430,31 @@ def test_a_wide_depthwise_filter(channels, side):
     assert_allclose(sd.grad((y * y).sum() / 2, sd["w"]).eval()[:, 0], np.einsum("bchwij,bchw->cij", windows, expected))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_filter_whose_pixels_are_a_kilobyte_apart(sd, stride):
+    rng = np.random.default_rng(0)
+    x, w, dy = (rng.normal(size=(n, c, side, side)) for n, c, side in [(2, 128, 6), (128, 1, 5), (2, 128, 6 // stride)])
+    wrt = [sd.var("x", x, dtype="float64"), sd.var("w", w, dtype="float64")]
+    y = sd.cnn.conv2d(*wrt, stride=stride, padding=2, groups=128)
+    padded = np.pad(x, [(0, 0), (0, 0), (2, 2), (2, 2)])
+    expected, dx, dw = np.zeros_like(dy), np.zeros_like(padded), np.zeros_like(w)
+    for i, j in np.ndindex(5, 5):
+        window, tap = np.s_[:, :, i : i + 6 : stride, j : j + 6 : stride], w[:, 0, i, j, None, None]
+        expected += padded[window] * tap
+        dx[window] += dy * tap
+        dw[:, 0, i, j] = (padded[window] * dy).sum((0, 2, 3))
+    found = sd.output({}, [y, *sd.grad((y * dy).sum(), wrt)]).values()
+    for got, right in zip(found, [expected, dx[..., 2:-2, 2:-2], dw], strict=True):
+        assert_allclose(got, right, atol=1e-12)
+
+
+def test_a_recurrent_layers_large_weights_are_packed_once_in_each_direction():
+    sd = ad.Graph(0, "native")
+    y = ad.layers.LSTM(640)(sd.placeholder("x", (20, 2, 8)))[0]
+    plan = sd.train_step((y**2).mean(), ad.Sgd(0.1)).explain()
+    assert {"[2, 2560, 640]", "[2, 640, 2560]"} <= set(re.findall(r"^packing +(\[.*?\])", plan, re.MULTILINE))
+
+
 @pytest.mark.parametrize("trips", [1, 5])
 def test_scans_stack_their_results_straight_into_a_concatenation(sd, trips):
     values = np.random.default_rng(0).standard_normal((trips, 3, 20))

@@ -12,14 +12,15 @@ import numpy as np
 
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
-from anydiff.executors.compiler.extents import is_extent, least, most, typical, typical_product
+from anydiff.executors.compiler.extents import divides, is_extent, least, most, typical, typical_product
 from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
 from anydiff.ir.scalars import COMPARISONS, operand, select
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
-_MAX_TAPS = 49
+_FEW_TAPS, _MAX_TAPS = 9, 49
+_LINE_BYTES, _ALIASING_BYTES = 64, 1024
 _MAX_GROWTH = 8  # of the terms for each tap over the input that they are made from
 _MAX_WASTE = 2  # the multiply-adds done, over those needed
 
@@ -49,6 +50,9 @@ class _Space:
         self._groups = groups
         self.shape = tuple(size for sizes in groups.values() for size in sizes)
 
+    def sizes(self, group: str) -> Sequence[int]:
+        return self._groups[group]
+
     def axis_strides(self, **moves: Sequence[AxisStride]) -> list[AxisStride]:
         return [each for name, sizes in self._groups.items() for each in moves.get(name, [None] * len(sizes))]
 
@@ -66,14 +70,24 @@ def _channels_second(algebra: Algebra, result: View, shape: Extents) -> View:
     return merged.select([0, len(shape) - 1, *range(1, len(shape) - 1)])
 
 
+def _spare_channels(view: View, dim: int, taps: Sequence[int]) -> int:
+    """A depthwise window's pixels would evict each other from the cache if they were a high power of two apart."""
+    is_aliased = divides(_ALIASING_BYTES, view.shape[dim] * view.dtype.itemsize) and typical_product(taps) > _FEW_TAPS
+    return _LINE_BYTES // view.dtype.itemsize * is_aliased
+
+
 class Geometry(NamedTuple):
     stride: Extents
     padding: tuple[tuple[int, int], ...]
     dilation: Extents
     groups: int
 
+    def padded(self, algebra: Algebra, x: View, widths: Sequence[tuple[int, int]], taps: Sequence[int]) -> View:
+        is_copied = x.shape[1] == self.groups and any(width != (0, 0) for width in widths)
+        return algebra.pad(x, [(0, 0), (0, _spare_channels(x, 1, taps) * is_copied), *widths])
+
     def windows(self, algebra: Algebra, space: _Space, x: View) -> View:
-        padded = algebra.pad(x, [(0, 0), (0, 0), *self.padding])
+        padded = self.padded(algebra, x, self.padding, space.sizes("taps"))
         return space.view(
             padded,
             batch=[(0, 1)],
@@ -122,7 +136,10 @@ def _over_windows(algebra: Algebra, windows: View, filters: View, rank: int) -> 
     first = len(windows.shape) - rank - 1
     if not _is_depthwise(windows.shape[first:-1], windows.shape[first - 1], windows.shape[-1]):
         return algebra.contraction(windows, filters, rank + 1)
-    filters = algebra.dense(filters, [*range(first, first + rank), first - 2])  # each tap's channels side by side
+    dims = [*range(first, first + rank), first - 2]  # each tap's channels side by side
+    spare = _spare_channels(filters, first - 2, windows.shape[first:-1])
+    wider = algebra.pad(filters.select(dims), [(0, 0)] * rank + [(0, spare)])
+    filters = algebra.dense(wider, range(rank + 1)).spread(dims, filters.shape)
     pairs = zip(_taps(windows, first, rank), _taps(filters, first, rank), strict=True)
     return algebra.combine("add", [algebra.contraction(x, weight, rank + 1) for x, weight in pairs])
 
@@ -227,7 +244,7 @@ def convolve_input(algebra: Algebra, y: View, weight: View, shape: Extents, geom
         patches = _channels_second(algebra, patches, (*shape[:2], *y.shape[2:], *weight.shape[2:]))
         return overlap_add(algebra, patches, shape, stride, dilation, befores)
     margins = list(map(_margins, axes, y.shape[2:]))
-    padded, pieces = algebra.pad(y, [(0, 0), (0, 0), *margins]), []
+    padded, pieces = geometry.padded(algebra, y, margins, weight.shape[2:]), []
     for phases in itertools.product(*axes):
         counts, taps = [phase.length for phase in phases], [phase.taps for phase in phases]
         space = geometry.space(

@@ -93,11 +93,11 @@ def is_interleaved(launch: ContractionLaunch) -> bool:
     return any(stride in (1, -1) for stride in inner.strides[:-1]) and 1 not in b.select(launch.columns).strides
 
 
-def gains_from_packing_ahead(launch: ContractionLaunch, target: Target) -> bool:
+def gains_from_packing_ahead(launch: ContractionLaunch, target: Target, is_read_often: bool) -> bool:
     step, width = abs(typical(step_in_place(launch, target))), panel_width(launch, target)
     if not step or not _has_whole_vectors(launch, target):
         return not width_by_table(launch, target)
-    return step > width and launch.typical_extent(launch.rows) > _MAX_ROWS + 3
+    return step > width and (is_read_often or launch.typical_extent(launch.rows) > _MAX_ROWS + 3)
 
 
 def inner_parts_of(batches: int, m: int, n: int, k: int, work: float) -> int:

@@ -205,7 +205,8 @@ class CLoopWriter:
             yield n, store, dtype, identity_literal(store.combiner, dtype)
 
     def _capacity(self) -> int:
-        return -(-self._signature.extent // _LANES) * _LANES or BLOCK
+        """An odd number of cache lines, so that many such arrays do not evict each other."""
+        return (-(-(self._signature.extent or BLOCK) // _LANES) | 1) * _LANES
 
     def _shared(self, n: int, function: str) -> str:
         signature = self._signature

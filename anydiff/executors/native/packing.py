@@ -16,6 +16,7 @@ from anydiff.support.machine import memory_limit
 
 _MAX_BYTES = 1 << 22  # of an operand that is packed in each run: beyond, it would be far from the cache when used
 _NEARBY = 400  # launches, within which a packed operand is kept for another contraction
+_MANY_TRIPS, _MAX_RECURRENT_BYTES = 8, 1 << 27
 _SHARE_OF_MEMORY = 8
 
 
@@ -68,18 +69,23 @@ class _Packer:
         result: list[p.Launch] = []
         packed: dict[p.Buffer, dict[Hashable, tuple[p.Buffer, int]]] = {}  # by the storage that they were made from
 
-        def visit(launch: p.Launch, changing: set[p.Buffer], repeats: bool) -> p.Launch:
+        def visit(launch: p.Launch, changing: set[p.Buffer], repeats: bool, trips: int = 1) -> p.Launch:
+            trips *= max(typical(launch.trips), 1) if isinstance(launch, p.Loop) else 1
             for block in launch.blocks:
                 if isinstance(launch, p.Loop | p.TileLoop):
                     changing.update(window.buffer for window in launch.windows)
-                    block[:] = [visit(inner, changing, True) for inner in block]
+                    block[:] = [visit(inner, changing, True, trips) for inner in block]
                 if not isinstance(launch, p.Loop):
                     block[:] = self.block(block, isinstance(launch, p.TileLoop))
             if type(launch) is not p.ContractionLaunch:
                 return launch
-            if not gains_from_packing_ahead(launch, self._target):
+            source, key = launch.reads[1].buffer, _key(launch)
+            # A recurrent layer's few rows go through all of its weights on each trip, which is quickest in order.
+            is_recurrent = trips >= _MANY_TRIPS and launch.typical_extent(launch.rows) <= FEW_ROWS
+            is_recurrent &= not (source.kind == "input" and source.index in self._steady_inputs)
+            if not gains_from_packing_ahead(launch, self._target, is_recurrent):
                 return launch
-            source, panels, key = launch.reads[1].buffer, self._panels(launch), _key(launch)
+            panels = self._panels(launch)
             if self._is_worth_caching(launch, panels):
                 if (cached := self._weight_cache.buffer((source.index, *key[1:]), panels)) is not None:
                     self.preparation.setdefault(cached, _packing(launch, cached))
@@ -87,7 +93,8 @@ class _Packer:
                 launch = UnpackedContraction(**vars(launch))
             if _changes(source, changing) if repeats else is_tile:
                 return launch
-            is_reused = typical(panels.nbytes) <= _MAX_BYTES and (repeats or self._uses[key] > 1 or _is_tall(launch))
+            is_large = typical(panels.nbytes) > (_MAX_RECURRENT_BYTES if is_recurrent else _MAX_BYTES)
+            is_reused = not is_large and (repeats or self._uses[key] > 1 or _is_tall(launch))
             # Packed a block at a time, an interleaved operand would be fetched again for each block.
             if not (is_reused or (is_interleaved(launch) and _is_compact(panels, source))):
                 return launch
