@@ -35,7 +35,7 @@ def accumulate_bp(sd: Builder, term: Variable, dy: Variable) -> tuple[Variable, 
 
 @float_derivative(ops.prod, "dx")
 def prod_bp(sd: Builder, x: Variable, dy: Variable, *, axis: tuple[int, ...]) -> Variable:
-    # The product of the other factors, from the left and from the right: dividing would fail at 0.
+    # The product of the other factors is multiplied out: dividing would fail at 0.
     order = (*other_axes(x, axis), *axis)
     moved, count = x.transpose(order), count_over(x, axis)
     rows = moved.reshape((*moved.shape[: x.ndim - len(axis)], count))

@@ -77,9 +77,10 @@ def run_imported(model, values):
     return sd.output({"x": values}, sd.outputs).values()
 
 
-def test_before_dft_only_a_short_transform_exports():
+@pytest.mark.parametrize("frequencies", [5, 65])
+def test_before_dft_only_a_short_transform_exports(frequencies):
     sd = ad.Graph()
-    x, values = sd.placeholder("x", (65,)), signal(65).astype("float32")
+    x, values = sd.placeholder("x", (frequencies,)), signal(frequencies).astype("float32")
     model = sd.to_onnx(outputs=[sd.fft.irfft(x)], opset=13)
     assert_near(on_onnxruntime(model, {x: values})[0], np.fft.irfft(values), 1e-6)
     with pytest.raises(ad.UnsupportedOpError, match="needs opset 17"):

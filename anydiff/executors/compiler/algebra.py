@@ -125,10 +125,10 @@ class Algebra:
 
     def _added_by_pieces(self, dtype: DType, a: View, b: View) -> View | None:
         """The sum of two concats as one, if they fill different regions, as the gradients of an array's slices do."""
-        if a[1:] != b[1:] or a.permutation is None or b.permutation is None or not a.dtype == b.dtype == dtype:
-            return None
         left, right = _pieces_by_region(a.base), _pieces_by_region(b.base)
         if not (left and right) or left.keys() == right.keys() or len(left | right) > _MAX_ADDED_PIECES:
+            return None
+        if a[1:] != b[1:] or a.permutation is None or b.permutation is None or not a.dtype == b.dtype == dtype:
             return None
         regions = ([a.base.whole.reindex(shape, *where) for shape, where in side] for side in (left, right))
         if not all(x == y or _are_disjoint(x, y) for x, y in itertools.product(*regions)):
@@ -281,12 +281,8 @@ class Algebra:
         """`table[indices]`, for indices of one shape that are known to be in range."""
         count, picked = len(indices), indices[0].shape
         shape, row = picked + table.shape[count:], squeeze(table.shape[count:])
-        reads = typical_product(picked) * typical_product(row)
-        if (
-            len(row) == 1
-            and _MIN_ROW <= typical(row[0]) <= typical_product(picked) / 16
-            and reads >= 2 * typical(table.size)
-        ):
+        reads, width = typical_product(picked), typical_product(row)
+        if len(row) == 1 and _MIN_ROW <= width <= reads / 16 and reads * width >= 2 * typical(table.size):
             # Narrow rows that are read again and again, such as a pixel's channels, are first laid side by side.
             table = self.dense(table, range(len(table.shape)))
         rows = table.select([None] * len(picked) + list(range(count, len(table.shape))), shape)

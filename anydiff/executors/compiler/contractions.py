@@ -13,6 +13,7 @@ import numpy as np
 from anydiff.executors.compiler import tensors as t
 from anydiff.executors.compiler.algebra import Algebra
 from anydiff.executors.compiler.extents import divides, is_extent, least, most, typical, typical_product
+from anydiff.executors.compiler.target import ALIASING_BYTES, LINE_BYTES
 from anydiff.executors.compiler.tensors import AxisStride, Extents, View
 from anydiff.ir import dtypes
 from anydiff.ir.forms import IndexMap
@@ -20,7 +21,6 @@ from anydiff.ir.scalars import COMPARISONS, operand, select
 
 _FEW_CHANNELS = 8  # fewer leave most of a vector idle
 _FEW_TAPS, _MAX_TAPS = 9, 49
-_LINE_BYTES, _ALIASING_BYTES = 64, 1024
 _MAX_GROWTH = 8  # of the terms for each tap over the input that they are made from
 _MAX_WASTE = 2  # the multiply-adds done, over those needed
 
@@ -72,8 +72,8 @@ def _channels_second(algebra: Algebra, result: View, shape: Extents) -> View:
 
 def _spare_channels(view: View, dim: int, taps: Sequence[int]) -> int:
     """A depthwise window's pixels would evict each other from the cache if they were a high power of two apart."""
-    is_aliased = divides(_ALIASING_BYTES, view.shape[dim] * view.dtype.itemsize) and typical_product(taps) > _FEW_TAPS
-    return _LINE_BYTES // view.dtype.itemsize * is_aliased
+    is_aliased = divides(ALIASING_BYTES, view.shape[dim] * view.dtype.itemsize) and typical_product(taps) > _FEW_TAPS
+    return LINE_BYTES // view.dtype.itemsize * is_aliased
 
 
 class Geometry(NamedTuple):

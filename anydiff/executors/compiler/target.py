@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+LINE_BYTES = 64
+ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
+
 
 class Target(NamedTuple):
     vector_bytes: int

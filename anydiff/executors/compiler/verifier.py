@@ -22,8 +22,7 @@ def verify_tensors(block: t.Block) -> None:
             assert view.base.scope.depth <= tensor.scope.depth, "a tensor reads one from an inner scope"
             assert len(view.starts) == len(view.base.shape) and len(view.axis_strides) == len(view.shape)
             for axis, size in enumerate(view.base.shape if actual(view.size) else ()):
-                steps = zip(view.shape, view.axis_strides, strict=True)
-                low, high = _reach(view.starts[axis], ((n, step[1]) for n, step in steps if step and step[0] == axis))
+                low, high = _reach(view.starts[axis], view.steps_along(axis))
                 assert low >= 0 and high < actual(size), "a view leaves its tensor"
         if isinstance(tensor, t.Map):
             assert tensor.expression.dtype == tensor.dtype and all(x.shape == tensor.shape for x in tensor.operands)

@@ -10,7 +10,7 @@ from anydiff.executors.compiler.extents import divides, typical
 from anydiff.executors.compiler.orienting import MAX_ROWS_UNPACKED, width_in_place
 from anydiff.executors.compiler.plan import ContractionLaunch, StridedView
 from anydiff.executors.compiler.strides import coalesce
-from anydiff.executors.compiler.target import Target
+from anydiff.executors.compiler.target import ALIASING_BYTES, Target
 from anydiff.executors.native.kernels import MIN_SHARE, task_count, threads_for
 
 _MAX_ROWS = 9  # each row needs an address register
@@ -19,8 +19,7 @@ _MAX_INNER_PARTS = 8
 _MAX_DEPTH, MAX_DEPTH_PACKED, _MAX_DEPTH_ACROSS = 512, 256, 128
 BLOCK_ROWS = 48  # of A or C that are copied at once: whole vectors, and mostly whole microtiles
 MAX_BLOCK_BYTES = 1 << 19  # of B, packed
-_ALIASING_BYTES = 1024  # lines that are multiples of this apart fall in few of the cache's sets
-_PAGE_BYTES = 4096  # and multiples of this, in only one
+_PAGE_BYTES = 4096  # lines that are multiples of this apart fall in only one of the cache's sets
 _MAX_STREAMS = 32
 _FETCH = 4  # multiply-adds that take as long as fetching a vector from afar
 
@@ -135,7 +134,7 @@ def blocks_of(launch: ContractionLaunch, target: Target, depth: int, step: int, 
         return CacheBlocks(launch.extent(launch.rows), panels * width, streams, False)
     # A that is read across its rows gets shallow blocks, so that the next microtile finds its lines in the cache.
     is_across = a.strides[-1] not in (1, -1)
-    is_aliased = divides(_ALIASING_BYTES, a.strides[-1] * itemsize)
+    is_aliased = divides(ALIASING_BYTES, a.strides[-1] * itemsize)
     min_panels = 1 if divides(_PAGE_BYTES, a.strides[-1] * itemsize) else 2 if is_aliased else 4
     packs_a = is_across and panels >= min_panels and is_contiguous(a, launch.rows)
     packed_rows = min(math.lcm(rows, lanes, 32 // itemsize * (1 + (rows <= 4))), BLOCK_ROWS)

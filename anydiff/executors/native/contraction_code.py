@@ -11,7 +11,7 @@ from typing import Any
 from anydiff.executors.compiler.expressions import stored_type
 from anydiff.executors.compiler.extents import Number, least, most, typical
 from anydiff.executors.compiler.plan import Buffer, ContractionLaunch, Launch, StridedView, dense
-from anydiff.executors.compiler.target import Target
+from anydiff.executors.compiler.target import LINE_BYTES, Target
 from anydiff.executors.native.blocking import (
     BLOCK_ROWS,
     MAX_BLOCK_BYTES,
@@ -42,7 +42,6 @@ from anydiff.executors.native.kernels import (
 from anydiff.executors.native.prefetching import MAX_PREFETCHES, Prefetch
 from anydiff.ir.dtypes import DType
 
-_LINE_BYTES = 64
 _MAX_LISTED = 16_384
 _MIN_SKIPPED = 8192  # multiply-adds for a row of zeros, or looking for those would slow the rest
 _MIN_BYTES_AHEAD = 1 << 18  # of a packed B, from which it is unlikely to be in the cache
@@ -153,7 +152,7 @@ def contraction_call(given: ContractionLaunch | Packing, target: Target, prefetc
     microtile_count = items * -(-high // height) * typical(panels) * -(-deep // blocks.depth)
     for start, nbytes in prefetches:  # in all, a line for each k at most
         pointers.append(start)
-        sizes += [nbytes, min(-(-nbytes // microtile_count), blocks.depth * _LINE_BYTES // len(prefetches))]
+        sizes += [nbytes, min(-(-nbytes // microtile_count), blocks.depth * LINE_BYTES // len(prefetches))]
     microkernels = microkernels_for(n, width, a.dtype, target, by_table)
     tasks = batches * inner_parts * math.prod(shares)
     return KernelCall(_driver(type_, lanes), pointers, sizes, tasks, work, workspace, microkernels)

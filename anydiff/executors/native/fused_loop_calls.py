@@ -13,7 +13,7 @@ from typing import Any
 
 from anydiff.executors.compiler.extents import divides, least, minimum, typical, typical_product
 from anydiff.executors.compiler.plan import Compute, FusedLoop, Load, Store, StridedView
-from anydiff.executors.compiler.target import Target
+from anydiff.executors.compiler.target import LINE_BYTES, Target
 from anydiff.executors.native.fused_loop_code import BLOCK, Access, CLoopWriter, LoopSignature, block_length
 from anydiff.executors.native.kernels import (
     MAX_POINTERS,
@@ -31,7 +31,7 @@ from anydiff.ir.dtypes import DType
 
 _MAX_PARTS = 16
 _MAX_ADDRESSES, _MIN_TAPS = 8, 4
-_LINE_BYTES, _MIN_IN_STRIPS = 64, 32_768
+_MIN_IN_STRIPS = 32_768
 _MAX_DIMS = 72  # no array has more than 63 that are longer than 1
 
 
@@ -117,7 +117,7 @@ def _table(fused: FusedLoop, dims: Sequence[int], blocks: int, block: int) -> li
 def _in_strips(scatter: FusedLoop, target: Target) -> FusedLoop:
     """If it begins with its indices' dims, each thread takes a strip of the columns through all of them."""
     *outer, extent = scatter.shape or (1,)
-    strides, line = scatter.writes[0].strides, _LINE_BYTES // scatter.writes[0].dtype.itemsize
+    strides, line = scatter.writes[0].strides, LINE_BYTES // scatter.writes[0].dtype.itemsize
     if not outer or strides[0] or strides[-1] != 1 or typical_product(scatter.shape) < _MIN_IN_STRIPS:
         return scatter
     count = max(n for n in range(1, target.threads + 1) if n == 1 or divides(n * line, extent))

@@ -40,7 +40,7 @@ class BuildError(DeviceError):
 
 
 @functools.cache
-def _prelude(precisions: tuple[DType, ...] = (float32, float64)) -> str:
+def _prelude(precisions: tuple[DType, ...]) -> str:
     common, vectors = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "vector.h"))
     if not precisions:
         return common
@@ -53,7 +53,7 @@ def _digest(data: bytes) -> str:
 
 @functools.lru_cache(4096)
 def _symbol(source: Source) -> str:
-    return "ad_" + _digest(f"{_prelude()}{source}".encode())
+    return "ad_" + _digest(f"{_prelude((float32, float64))}{source}".encode())
 
 
 def addresses(toolchain: Toolchain, sources: Iterable[Source]) -> dict[Source, int]:

@@ -79,13 +79,13 @@ class _Packer:
                     block[:] = self.block(block, isinstance(launch, p.TileLoop))
             if type(launch) is not p.ContractionLaunch:
                 return launch
-            source, key = launch.reads[1].buffer, _key(launch)
+            source = launch.reads[1].buffer
             # A recurrent layer's few rows go through all of its weights on each trip, which is quickest in order.
             is_recurrent = trips >= _MANY_TRIPS and launch.typical_extent(launch.rows) <= FEW_ROWS
             is_recurrent &= not (source.kind == "input" and source.index in self._steady_inputs)
             if not gains_from_packing_ahead(launch, self._target, is_recurrent):
                 return launch
-            panels = self._panels(launch)
+            panels, key = self._panels(launch), _key(launch)
             if self._is_worth_caching(launch, panels):
                 if (cached := self._weight_cache.buffer((source.index, *key[1:]), panels)) is not None:
                     self.preparation.setdefault(cached, _packing(launch, cached))
